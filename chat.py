@@ -1,0 +1,118 @@
+"""The one place where text and pictures become token ids, and ids become text."""
+
+import bisect
+import functools
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+
+from config import Config, read_json
+from envs import Observation, UserError
+from episodes import Picture, Row
+
+MARK = "@@reply@@"  # stands for a reply while the chat template is rendered
+
+
+class Chat:
+    def __init__(self, folder: Path, cfg: Config) -> None:
+        if "auto_map" in read_json(folder / "config.json") and not cfg.trust_remote_code:
+            raise UserError(f"{folder} comes with its own Python code, which runs only with --trust-remote-code")
+        try:
+            self.config = AutoConfig.from_pretrained(folder, trust_remote_code=cfg.trust_remote_code)
+            self.sees = hasattr(self.config, "vision_config")
+            loader: Any = AutoProcessor if self.sees else AutoTokenizer
+            self.processor = loader.from_pretrained(folder, trust_remote_code=cfg.trust_remote_code)
+        except ValueError as error:
+            raise UserError(f"cannot open the config and tokenizer in {folder}: {str(error).splitlines()[0]}") from None
+        if not self.processor.chat_template:
+            raise UserError(f"the model in {folder} has no chat template; use its instruction-tuned version")
+        self.tokenizer = self.processor.tokenizer if self.sees else self.processor
+        self.backend = self.tokenizer.backend_tokenizer
+        self.placeholder = self.backend.token_to_id(self.processor.image_token) if self.sees else None
+        self.fingerprint = hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+        self.render = functools.lru_cache(maxsize=64)(self._render)
+        self.layout = functools.cache(self._layout)
+
+        special = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        self.special = re.compile("|".join(map(re.escape, special.values())))
+        self.stop = self.encode(self.render("", 0, False).split(MARK)[1])[0]  # what the template closes a reply with
+        if self.stop not in special:
+            self.stop = self.tokenizer.eos_token_id
+        self.vocab = len(self.tokenizer)  # the model's own may be padded past this
+        padding = range(self.vocab, self.config.get_text_config().vocab_size)
+        self.banned = sorted({*special, *padding} - {self.stop})  # never sampled, and left out of the scorer's softmax
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=True)
+
+    def plain(self, text: str) -> str:
+        """Break any special token that a text spells out with a zero-width space, so that it stays text."""
+        return self.special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
+
+    def _render(self, system: str, pictures: int, first: bool) -> str:
+        """The template around an observation's text, which is {text}: from the start, or from an earlier reply."""
+
+        def message(role: str, text: str, pictures: int = 0) -> dict[str, Any]:
+            parts = [*[{"type": "image"}] * pictures, {"type": "text", "text": text}]
+            return {"role": role, "content": parts if self.sees else text}
+
+        before = [] if first else [message("user", "."), message("assistant", MARK)]
+        messages = [message("system", self.plain(system))] * bool(system) + before + [message("user", "{text}", pictures)]
+        return self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+    def _layout(self, size: tuple[int, int]) -> dict[str, Any]:
+        """What the processor makes of any picture of this size: its `input_ids` and, for M-RoPE, its `image_grid_thw`."""
+        try:
+            made = self.processor(text=[self.processor.image_token], images=[[Image.new("RGB", size)]], add_special_tokens=False)
+        except ValueError as error:
+            raise UserError(f"the model cannot take a picture of {size[0]} x {size[1]}: {error}") from None
+        return {key: [int(n) for n in made[key][0]] for key in ("input_ids", "image_grid_thw") if key in made}
+
+    def ask(self, system: str, observation: Observation, after: Row | None = None) -> Row:
+        """A row that ends where the reply begins. With `after`, it is that conversation with its ids unchanged, and more."""
+        pictures = [Picture(image) for image in observation.pictures]
+        if pictures and not self.sees:
+            raise UserError("the task shows pictures, but the model reads only text; add --task-option text=true")
+        head, _, tail = self.render(system, len(pictures), after is None).rpartition("{text}")
+        ids = self.encode((head if after is None else head.rpartition(MARK)[2]) + self.plain(observation.text) + tail)
+        if after is not None and after.ids[-1] == ids[0] == self.stop:  # the model closed its reply by itself
+            ids = ids[1:]
+        at = 0
+        for picture in pictures:
+            at, tokens = ids.index(self.placeholder, at), self.layout(picture.image.size)["input_ids"]  # type: ignore[arg-type]
+            ids[at : at + 1] = tokens
+            at += len(tokens)
+        before = after or Row([])
+        return Row(before.ids + ids, before.pictures + pictures, list(before.turns))
+
+    def answer(self, reply: str) -> list[int]:
+        """A written reply as the model would have to sample it."""
+        return [*self.encode(self.plain(reply)), self.stop]
+
+    def collapsed(self, row: Row) -> list[int]:
+        """A row's ids with one placeholder for each picture, as vLLM takes them."""
+        ids, at = list(row.ids), 0
+        for picture in row.pictures:
+            tokens = self.layout(picture.image.size)["input_ids"]
+            at = next(i for i in range(at, len(ids)) if ids[i] == tokens[0] and ids[i : i + len(tokens)] == tokens)
+            ids[at : at + len(tokens)] = [self.placeholder]  # type: ignore[list-item]
+            at += 1
+        return ids
+
+    def span(self, ids: list[int], characters: tuple[int, int]) -> tuple[int, int]:
+        """The tokens of a reply that lie wholly inside a span of its text. The stop token has no text, and is outside."""
+        cuts = range(len(ids) - (ids[-1:] == [self.stop]) + 1)
+
+        def length(cut: int) -> int:
+            return len(self.decode(ids[:cut]))
+
+        start = min(bisect.bisect_left(cuts, characters[0], key=length), cuts[-1]) if characters[0] else 0
+        return start, max(start, bisect.bisect_right(cuts, characters[1], key=length) - 1)

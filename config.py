@@ -1,0 +1,245 @@
+"""The settings, which are also the command line of every stage.
+
+A value comes from the last of these that sets it: the default below (the paper's Points24 recipe), the task's recipe,
+NANO and the task's nano recipe if the model is nano, and the flags. Importing this file is quick: it needs no torch.
+"""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import envs
+from envs import UserError
+
+PAPER_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"
+NANO = {
+    "lora_rank": 0, "sft_lr": 2e-3, "sft_batch": 32, "lr": 1.5e-4, "final_lr": 1e-5, "value_lr": 2e-3,
+    "detach_value": True, "value_clip": 100.0, "clip": 0.2, "epochs": 1, "minibatches": 4, "beta": 3.0,
+    "temperature": 0.5, "eval_temperature": 0.0, "eval_episodes": 500, "token_budget": 4096, "context": 2048,
+    "shard": False,
+}  # fmt: skip
+
+# Which stages take a flag, besides train.py, which takes all but those marked `alone`.
+PLAY, MODEL = "sft rollout", "sft rollout guidance ppo"
+
+
+def flag(default: Any, stages: str, text: str, *choices: str, low: float = 0, high: float = math.inf, **marks: bool) -> Any:
+    """A setting. It is `free` if it may change when a run resumes; `positive` excludes a `low` of zero."""
+    names = stages.split() + ([] if marks.get("alone") else ["train"])
+    metadata = {"stages": names, "help": text, "choices": choices, "low": low, "high": high, **marks}
+    return dataclasses.field(default_factory=lambda: type(default)(default), metadata=metadata)
+
+
+@dataclass
+class Config:
+    # What to run
+    task: str = flag("", PLAY, f"one of {', '.join(envs.TASKS)}, or path/to/file.py:Class")
+    task_option: dict[str, str] = flag({}, PLAY, "an option of the task, such as size=224 or text=true; repeatable")
+    model: str = flag("", MODEL, f"nano, a folder or a hub name (default: {PAPER_MODEL} with a GPU, else nano)")
+    out: str = flag("", MODEL + " merge", "the folder to write (train.py's default: runs/TASK)", free=True)
+    seed: int = flag(0, MODEL, "fixes weights, deals, samples and minibatches")
+    iterations: int = flag(30, "", "rounds of rollout, guidance and update", free=True)
+    rollouts: str = flag("", "guidance ppo", "a folder that rollout.py or guidance.py wrote", alone=True)
+
+    # The model
+    lora_rank: int = flag(128, "sft ppo", "rank of the LoRA adapter, whose alpha is twice that; 0 tunes in full", high=512)
+    freeze_vision: bool = flag(True, "ppo", "after the warm start, tune the language model only, as LoRA always does")
+    shard: bool = flag(True, "sft ppo", "shard a fully tuned model over the ranks, with FSDP2", free=True)
+    processor_option: dict[str, str] = flag({}, "sft", "a setting of the image processor, saved with the warm start")
+    dtype: str = flag("auto", MODEL, "what to compute in; auto is bfloat16 on a GPU", "auto", "float32", "bfloat16")
+    context: int = flag(4096, MODEL, "the most tokens in a row, reply included", low=16, high=2**20)
+    token_budget: int = flag(16384, MODEL, "tokens in a micro-batch on each rank; lower saves memory", low=1, free=True)
+    trust_remote_code: bool = flag(False, MODEL, "run Python code that comes with the model", free=True)
+
+    # The warm start
+    sft_steps: int = flag(300, "sft", "optimiser steps of the warm start; 0 skips it")
+    sft_batch: int = flag(128, "sft", "rows in a step of the warm start", low=1)
+    sft_lr: float = flag(1e-4, "sft", "peak learning rate of the warm start")
+    demos: str = flag("", "sft", "JSON Lines of picture, prompt and reply, in place of the task's demonstrations")
+
+    # Rollouts
+    episodes: int = flag(128, "rollout", "episodes an iteration, over all ranks", low=1)
+    train: bool = flag(False, "rollout", "play by the training rules, not the evaluation rules", alone=True)
+    temperature: float = flag(0.2, "rollout", "sampling temperature; 0 is greedy, and serves only to evaluate", high=10)
+    repetition_penalty: float = flag(1.0, "rollout", "applied by sampler and scorer; GTR uses 1.2", low=1, high=2)
+    max_new_tokens: int = flag(256, "rollout", "the most tokens in a reply", low=1)
+    sampler: str = flag("auto", "rollout guidance", "auto is vLLM where it can start", "auto", "vllm", "transformers", free=True)
+    vllm_memory: float = flag(0.6, "rollout guidance", "vLLM's share of a GPU while awake", high=1, positive=True, free=True)
+    live_episodes: int = flag(512, "rollout", "episodes that a rank plays at once", low=1, free=True)
+    env_timeout: float = flag(120.0, "rollout", "seconds after which a stalled env loses its episode", positive=True, free=True)
+    eval_episodes: int = flag(200, "", "episodes in an evaluation; 0 turns evaluation off", free=True)
+    eval_every: int = flag(5, "", "iterations between evaluations; the last one is always evaluated", low=1, free=True)
+    eval_temperature: float = flag(0.2, "", "sampling temperature in evaluations", high=10, free=True)
+
+    # Guidance
+    guidance: str = flag("kl", "guidance", "how the teacher guides", "kl", "sft", "none")
+    teacher: str = flag("merged", "guidance", "merged (the run's checkpoints), static (the warm start), or a model")
+    scope: str = flag("thought", "guidance", "the part of a reply that is guided", "thought", "reply")
+    estimator: str = flag("clip", "guidance", "the KL estimator", "clip", "token-clip", "abs", "k3", "forward", "raw", "exact")
+    beta: float = flag(1.0, "ppo", "weight of the KL penalty")
+    placement: str = flag("reward", "ppo", "what the KL penalty is taken from", "reward", "advantage")
+    sft_weight: float = flag(1.0, "ppo", "weight of the cross-entropy on target thoughts")
+
+    # The merge
+    base: str = flag("", "merge", "the model that deltas are measured from", alone=True)
+    checkpoints: list[str] = flag([], "merge", "model folders or PEFT adapters, oldest first", alone=True)
+    method: str = flag("ties", "merge", "how checkpoints are merged", "ties", "linear")
+    density: float = flag(0.8, "merge", "share of each delta that TIES keeps", high=1, positive=True)
+    weighting: str = flag("sma", "merge", "equal weights, or weights that decay with age", "sma", "ema")
+    ema_alpha: float = flag(0.5, "merge", "a checkpoint of age n weighs (1 - alpha)^n under ema", high=1, positive=True)
+    keep_every: int = flag(0, "", "keep every n-th checkpoint for merge.py; LoRA keeps them all", free=True)
+
+    # The update
+    algo: str = flag("ppo", "", "the algorithm", "ppo")
+    epochs: int = flag(4, "ppo", "passes over an iteration's episodes", low=1)
+    minibatches: int = flag(8, "ppo", "optimiser steps in an epoch", low=1)
+    lr: float = flag(1e-5, "ppo", "learning rate of the first iteration")
+    final_lr: float = flag(1e-9, "", "learning rate at the end of the cosine schedule")
+    value_lr: float = flag(1e-5, "ppo", "learning rate of the value head; it follows the same schedule")
+    detach_value: bool = flag(False, "ppo", "keep the value loss from training the backbone")
+    gamma: float = flag(0.9, "ppo", "discount a turn", high=1)
+    gae_lambda: float = flag(0.95, "ppo", "GAE's lambda", high=1)
+    thought_weight: float = flag(0.5, "ppo", "weight of thought tokens in a turn's log-probability")
+    clip: float = flag(0.1, "ppo", "clip of the policy ratio", positive=True)
+    value_clip: float = flag(0.1, "ppo", "clip of the value's change", positive=True)
+    value_weight: float = flag(0.5, "ppo", "weight of the value loss")
+    valid_reward: float = flag(3.0, "ppo", "format reward of a reply that parses", low=-math.inf)
+    invalid_reward: float = flag(-2.0, "ppo", "format reward of a reply that does not", low=-math.inf)
+    grad_clip: float = flag(1.0, "sft ppo", "clip of the gradient's norm", positive=True)
+
+    @property
+    def outside_teacher(self) -> bool:
+        return self.teacher not in ("merged", "static")
+
+    def make_env(self, train: bool) -> envs.Task:
+        return envs.make(self.task, **{**self.task_option, "train": train})
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+REQUIRED = {
+    "train": ["task"],
+    "sft": ["task", "out"],
+    "rollout": ["task", "model", "out"],
+    "guidance": ["rollouts", "model", "out"],
+    "ppo": ["rollouts", "model", "out"],
+    "merge": ["base", "checkpoints", "out"],
+}
+
+
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def seed_of(*parts: object) -> int:
+    """One seed from a run's seed and whatever names a random choice. A run so has no random state to save."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def say(text: str) -> None:
+    """Tell the user, once for all ranks. On a terminal the line takes the place of any progress bar."""
+    if os.environ.get("RANK", "0") == "0":
+        print("\r\x1b[K" * sys.stderr.isatty() + text, file=sys.stderr, flush=True)
+
+
+def fail(message: str) -> NoReturn:
+    """End with one message. Other ranks wait first: if rank 0 has the same to say, torchrun ends them before they do."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if os.environ.get("RANK", "0") != "0":
+        time.sleep(5)
+    sys.exit(message)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        fail(f"error: {message} (see --help)")
+
+
+def flags(stage: str, about: str | None = None, argv: list[str] | None = None) -> dict[str, Any]:
+    """The settings that the command line gives. Scripts call this before their slow imports, so help comes at once."""
+    parser = Parser(
+        description=about, epilog="The defaults shown are the paper's; a task or the nano model may change them.",
+        formatter_class=argparse.RawDescriptionHelpFormatter, argument_default=argparse.SUPPRESS, allow_abbrev=False,
+    )  # fmt: skip
+    for name, default in vars(Config()).items():
+        meta = FIELDS[name].metadata
+        if stage in meta["stages"]:
+            how: dict[type, dict[str, Any]] = {
+                bool: {"action": argparse.BooleanOptionalAction},
+                dict: {"action": "append", "metavar": "KEY=VALUE"},
+                list: {"nargs": "+", "metavar": "M"},
+                str: {"choices": meta["choices"] or None},
+            }
+            shown = "" if default in ("", {}, []) else f" (default: {default})"
+            options = how.get(type(default), {"type": type(default), "metavar": "N" if type(default) is int else "X"})
+            parser.add_argument(dashed(name), help=meta["help"] + shown, required=name in REQUIRED[stage], **options)
+    given = vars(parser.parse_args(argv))
+    for name, value in given.items():
+        meta = FIELDS[name].metadata
+        if type(value) in (int, float):
+            low, high, strict = meta["low"], meta["high"], meta.get("positive")
+            if not (math.isfinite(value) and low <= value <= high) or (strict and value == 0):
+                parser.error(f"{dashed(name)} {value} is out of range {'(' if strict else '['}{low}, {high}]")
+        elif name.endswith("_option"):
+            if any("=" not in pair for pair in value):
+                parser.error(f"{dashed(name)} takes KEY=VALUE")
+            given[name] = dict(pair.split("=", 1) for pair in value)
+    return given
+
+
+def is_nano(model: str) -> bool:
+    """Whether a model is nano or descends from it, which its config records. Only the choice of recipe asks."""
+    adapter, config = Path(model, "adapter_config.json"), Path(model, "config.json")
+    if adapter.is_file():
+        config = Path(read_json(adapter).get("base_model_name_or_path") or "", "config.json")
+    return model == "nano" or (config.is_file() and read_json(config).get("gtr_turbo_recipe") == "nano")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | None = None) -> Config:
+    """Lay the given settings over the recipes, or over stored settings, and refuse those that contradict each other."""
+    layers = [stored or {}, given]
+    if "task" in given:
+        task = envs.find(given["task"])
+        model = given.get("model") or (PAPER_MODEL if gpu else "nano")
+        name = given["task"].rpartition(":")[2].lower()
+        small = [NANO, task.nano_recipe] if is_nano(model) else []
+        layers = [{"model": model, "out": f"runs/{name}"}, task.recipe, *small, given]
+    cfg = Config()
+    for layer in layers:
+        for name, value in layer.items():
+            if name not in FIELDS:
+                raise UserError(f"the task's recipe has an unknown setting {name!r}")
+            setattr(cfg, name, getattr(cfg, name) | value if isinstance(value, dict) else value)
+
+    needs = {  # a flag that would do nothing is a mistake
+        "teacher": (cfg.guidance in ("kl", "sft"), "--guidance kl or sft"),
+        "estimator": (cfg.guidance == "kl", "--guidance kl"),
+        "ema_alpha": (cfg.weighting == "ema", "--weighting ema"),
+        "density": (cfg.method == "ties", "--method ties"),
+        "demos": (cfg.sft_steps > 0, "--sft-steps above 0"),
+    }
+    for name, (met, what) in needs.items():
+        if name in given and not met:
+            raise UserError(f"{dashed(name)} needs {what}")
+    if cfg.lora_rank and not cfg.freeze_vision:
+        raise UserError("--no-freeze-vision needs --lora-rank 0: LoRA covers the language model only")
+    if cfg.max_new_tokens >= cfg.context:
+        raise UserError(f"--max-new-tokens {cfg.max_new_tokens} leaves no room for a prompt in --context {cfg.context}")
+    if 0 < cfg.temperature < 0.01 or 0 < cfg.eval_temperature < 0.01:
+        raise UserError("a temperature must be 0 or at least 0.01, the least that vLLM samples at")
+    return cfg

@@ -1,0 +1,53 @@
+"""The tasks by name. A new task is one file here and one line in TASKS, or any file, given as path/to/file.py:Class."""
+
+import functools
+import importlib
+import inspect
+import runpy
+from pathlib import Path
+from typing import Any
+
+from .task import Observation, Task, UserError
+
+__all__ = ["TASKS", "Observation", "Task", "UserError", "find", "make"]
+
+TASKS = {
+    "points24": "points24:Points24",
+}
+
+
+@functools.cache
+def find(name: str) -> type[Task]:
+    """The class of a task."""
+    source, _, attribute = TASKS.get(name, name).rpartition(":")
+    if name in TASKS:
+        return getattr(importlib.import_module(f".{source}", __name__), attribute)
+    if not source.endswith(".py"):
+        raise UserError(f"unknown task {name!r}; choose one of {', '.join(TASKS)}, or give path/to/file.py:Class")
+    if not Path(source).is_file():
+        raise UserError(f"the task file {source} does not exist")
+    task = runpy.run_path(source).get(attribute)
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise UserError(f"{source} has no subclass of envs.Task named {attribute}")
+    return task
+
+
+def make(name: str, **options: Any) -> Task:
+    """An env under the evaluation rules, or the training rules with train=True.
+
+    An option given as text, as on the command line, is read as the type of its default.
+    """
+    task = find(name)
+    known = inspect.signature(task).parameters
+    for key, given in options.items():
+        if key not in known:
+            others = ", ".join(option for option in known if option != "train") or "none"
+            raise UserError(f"the task {name} has no option {key!r}; its options are: {others}")
+        kind = type(known[key].default)
+        if isinstance(given, str) and kind in (bool, int, float):
+            try:
+                options[key] = {"true": True, "false": False}[given.lower()] if kind is bool else kind(given)
+            except (KeyError, ValueError):
+                wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+                raise UserError(f"the option {key}={given} of the task {name} must be {wanted}") from None
+    return task(**options)

@@ -1,0 +1,181 @@
+"""Points24: write a formula that makes 24 from four cards, one symbol a turn. The rules are RL4VLM's.
+
+Unlike the original, formulas are evaluated in exact fractions, and only with binary + - * / and brackets.
+"""
+
+import functools
+import itertools
+import json
+import operator
+import random
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from PIL import Image
+
+from . import cards
+from .task import Observation, Span, Step, Task, UserError, read_json
+
+NUMBERS = [str(n) for n in range(1, 11)]
+OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2}
+Formula = tuple[str, ...]
+
+
+def evaluate(formula: Sequence[str]) -> Fraction | None:
+    """The exact value of a sequence of symbols, or None if it is malformed or divides by zero."""
+    rest = list(reversed(formula))
+
+    def expression(level: int) -> Fraction:
+        if level == 3:  # a number or a bracket
+            symbol = rest.pop()
+            if symbol in NUMBERS:
+                return Fraction(int(symbol))
+            if symbol == "(":
+                inner = expression(1)
+                if rest.pop() == ")":
+                    return inner
+            raise ValueError(symbol)
+        result = expression(level + 1)
+        while rest and PRECEDENCE.get(rest[-1]) == level:
+            result = OPERATORS[rest.pop()](result, expression(level + 1))
+        return result
+
+    try:
+        result = expression(1)
+    except (IndexError, ValueError, ZeroDivisionError, RecursionError):
+        return None
+    return None if rest else result
+
+
+@functools.cache
+def formulas(values: tuple[int, ...], signs: str, target: int | None = None) -> dict[Fraction, set[tuple[Formula, int]]]:
+    """Every (formula, precedence) over all the sorted values, with no needless bracket, by result."""
+    if len(values) == 1:
+        return {Fraction(values[0]): {((str(values[0]),), 3)}}
+    found: dict[Fraction, set[tuple[Formula, int]]] = {}
+    splits = {(tuple(sorted(p[:n])), tuple(sorted(p[n:]))) for p in itertools.permutations(values) for n in range(1, len(p))}
+    for left, right in splits:
+        for (a, lefts), (b, rights), sign in itertools.product(
+            formulas(left, signs).items(), formulas(right, signs).items(), signs
+        ):
+            if sign == "/" and b == 0:
+                continue
+            result, level = OPERATORS[sign](a, b), PRECEDENCE[sign]
+            if target is None or result == target:
+                for (x, x_level), (y, y_level) in itertools.product(lefts, rights):
+                    x = ("(", *x, ")") if x_level < level else x
+                    y = ("(", *y, ")") if y_level < level + (sign in "-/") else y
+                    found.setdefault(result, set()).add(((*x, sign, *y), level))
+    return found
+
+
+@functools.cache
+def solve(values: tuple[int, ...], target: int = 24, signs: str = "+-*/") -> list[Formula]:
+    """All solutions of a hand. The shortest come first and, among those, the ones that start with larger numbers."""
+    found = {formula for formula, _ in formulas(tuple(sorted(values)), signs, target).get(Fraction(target), ())}
+    return sorted(found, key=lambda f: (len(f), [-int(s) for s in f if s in NUMBERS], f))
+
+
+def written(formula: Sequence[str]) -> str:
+    """Symbols as text. A space parts adjacent numbers, so that 2 then 4 does not read as 24."""
+    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(formula))
+
+
+class Points24(Task):
+    target, hand, signs, max_turns = 24, 4, "+-*/", 22
+    actions = [*NUMBERS, *"+-*/()="]
+    nano_recipe = {
+        "task_option": {"size": "112x28"},  # one image token a card
+        "sft_steps": 1500,
+        "iterations": 10,
+        "episodes": 256,
+        "temperature": 0.5,
+        "max_new_tokens": 48,
+    }
+
+    def __init__(self, train: bool = False, size: str = "300", ranks: int = 13, text: bool = False) -> None:
+        """`size` is the picture's, `ranks` the highest rank in the deck, and `text` states the cards in words."""
+        if not 1 <= ranks <= 13:
+            raise UserError(f"the option ranks={ranks} must be from 1 to 13")
+        self.train, self.picture_size, self.highest, self.text = train, cards.picture_size(str(size)), ranks, text
+        self.rules = (
+            f"Make {self.target} from the {self.hand} cards, using each of them exactly once. "
+            "An ace counts 1; jack, queen and king count 10. You write the formula one symbol a turn, "
+            f"and hand it in with =. The symbols are: {' '.join(self.actions)}\n"
+            'Reply with one JSON object that has these keys, in this order: "cards" (their values, ascending), '
+            '"formula" (as written so far), "thoughts" (the whole formula that you plan) and "action" (one symbol).\n'
+            "The formula so far: "
+        )
+
+    def deal(self, rng: random.Random) -> list[int]:
+        return [rng.randint(1, self.highest) for _ in range(self.hand)]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+        rng = random.Random(seed)
+        self.ranks = list((options or {}).get("ranks") or self.deal(rng))
+        self.values = sorted(map(cards.value, self.ranks))
+        self.formula: list[str] = []
+        self.unused, self.turn = list(self.values), 0
+        dealt = [(rank, rng.randrange(4)) for rank in self.ranks]
+        width, height = self.picture_size
+        rows = [dealt] if width >= 2 * height or self.hand == 2 else [dealt[:2], dealt[2:]]
+        self.pictures: list[Image.Image] = [] if self.text else [cards.table(rows, self.picture_size)]
+        return self.observe(), {}
+
+    def observe(self) -> Observation:
+        hand = f"The cards: {' '.join(cards.NAMES[rank] for rank in self.ranks)}\n" if self.text else ""
+        return Observation(hand + self.rules + written(self.formula), self.pictures)
+
+    def step(self, action: str | None) -> Step:
+        self.turn += 1
+        reward, terminated, truncated = 0.0, False, self.turn >= self.max_turns
+        if truncated or action not in self.actions:
+            reward = -1.0
+        elif action == "=":
+            terminated = True
+            reward = 10.0 if self.wins(self.formula) else -1.0
+        elif action not in NUMBERS:
+            self.formula.append(action)
+        elif int(action) in self.unused:
+            self.unused.remove(int(action))
+            self.formula.append(action)
+        else:
+            reward = -1.0
+        terminated |= self.train and reward < 0 and not truncated  # training ends an episode at its first mistake
+        return self.observe(), reward, terminated, truncated, {"success": reward > 0}
+
+    def wins(self, formula: Sequence[str]) -> bool:
+        return sorted(int(s) for s in formula if s in NUMBERS) == self.values and evaluate(formula) == self.target
+
+    def parse(self, reply: str) -> tuple[str | None, Span]:
+        action, thought = super().parse(reply)
+        return (action if action in self.actions else None), thought
+
+    def plan(self) -> Formula | None:
+        """The solver's first solution that goes on from the formula so far."""
+        solutions = solve(tuple(self.values), self.target, self.signs)
+        return next((plan for plan in solutions if list(plan[: len(self.formula)]) == self.formula), None)
+
+    def demonstrate(self) -> str:
+        plan = self.plan()
+        thoughts = f"I plan {written(plan)}" if plan else "There is no solution from here"
+        action = (*plan, "=")[len(self.formula)] if plan else "="
+        return json.dumps({"cards": self.values, "formula": written(self.formula), "thoughts": thoughts, "action": action})
+
+    def judge(self, reply: str) -> dict[str, bool]:
+        fields = read_json(reply)
+        seen = fields.get("cards")
+        stated = max(re.findall(r"[\d(][\d+\-*/() ]*", str(fields.get("thoughts"))), key=len, default="")
+        plan = re.findall(r"\d+|\S", stated)
+        goes_on = plan[: len(self.formula)] == self.formula
+        return {
+            "cards_read": isinstance(seen, list) and sorted(map(str, seen)) == sorted(map(str, self.values)),
+            "plan_valid": goes_on and self.wins(plan) if plan else bool(fields) and self.plan() is None,
+        }
+
+    def phrases(self) -> list[str]:
+        fixed = ['{"cards": [', '], "formula": "', '", "thoughts": "', "I plan ", "There is no solution from here"]
+        return [self.rules, "The cards: ", *fixed, '", "action": "', '"}', "10", *(f"{n}, " for n in NUMBERS)]

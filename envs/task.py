@@ -1,0 +1,74 @@
+"""What a task is. Tasks know pictures and text, never tokens or torch."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from PIL import Image
+
+Span = tuple[int, int]  # characters [start, end) of a reply
+Step = tuple["Observation", float, bool, bool, dict[str, Any]]
+
+
+class UserError(Exception):
+    """A mistake that the user can fix. It ends a command with its message and no traceback."""
+
+
+@dataclass
+class Observation:
+    text: str
+    pictures: list[Image.Image] = field(default_factory=list)
+
+
+class Task:
+    """An environment with Gymnasium's `reset` and `step`, whose actions are strings.
+
+    The keyword arguments of `__init__` are the task's options; `train` selects the training rules.
+    """
+
+    system: str = ""  # the system prompt, if any
+    conversation: bool = False  # True: turns grow one conversation. False: each observation restates everything
+    max_turns: int = 50
+    recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
+    nano_recipe: ClassVar[dict[str, Any]] = {}  # and those that differ again for the nano model
+
+    def __init__(self, train: bool = False) -> None:
+        self.train = train
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+        """Start an episode. The seed fixes all of it."""
+        raise NotImplementedError
+
+    def step(self, action: str | None) -> Step:
+        """Play an action; None stands for a reply that did not parse. The last info holds `success`."""
+        raise NotImplementedError
+
+    def parse(self, reply: str) -> tuple[str | None, Span]:
+        """The reply's action, or None, and the span of its thought. By default: a JSON object that ends in `action`."""
+        keys = list(re.finditer(r'"action"\s*:', reply))
+        if not keys:
+            return None, (0, len(reply))
+        thought = (0, keys[-1].start())
+        action = read_json(reply).get("action")
+        return (str(action).strip() if type(action) in (str, int) else None), thought
+
+    def demonstrate(self) -> str | None:
+        """An expert's reply to the current observation, or None if the task has no expert."""
+        return None
+
+    def judge(self, reply: str) -> dict[str, bool]:
+        """Named checks of a reply's thought against the true state. They are logged, and steer the solver corrector."""
+        return {}
+
+    def phrases(self) -> list[str]:
+        """Fixed pieces of prompts and replies. Nano's tokenizer makes one token of each."""
+        return []
+
+
+def read_json(reply: str) -> dict[str, Any]:
+    """The JSON object in a reply, with any code fence or chatter around it dropped; empty if there is none."""
+    try:
+        return json.loads(reply[reply.index("{") : reply.rindex("}") + 1], strict=False)
+    except (ValueError, RecursionError):
+        return {}

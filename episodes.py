@@ -1,0 +1,185 @@
+"""The records that the stages pass on, and their files.
+
+A row is one token sequence with its pictures. A turn is a reply's span in a row. An episode is rows and how it ended:
+one row a turn if its task restates each turn, or one row in all if the task grows a conversation.
+"""
+
+import dataclasses
+import hashlib
+import json
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps
+
+import config
+from config import Config, read_json
+from envs import UserError
+
+FORMAT = 1
+MAX_PIXELS = 8192 * 8192
+
+
+class Picture:
+    """An RGB picture, stored once however many rows show it: equal pixels give the same object."""
+
+    alive: "weakref.WeakValueDictionary[str, Picture]" = weakref.WeakValueDictionary()
+    key: str
+    image: Image.Image
+
+    def __new__(cls, image: Image.Image) -> "Picture":
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGB")  # a copy, so a task may go on drawing on its own
+        key = hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:24]
+        self = cls.alive.setdefault(key, super().__new__(cls))
+        self.key, self.image = key, image
+        return self
+
+    def __reduce__(self) -> tuple:
+        return Picture, (self.image,)
+
+
+def open_picture(path: Path) -> Picture:
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UserError(f"the picture {path} is {image.width} x {image.height}; the limit is {MAX_PIXELS:,} pixels")
+            return Picture(ImageOps.exif_transpose(image))
+    except (OSError, Image.DecompressionBombError) as error:
+        raise UserError(f"cannot read the picture {path}: {error}") from None
+
+
+@dataclass
+class Turn:
+    start: int  # the reply is row.ids[start:end]
+    end: int
+    thought: tuple[int, int] = (0, 0)  # its thought is reply[thought[0]:thought[1]]
+    pictures: int = 0  # how many of the row's pictures precede it
+    # from the rollout
+    action: str | None = None
+    reward: float = 0.0
+    checks: dict[str, bool] = field(default_factory=dict)  # the task's verdicts on the thought
+    sampled: list[float] = field(default_factory=list)  # the sampler's log-probs, which only measure the gap
+    # from the trainer's pass before the update
+    logprobs: list[float] = field(default_factory=list)
+    entropy: float = 0.0
+    value: float = 0.0
+    # from guidance
+    kl: float = 0.0
+    token_kl: list[float] = field(default_factory=list)  # over the guided span
+    # from the advantage estimator
+    advantage: float = 0.0
+    value_target: float = 0.0
+
+
+@dataclass
+class Row:
+    ids: list[int]
+    pictures: list[Picture] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+
+    def prompt(self, turn: Turn) -> "Row":
+        """What the model saw before a turn."""
+        return Row(self.ids[: turn.start], self.pictures[: turn.pictures])
+
+    def reply(self, ids: list[int], **fields: Any) -> Turn:
+        """Append a reply's ids, exactly as they were sampled."""
+        turn = Turn(len(self.ids), len(self.ids) + len(ids), pictures=len(self.pictures), **fields)
+        self.ids = self.ids + ids
+        self.turns.append(turn)
+        return turn
+
+
+@dataclass
+class Episode:
+    index: int
+    group: int  # episodes of a group share a problem
+    seed: int  # the env's
+    version: int  # of the weights that sampled it
+    rows: list[Row] = field(default_factory=list)
+    end: str = ""  # done (by the task), truncated (by a turn limit), overflow (of the context) or error (of the env)
+    success: float = 0.0
+    info: dict[str, Any] = field(default_factory=dict)  # the env's last
+    last: Row | None = None  # after truncation: the unanswered observation, whose value stands for the future
+
+    @property
+    def turns(self) -> list[Turn]:
+        return turns_of(self.rows)
+
+
+def rows_of(episodes: Iterable[Episode]) -> list[Row]:
+    return [row for episode in episodes for row in episode.rows]
+
+
+def turns_of(rows: Iterable[Row]) -> list[Turn]:
+    return [turn for row in rows for turn in row.turns]
+
+
+def mean(values: Iterable[float]) -> float:
+    values = list(values)
+    return sum(values) / max(1, len(values))
+
+
+def save(folder: Path | None, header: dict[str, Any], episodes: list[Episode], targets: list[Row]) -> None:
+    """Write rollouts.json (the header), episodes.jsonl, targets.jsonl and each distinct picture."""
+    if folder is None:
+        return
+    (folder / "pictures").mkdir()
+    (folder / "rollouts.json").write_text(json.dumps({**header, "format": FORMAT}, indent=1))
+
+    def plain(record: Any) -> Any:
+        if not isinstance(record, Picture):
+            return vars(record) if dataclasses.is_dataclass(record) else record.item()  # a NumPy scalar in an info
+        if not (path := folder / "pictures" / f"{record.key}.png").exists():
+            record.image.save(path, compress_level=1)
+        return record.key
+
+    for name, records in (("episodes", episodes), ("targets", targets)):
+        with open(folder / f"{name}.jsonl", "w") as file:
+            file.writelines(json.dumps(record, default=plain, separators=(",", ":")) + "\n" for record in records)
+
+
+def read_header(folder: str | Path) -> dict[str, Any]:
+    if not (path := Path(folder, "rollouts.json")).is_file():
+        raise UserError(f"{folder} holds no rollouts: {path} does not exist")
+    header = read_json(path)
+    if header["format"] > FORMAT:
+        raise UserError(f"{path} has format {header['format']}, newer than this code's {FORMAT}; update gtr-turbo")
+    return header
+
+
+def settings(given: dict[str, Any]) -> Config:
+    """The settings that some rollouts were played under, with a later stage's flags on top."""
+    stored = read_header(given["rollouts"])["settings"]
+    if stored["temperature"] == 0:
+        raise UserError(f"the rollouts in {given['rollouts']} are greedy; training needs rollout.py --temperature above 0")
+    of_the_machine = [name for name, field in config.FIELDS.items() if field.metadata.get("free") and name != "token_budget"]
+    return config.resolve(given, stored={name: value for name, value in stored.items() if name not in of_the_machine})
+
+
+def load(folder: str | Path, tokenizer: str) -> tuple[list[Episode], list[Row]]:
+    """The episodes and the target rows of a folder, whose ids must come from the tokenizer with this fingerprint."""
+    if read_header(folder)["tokenizer"] != tokenizer:
+        raise UserError(f"the rollouts in {folder} come from another tokenizer than the model's")
+
+    def row(saved: dict[str, Any]) -> Row:
+        pictures = [Picture.alive.get(key) or open_picture(Path(folder, "pictures", f"{key}.png")) for key in saved["pictures"]]
+        return Row(saved["ids"], pictures, [Turn(**turn | {"thought": tuple(turn["thought"])}) for turn in saved["turns"]])
+
+    def episode(saved: dict[str, Any]) -> Episode:
+        return Episode(**saved | {"rows": [row(r) for r in saved["rows"]], "last": saved["last"] and row(saved["last"])})
+
+    def read(name: str, record: Any) -> list[Any]:
+        records = []
+        for number, line in enumerate(Path(folder, name).read_bytes().splitlines(), start=1):
+            try:
+                records.append(record(json.loads(line)))
+            except (ValueError, KeyError, TypeError) as error:
+                raise UserError(f"{Path(folder, name)}, line {number}, is damaged: {error}") from None
+        return records
+
+    return read("episodes.jsonl", episode), read("targets.jsonl", row)

@@ -1,0 +1,176 @@
+"""Merge checkpoints into a teacher, by TIES or by their weighted mean.
+
+    python merge.py --base runs/points24/base --checkpoints runs/points24/checkpoints/* --out merged
+
+Checkpoints are model folders or LoRA adapters, oldest first. The result is a dense fp32 model: the deltas of a short
+run are near bf16's rounding step. Memory holds a few tensors and one output shard, however many checkpoints there are.
+"""
+
+import config
+
+if __name__ == "__main__":
+    config.flags("merge", __doc__)
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import parallel
+import weights
+from config import Config
+from envs import UserError
+from weights import Checkpoint, Tensors
+
+BLOCK = 2**16  # entries that the CPU works on at a time, so that the sums' many passes stay in its cache
+
+
+def trim_threshold(delta: torch.Tensor, cfg: Config) -> float:
+    """The least magnitude that TIES keeps: that of the max(1, floor(density x size))-th largest entry."""
+    dropped = delta.numel() - max(1, int(cfg.density * delta.numel()))
+    if cfg.method == "linear" or dropped <= 0:
+        return 0.0
+    magnitudes = parallel.whole(delta).abs().flatten()
+    if magnitudes.is_cuda:
+        return magnitudes.topk(dropped + 1, largest=False, sorted=False).values.max().item()
+    values = magnitudes.numpy().view(np.int32)  # floats without a sign order as their bits do, and integers select faster
+    values.partition(dropped)
+    return float(values[dropped].view(np.float32))
+
+
+class Sums:
+    """One tensor's merge so far. Each delta is trimmed by itself, so four running sums give the exact result.
+
+    They are the weighted sums of the positive and of the negative entries, and the weights behind each.
+    """
+
+    def __init__(self, like: torch.Tensor, cfg: Config) -> None:
+        self.parts = [torch.zeros_like(like, dtype=torch.float32, requires_grad=False) for _ in range(4)]
+        self.ties = cfg.method == "ties"
+        self.decay = 1 - cfg.ema_alpha if cfg.weighting == "ema" else 1.0  # w_i = decay^(k - i)
+
+    def blocks(self, other: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+        flat = [parallel.local(tensor).view(-1) for tensor in (other, *self.parts)]
+        return zip(*(tensor.split(2**30 if tensor.is_cuda else BLOCK) for tensor in flat), strict=True)
+
+    def add(self, delta: torch.Tensor, threshold: float) -> None:
+        """Age the sums, and add the entries of a delta whose magnitude reaches the threshold."""
+        least = max(threshold, torch.finfo(torch.float32).tiny)  # a zero has no sign, and no vote
+        for d, positive, negative, positive_weight, negative_weight in self.blocks(delta):
+            if self.decay != 1:
+                torch._foreach_mul_([positive, negative, positive_weight, negative_weight], self.decay)
+            if self.ties:
+                kept = torch.empty_like(d)
+                positive.addcmul_(d, torch.ge(d, least, out=kept))
+                positive_weight.add_(kept)
+                negative.addcmul_(d, torch.le(d, -least, out=kept))
+                negative_weight.add_(kept)
+            else:  # the plain mean is the case in which all entries are on one side
+                positive.add_(d)
+                positive_weight.add_(1)
+
+    def merged(self) -> torch.Tensor:
+        """Elect the sign of sum(w_i d_i), zero counting as positive, and take the weighted mean of its entries."""
+        result = torch.empty_like(self.parts[0])
+        for out, positive, negative, positive_weight, negative_weight in self.blocks(result):
+            up = (positive + negative >= 0) | (not self.ties)
+            weight = torch.where(up, positive_weight, negative_weight)
+            torch.div(torch.where(up, positive, negative), weight.masked_fill_(weight == 0, 1), out=out)
+        return result
+
+
+class Stored:
+    """A history that stays in its files, and is merged anew, tensor by tensor: for merge.py, and for LoRA in the loop."""
+
+    def __init__(self, cfg: Config, checkpoints: list[Checkpoint]) -> None:
+        self.cfg, self.checkpoints = cfg, checkpoints
+        self.thresholds: dict[tuple[int, str], float] = {}  # found once for each checkpoint and tensor
+
+    def add(self, tensors: Tensors, saved: Path) -> None:
+        self.checkpoints.append(Checkpoint(saved))
+
+    def delta(self, name: str, base: torch.Tensor) -> torch.Tensor:
+        sums = Sums(base, self.cfg)
+        for i, checkpoint in enumerate(self.checkpoints):
+            delta = checkpoint.delta(name, base)
+            if delta is None:
+                delta = torch.zeros_like(base, dtype=torch.float32)
+            elif (i, name) not in self.thresholds:
+                self.thresholds[i, name] = trim_threshold(delta, self.cfg)
+            sums.add(delta, self.thresholds.get((i, name), 0.0))
+        return sums.merged()
+
+    @contextlib.contextmanager
+    def worn_by(self, net: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
+        """Give a twin's Shifted layers the merged deltas, which take up memory only inside the block."""
+        layers: dict[str, Any] = {name: layer for name, layer in net.named_modules() if hasattr(layer, "delta")}
+        for name, layer in layers.items():
+            layer.delta = self.delta(f"{name}.weight", layer.base_layer.weight).to(dtype)
+        yield
+        for layer in layers.values():
+            layer.delta = None
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return {}
+
+
+class Running:
+    """A history of fully tuned checkpoints, kept as sums whose size does not grow. They are sharded as the model is."""
+
+    def __init__(self, cfg: Config, base: Tensors) -> None:
+        self.cfg = cfg
+        self.base = {name: tensor.detach().clone() for name, tensor in base}
+        self.sums = {name: Sums(tensor, cfg) for name, tensor in self.base.items()}
+
+    def add(self, tensors: Tensors, saved: Path) -> None:
+        for name, tensor in tensors:
+            delta = tensor.detach() - self.base[name]
+            self.sums[name].add(delta, trim_threshold(delta, self.cfg))
+
+    @contextlib.contextmanager
+    def worn_by(self, net: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
+        """Give a twin the merged weights."""
+        for name, sums in self.sums.items():
+            net.get_parameter(name).copy_(self.base[name] + sums.merged())
+        yield
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return {f"{name}.{i}": part for name, sums in self.sums.items() for i, part in enumerate(sums.parts)}
+
+
+def merge(cfg: Config) -> int:
+    """Write the merge of cfg.checkpoints to cfg.out. Returns the number of tensors."""
+    weights.check_new(cfg.out)
+    base = Checkpoint(cfg.base)
+    if base.lora is not None:
+        raise UserError(f"--base {cfg.base} is an adapter; give the model that it was trained on")
+    history = Stored(cfg, [Checkpoint(folder) for folder in cfg.checkpoints])
+    for checkpoint in history.checkpoints:
+        checkpoint.check_against(base)
+
+    def tensors() -> Tensors:
+        for name in parallel.progress("merge", base.files):
+            tensor = base.finite(name)
+            if tensor.is_floating_point():
+                tensor = tensor.to(parallel.DEVICE, torch.float32)
+                tensor = history.delta(name, tensor).add_(tensor)
+            yield name, tensor
+
+    with weights.atomic(cfg.out) as folder:
+        if folder:
+            weights.copy_side_files(base.folder, folder, "float32")
+            weights.write_shards(tensors(), folder)
+    return len(base.files)
+
+
+def main(given: dict[str, Any]) -> dict[str, Any]:
+    cfg = config.resolve(given)
+    tensors = merge(cfg)
+    return {"out": cfg.out, "method": cfg.method, "checkpoints": len(cfg.checkpoints), "tensors": tensors}
+
+
+if __name__ == "__main__":
+    parallel.launch("merge", main)

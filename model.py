@@ -1,0 +1,274 @@
+"""A policy: a transformers model, loaded, adapted and saved, that turns rows into hidden states."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+import parallel
+import weights
+from chat import Chat
+from config import Config, seed_of
+from envs import UserError
+from episodes import Picture, Row
+from parallel import DEVICE
+from weights import Checkpoint, Tensors
+
+transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
+
+
+def compute_dtype(cfg: Config) -> torch.dtype:
+    return torch.bfloat16 if cfg.dtype == "bfloat16" or (cfg.dtype == "auto" and parallel.GPU) else torch.float32
+
+
+class Shifted(nn.Module):
+    """A frozen linear layer plus a dense delta, kept apart because rounding their sum to bf16 would lose the delta."""
+
+    def __init__(self, base_layer: nn.Module) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self.register_buffer("delta", None, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base_layer(x) if self.delta is None else self.base_layer(x) + F.linear(x, self.delta)
+
+
+class Policy:
+    def __init__(self, net: Any, chat: Chat, base: Path, dtype: torch.dtype) -> None:
+        self.net, self.chat, self.base, self.dtype = net, chat, base, dtype
+        self.body, self.head = net.base_model, net.get_output_embeddings()
+        self.lora = getattr(net, "peft_config", {}).get("default")
+        self.softcap = getattr(chat.config.get_text_config(), "final_logit_softcapping", None)
+        self.banned = torch.tensor([i for i in chat.banned if i < chat.vocab], dtype=torch.long, device=DEVICE)
+        self.version = 0  # updates so far
+        self.features: dict[Picture, list[Any]] = {}  # a frozen vision tower's outputs, for one iteration
+        self.rope_prefix = functools.lru_cache(maxsize=256)(self._rope_prefix)
+        accepted = inspect.signature(self.body.forward).parameters
+        self.token_types = [key for key in ("mm_token_type_ids", "token_type_ids") if key in accepted and chat.sees]
+        # The body is handed its pictures' features in place of pixels, so that each picture is encoded once.
+        self.body.get_image_features = lambda pixel_values, *args, **kwargs: pixel_values
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(DEVICE.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: param for name, param in self.net.named_parameters() if param.requires_grad}
+
+    def vision(self) -> list[nn.Parameter]:
+        language = {id(p) for part in (self.net.get_decoder(), self.head) for p in part.parameters()}
+        return [p for p in self.net.parameters() if id(p) not in language]
+
+    @functools.cached_property
+    def vision_is_frozen(self) -> bool:
+        return not any(p.requires_grad for p in self.vision())
+
+    @property
+    def sharded(self) -> bool:
+        return any(map(parallel.is_sharded, self.net.parameters()))
+
+    def see(self, pictures: list[Picture]) -> SimpleNamespace:
+        """The vision tower's output for these pictures, in their order."""
+        known = self.features if self.vision_is_frozen else {}
+        new = sorted(dict.fromkeys(p for p in pictures if p not in known), key=lambda p: p.image.size)
+        for _, same_size in itertools.groupby(new, key=lambda p: p.image.size):
+            group = list(same_size)
+            encode = type(self.body).get_image_features
+            pixels = self.chat.processor.image_processor([p.image for p in group], return_tensors="pt")
+            inputs = {k: v.to(DEVICE) for k, v in pixels.items() if k in inspect.signature(encode).parameters}
+            out = encode(self.body, **inputs, return_dict=True)
+            levels = [out.pooler_output, *out.get("deepstack_features", [])]  # each one tensor, or one for each picture
+            parts = [x.chunk(len(group)) if isinstance(x, Tensor) else [[one] for one in x] for x in levels]
+            known.update(zip(group, map(list, zip(*parts, strict=True)), strict=True))
+        levels = list(zip(*(known[p] for p in pictures), strict=True))
+        joined = [torch.cat(x) if isinstance(x[0], Tensor) else [one for (one,) in x] for x in levels]
+        return SimpleNamespace(pooler_output=joined[0], deepstack_features=joined[1:])
+
+    def _rope_prefix(self, is_picture: tuple[bool, ...], sizes: tuple[tuple[int, int], ...]) -> Tensor:
+        types = torch.tensor([is_picture], dtype=torch.long)
+        grids = torch.tensor([self.chat.layout(size)["image_grid_thw"] for size in sizes])
+        return self.body.get_rope_index(types, mm_token_type_ids=types, image_grid_thw=grids)[0][:, 0]
+
+    def positions(self, rows: list[Row], length: int) -> Tensor:
+        """Each row's positions, run on to a length: [rows, length], or [3, rows, length] under M-RoPE."""
+        if not hasattr(self.body, "get_rope_index"):
+            return torch.arange(length).expand(len(rows), -1)
+        layouts: dict[tuple, list[int]] = {}
+        image = self.chat.config.image_token_id
+        for i, row in enumerate(rows):  # text after the last picture simply counts on, so most rows share a layout
+            end = len(row.ids) - row.ids[::-1].index(image) if row.pictures else 0
+            key = (tuple(token == image for token in row.ids[:end]), tuple(p.image.size for p in row.pictures))
+            layouts.setdefault(key, []).append(i)
+        result = torch.arange(length).repeat(3, len(rows), 1)
+        for key, members in layouts.items():
+            if key[0]:
+                prefix = self.rope_prefix(*key)
+                rest = torch.arange(length - prefix.shape[1]) + prefix.max() + 1
+                result[:, members] = torch.cat([prefix, rest.expand(3, -1)], dim=1)[:, None]
+        return result
+
+    def hidden(self, ids: Tensor, positions: Tensor, pictures: list[Picture], **inputs: Any) -> Tensor:
+        """The last hidden states, [rows, length, width]."""
+        with self.autocast():
+            if pictures:
+                inputs["pixel_values"] = self.see(pictures)
+                inputs |= dict.fromkeys(self.token_types, (ids == self.chat.config.image_token_id).long())
+            return self.body(input_ids=ids, position_ids=positions.to(DEVICE), **inputs).last_hidden_state
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        with self.autocast():
+            logits = self.head(hidden)[..., : self.chat.vocab].float()
+        return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
+
+    def dense(self) -> Tensors:
+        """Every weight but an adapter's, whole, under the plain model's names. A collective, if the model is sharded."""
+        for name, param in self.net.named_parameters():
+            if ".lora_" not in name:
+                tensor = parallel.whole(param.detach())
+                if name.endswith(".base_layer.weight"):
+                    delta = getattr(self.net.get_submodule(name.removesuffix(".base_layer.weight")), "delta", None)
+                    tensor = tensor if delta is None else tensor.float() + delta
+                yield name.replace(".base_layer", ""), tensor
+
+    def fold(self) -> None:
+        """Add any adapter into the weights for good."""
+        for name, layer in list(self.net.named_modules()):
+            if hasattr(layer, "lora_A"):
+                layer.merge()
+                self.net.set_submodule(name, layer.base_layer)
+        self.lora = None
+
+    def save_adapter(self, folder: Path) -> None:
+        factors = {n.replace(".default", ""): p.detach().cpu() for n, p in self.net.named_parameters() if ".lora_" in n}
+        weights.write({f"base_model.model.{name}": p for name, p in factors.items()}, folder / "adapter_model.safetensors")
+        settings = self.lora.to_dict() | {"base_model_name_or_path": str(self.base.resolve())}
+        settings["gtr_turbo_base"] = self.base_files.fingerprint
+        (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2, default=sorted))
+
+    @functools.cached_property
+    def base_files(self) -> Checkpoint:
+        return Checkpoint(self.base)
+
+    def write(self, folder: Path | None) -> None:
+        """Write the adapter if there is one, else the whole model under the names that its base's files use."""
+        if not self.lora:
+            names = self.base_files.names
+            weights.write_shards(((names.get(weights.canonical(n), n), tensor) for n, tensor in self.dense()), folder)
+        if folder and self.lora:
+            self.save_adapter(folder)
+        elif folder:
+            shifted = any(isinstance(layer, Shifted) for layer in self.net.modules())
+            exact = shifted or any(p.dtype == torch.float32 for p in self.net.parameters())
+            weights.copy_side_files(self.base, folder, "float32" if exact else "bfloat16")
+
+    def save(self, folder: str | Path) -> None:
+        with weights.atomic(folder) as scratch:
+            self.write(scratch)
+
+    @contextlib.contextmanager
+    def offloaded(self) -> Iterator[None]:
+        """Leave the GPU to vLLM. Shards are small, and stay."""
+        self.net.to(DEVICE if self.sharded else "cpu")
+        if parallel.GPU:
+            torch.cuda.empty_cache()
+        yield
+        self.net.to(DEVICE)
+
+
+def load(model: str | Path, cfg: Config, dtype: torch.dtype | None = None) -> Policy:
+    """A frozen policy from a model folder, a hub name or an adapter. Its weights are on the CPU until `place`."""
+    files = Checkpoint(model)
+    base = Checkpoint(files.base())
+    chat = Chat(base.folder, cfg)
+    if files.lora is not None:
+        files.check_against(base)
+    for checkpoint in {files.folder: files, base.folder: base}.values():
+        for name in checkpoint.files:
+            checkpoint.finite(name)
+    loader: Any = transformers.AutoModelForImageTextToText if chat.sees else transformers.AutoModelForCausalLM
+    net, report = loader.from_pretrained(
+        base.folder, dtype=dtype or compute_dtype(cfg), attn_implementation="sdpa", use_safetensors=True,
+        trust_remote_code=cfg.trust_remote_code, output_loading_info=True, ignore_mismatched_sizes=True,
+    )  # fmt: skip
+    if wrong := sorted(report["missing_keys"]) + sorted(name for name, *_ in report["mismatched_keys"]):
+        raise UserError(f"{base.folder}: the tensor {wrong[0]} is missing, or has another shape than config.json needs")
+    if files.lora is not None:
+        import peft
+
+        settings = {key: files.lora[key] for key in ("r", "lora_alpha", "use_rslora") if key in files.lora}
+        layers = [name for name, _ in net.named_modules() if f"{weights.canonical(name)}.lora_A.weight" in files.names]
+        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=layers, **settings), net)
+        for name, param in net.named_parameters():
+            if ".lora_" in name:
+                param.data = files[files.names[weights.canonical(name.replace(".default", ""))]].float().clone()
+    return Policy(net.requires_grad_(False).eval(), chat, base.folder, compute_dtype(cfg))
+
+
+def load_frozen(model: str | Path, cfg: Config) -> Policy:
+    policy = load(model, cfg)
+    policy.net.to(DEVICE)
+    return policy
+
+
+def load_trainable(model: str | Path, cfg: Config) -> Policy:
+    """A policy whose trainable weights are fp32: an adapter's, if it has or is given one, or else its own."""
+    policy = load(model, cfg, None if cfg.lora_rank else torch.float32)
+    return make_trainable(policy, cfg)
+
+
+def make_trainable(policy: Policy, cfg: Config) -> Policy:
+    net = policy.net
+    if cfg.lora_rank and not policy.lora:
+        import peft
+
+        inside = set(net.get_decoder().modules())
+        layers = [name for name, layer in net.named_modules() if layer in inside and isinstance(layer, nn.Linear)]
+        pattern = "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in layers}))
+        torch.manual_seed(seed_of(cfg.seed, "lora"))
+        peft.inject_adapter_in_model(peft.LoraConfig(r=cfg.lora_rank, lora_alpha=2 * cfg.lora_rank, target_modules=pattern), net)
+        policy.lora = net.peft_config["default"]
+    frozen = set(policy.vision() if cfg.freeze_vision else [])
+    for name, param in net.named_parameters():
+        param.requires_grad_(".lora_" in name if policy.lora else param not in frozen)
+        param.data = param.data.to(torch.float32 if param.requires_grad else policy.dtype)
+    if parallel.GPU:
+        net.gradient_checkpointing_enable({"use_reentrant": False})
+        net.disable_input_require_grads()
+        for layer in net.modules():  # checkpointing needs the training mode, but dropout must stay off
+            layer.training = isinstance(layer, transformers.modeling_layers.GradientCheckpointingLayer)
+    return place(policy, cfg)
+
+
+def place(policy: Policy, cfg: Config) -> Policy:
+    if cfg.shard and parallel.WORLD > 1 and not policy.lora:
+        parallel.shard(policy.net.get_decoder().layers, policy.dtype)
+    policy.net.to(DEVICE)
+    return policy
+
+
+def twin(agent: Policy, cfg: Config) -> Policy:
+    """The agent's base as a frozen policy, to become a teacher. With LoRA, it shares all of the agent's weights."""
+    if not agent.lora:
+        teacher = place(load(agent.base, cfg, torch.float32), cfg)
+    else:
+        net = copy.deepcopy(agent.net, {id(param): param for param in agent.net.parameters()})
+        del net.peft_config
+        for name, layer in list(net.named_modules()):
+            if hasattr(layer, "lora_A"):
+                net.set_submodule(name, Shifted(layer.base_layer))
+        teacher = Policy(net, agent.chat, agent.base, agent.dtype)
+    if agent.vision_is_frozen:
+        teacher.features = agent.features
+    return teacher

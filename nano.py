@@ -1,0 +1,58 @@
+"""nano: the real Qwen2.5-VL architecture, small enough to train on a laptop, saved as an ordinary model folder."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+SPECIAL = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
+SPECIAL += ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endif %}{% if message.role == 'assistant' %}<|end|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+# Heads are 32 wide, the least that vLLM's CPU attention takes.
+TEXT = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 3, "num_key_value_heads": 3}
+VISION = {"hidden_size": 32, "intermediate_size": 64, "depth": 1, "num_heads": 1, "fullatt_block_indexes": [0]}
+
+
+def make_processor(phrases: list[str]) -> Any:
+    """One token for each byte, and one for each of the task's fixed phrases, which keeps replies short."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    backend.add_tokens([AddedToken(p, normalized=False) for p in phrases if p.isascii() and len(p) > 1])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>")
+    pictures = transformers.Qwen2VLImageProcessor(min_pixels=28 * 28, max_pixels=448 * 448)
+    return transformers.Qwen2_5_VLProcessor(pictures, tokenizer, transformers.Qwen2VLVideoProcessor(), chat_template=TEMPLATE)
+
+
+def make_config(processor: Any, text: dict[str, Any], vision: dict[str, Any]) -> Any:
+    token = dict(zip(SPECIAL, processor.tokenizer.convert_tokens_to_ids(SPECIAL), strict=True))
+    pairs = text["hidden_size"] // text["num_attention_heads"] // 2
+    sections = [pairs // 4, pairs * 3 // 8, pairs * 3 // 8]  # time, height and width, in Qwen's proportions
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": sections}
+    defaults = {"vocab_size": len(processor.tokenizer), "bos_token_id": None, "eos_token_id": token["<|end|>"]}
+    return transformers.Qwen2_5_VLConfig(
+        text_config={**defaults, "rope_parameters": rope, **text},
+        vision_config={"out_hidden_size": text["hidden_size"], **vision},
+        image_token_id=token["<|image_pad|>"],
+        video_token_id=token["<|video_pad|>"],
+        vision_start_token_id=token["<|vision_start|>"],
+        vision_end_token_id=token["<|vision_end|>"],
+        gtr_turbo_recipe="nano",
+    )
+
+
+def create(folder: Path, phrases: list[str], seed: int) -> None:
+    processor = make_processor(phrases)
+    torch.manual_seed(seed)
+    transformers.Qwen2_5_VLForConditionalGeneration(make_config(processor, TEXT, VISION)).save_pretrained(folder)
+    processor.save_pretrained(folder)

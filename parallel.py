@@ -1,0 +1,147 @@
+"""Ranks, collectives and sharding, and the frame that every stage runs in.
+
+Every rank holds all of an iteration's episodes, which are small, and does its share of each heavy step.
+So statistics need no collective, and no collective depends on what a rank happened to sample.
+"""
+
+import datetime
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+import config
+from envs import UserError
+
+T = TypeVar("T")
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+GPU = DEVICE.type == "cuda"
+
+
+def progress(what: str, items: Iterable[T] | None = None, total: int | None = None) -> tqdm:
+    """A bar on stderr for steps that take more than a few seconds, redrawn rarely when stderr is a file."""
+    pause = 0.2 if sys.stderr.isatty() else 20
+    return tqdm(items, what, total, leave=False, delay=max(3, pause), mininterval=pause, maxinterval=30, disable=RANK > 0)
+
+
+def share(items: Sequence[T]) -> Sequence[T]:
+    """This rank's part of what all ranks hold."""
+    return items[RANK::WORLD]
+
+
+def gather(mine: list[T]) -> list[T]:
+    """Every rank's list, joined in the order of ranks."""
+    if WORLD == 1:
+        return mine
+    parts: list[Any] = [None] * WORLD
+    dist.all_gather_object(parts, mine)
+    return [item for part in parts for item in part]
+
+
+def total(tensor: torch.Tensor) -> torch.Tensor:
+    """Sum a tensor over ranks, in place."""
+    if WORLD > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def barrier() -> None:
+    total(torch.zeros(1, device=DEVICE)).item()
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """All of a tensor. For a sharded one this is a collective."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The part of a tensor that this rank holds."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def placed_like(tensor: torch.Tensor, like: Any) -> torch.Tensor:
+    """A whole tensor on the device of another, and cut into the same shards."""
+    if not is_sharded(like):
+        return tensor.to(like.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
+
+
+def shard(layers: Iterable[torch.nn.Module], dtype: torch.dtype) -> None:
+    """Shard decoder layers with FSDP2. The vision tower stays whole, so that a rank without pictures can skip it."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh(DEVICE.type, (WORLD,))
+    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for layer in layers:
+        fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+
+
+def groups(params: Iterable[torch.Tensor]) -> list[dict[str, Any]]:
+    """Parameter groups that keep sharded and whole tensors apart, as a fused optimiser needs."""
+    params = list(params)
+    kinds = [[p for p in params if is_sharded(p) == sharded] for sharded in (False, True)]
+    return [{"params": kind} for kind in kinds if kind]
+
+
+def step(optimiser: torch.optim.Optimizer, clip: float) -> float:
+    """Average the gradient over ranks, clip it and apply it, unless it is not finite. Returns its norm."""
+    params = [p for group in optimiser.param_groups for p in group["params"]]
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
+    shards, copies = [local(g) for g in grads if is_sharded(g)], [g for g in grads if not is_sharded(g)]
+    if WORLD > 1:  # FSDP2 has averaged the shards already
+        flat = total(torch.cat([g.flatten() for g in copies])).div_(WORLD)
+        for grad, mean in zip(copies, flat.split([g.numel() for g in copies]), strict=True):
+            grad.copy_(mean.view_as(grad))
+    square = torch.nn.utils.get_total_norm(copies).square()
+    if shards:
+        square += total(torch.nn.utils.get_total_norm(shards).square())
+    norm = square.sqrt()
+    if norm.isfinite():
+        torch._foreach_mul_(shards + copies, (clip / (norm + 1e-6)).clamp(max=1))
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        optimiser.step()
+    optimiser.zero_grad()
+    return norm.item()
+
+
+def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Run a stage as a command: join the ranks, print its summary as the last line, and explain what stopped it."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stdout = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever libraries print is progress
+    if GPU:
+        torch.cuda.set_device(DEVICE)
+    if WORLD > 1:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if GPU else "gloo", timeout=datetime.timedelta(minutes=60))
+    again = " Run the same command to go on from the last finished iteration." if stage == "train" else ""
+    try:
+        summary = main(config.flags(stage))
+        barrier()
+    except (UserError, OSError) as error:
+        config.fail(f"error: {error}")
+    except torch.OutOfMemoryError:
+        config.fail("error: out of GPU memory. Lower --token-budget; if vLLM was awake, lower --vllm-memory.")
+    except KeyboardInterrupt:
+        config.fail(f"\nstopped.{again}")
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+            raise
+        config.fail(f"error: rank {RANK} lost contact with another rank, which has probably died.{again}")
+    if RANK == 0:
+        print(json.dumps(summary), file=stdout, flush=True)
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,151 @@
+"""Play many episodes at once, turn by turn. Alone, this is the evaluator.
+
+    python rollout.py --task points24 --model runs/points24/agent --out runs/test --episodes 2000 --temperature 0
+    python rollout.py --task points24 --model runs/points24/base --out runs/by-hand/played --train
+
+It prints success with a 95% interval, and writes the episodes for guidance.py and ppo.py.
+"""
+
+import config
+
+if __name__ == "__main__":
+    config.flags("rollout", __doc__)
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import episodes as records
+import model
+import parallel
+import sampler as samplers
+import weights
+from chat import Chat
+from config import Config, seed_of
+from envs import Observation, UserError
+from envs import pool as pools
+from envs.pool import Fault, Pool
+from episodes import Episode, Row, mean
+from sampler import Sampler
+from score import Sampling
+
+
+def make_pool(cfg: Config, train: bool) -> Pool:
+    return Pool(cfg.task, {**cfg.task_option, "train": train}, cfg.env_timeout)
+
+
+def play(sampler: Sampler, chat: Chat, pool: Pool, wave: list[Episode], cfg: Config, tick: Callable[[], object]) -> None:
+    """Play episodes to their ends. In each round, all that are still live answer in one call to the sampler."""
+    task, sampling = pool.rules, Sampling.of(cfg)
+    prompts: dict[int, Row] = {}  # of the live episodes, by slot
+
+    def show(slot: int, observation: Observation, end: str = "") -> None:
+        """Put the next observation to an episode, or end it."""
+        episode = wave[slot]
+        if end in ("", "truncated"):
+            row = chat.ask(task.system, observation, episode.rows[-1] if task.conversation and episode.rows else None)
+            if len(row.ids) + sampling.max_new_tokens > cfg.context:  # ids are never cut, so the episode ends here
+                if not episode.rows:
+                    raise UserError(f"the first prompt takes {len(row.ids)} tokens; with a reply it exceeds --context {cfg.context}")
+                end = end or "overflow"
+            elif end:
+                episode.last = Row(row.ids, row.pictures)
+                episode.last.reply([chat.stop])
+            else:
+                prompts[slot] = row
+        if end:
+            episode.end = end
+            tick()
+
+    def lose(slot: int, fault: Fault) -> None:
+        wave[slot].rows, wave[slot].end, wave[slot].info = [], "error", {"error": fault.message}
+        tick()
+
+    for slot, first in enumerate(pool.run([(slot, pools.start, (e.seed,)) for slot, e in enumerate(wave)])):
+        if isinstance(first, Fault):
+            lose(slot, first)
+        else:
+            show(slot, first)
+
+    for turn in range(task.max_turns):
+        slots, rows = list(prompts), list(prompts.values())
+        if not slots:
+            break
+        prompts.clear()
+        replies = sampler.generate(rows, [seed_of(wave[s].seed, wave[s].index, turn) for s in slots], sampling)
+        results = pool.run([(slot, pools.play, (chat.decode(ids),)) for slot, (ids, _) in zip(slots, replies, strict=True)])
+        for slot, row, (ids, logprobs), played in zip(slots, rows, replies, results, strict=True):
+            if isinstance(played, Fault):
+                lose(slot, played)
+                continue
+            episode, thought = wave[slot], chat.span(ids, played.thought)
+            row.reply(ids, thought=thought, action=played.action, reward=float(played.reward), checks=played.checks, sampled=logprobs)
+            episode.rows = [row] if task.conversation else [*episode.rows, row]
+            episode.info, episode.success = played.info, float(played.info.get("success", 0))
+            out_of_turns = played.truncated or turn + 1 == task.max_turns
+            show(slot, played.observation, "done" if played.terminated else "truncated" if out_of_turns else "")
+
+
+def rollout(sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: object) -> list[Episode]:
+    """Play cfg.episodes episodes over all ranks, and give all of them to each. `stream` names the problems dealt."""
+    everyone = [Episode(i, i, seed_of(cfg.seed, stream, i), sampler.version) for i in range(cfg.episodes)]
+    mine = list(parallel.share(everyone))
+    with parallel.progress("rollout", total=len(mine)) as bar:
+        for start in range(0, len(mine), cfg.live_episodes):
+            play(sampler, chat, pool, mine[start : start + cfg.live_episodes], cfg, bar.update)
+    episodes = sorted(parallel.gather(mine), key=lambda episode: episode.index)
+    errors = [episode.info["error"] for episode in episodes if episode.end == "error"]
+    if len(errors) > len(episodes) / 2:
+        raise UserError(f"the env failed in {len(errors)} of {len(episodes)} episodes, last with {errors[-1]}")
+    if errors:
+        config.say(f"warning: the env failed in {len(errors)} of {len(episodes)} episodes, last with {errors[-1]}")
+    return episodes
+
+
+def wilson(share: float, n: int, z: float = 1.96) -> tuple[float, float]:
+    """Wilson's 95% interval for a share of n trials."""
+    centre, half = share + z * z / (2 * n), z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n))
+    return max(0.0, (centre - half) / (1 + z * z / n)), min(1.0, (centre + half) / (1 + z * z / n))
+
+
+def summarise(episodes: list[Episode]) -> dict[str, Any]:
+    """What happened, over the episodes that their env did not lose. Returns hold the task's rewards and nothing else."""
+    ends = Counter(episode.end for episode in episodes)
+    episodes = [episode for episode in episodes if episode.end != "error"]
+    pairs = [(row, turn) for row in records.rows_of(episodes) for turn in row.turns]
+    turns = [turn for _, turn in pairs]
+    thoughts = {tuple(row.ids[turn.start + turn.thought[0] : turn.start + turn.thought[1]]) for row, turn in pairs}
+    checks = dict.fromkeys(name for turn in turns for name in turn.checks)
+    return {
+        "episodes": len(episodes),
+        "success": mean(episode.success for episode in episodes),
+        "return": sum(turn.reward for turn in turns) / len(episodes),
+        "turns": len(turns) / len(episodes),
+        "reply_tokens": mean(turn.end - turn.start for turn in turns),
+        "format_rate": mean(turn.action is not None for turn in turns),
+        "distinct_thoughts": len(thoughts) / len(turns),
+        "checks": {name: mean(turn.checks[name] for turn in turns if name in turn.checks) for name in checks},
+        "ends": dict(sorted(ends.items())),
+    }
+
+
+def main(given: dict[str, Any]) -> dict[str, Any]:
+    cfg = config.resolve(given)
+    weights.check_new(cfg.out)
+    pool, make_sampler = make_pool(cfg, cfg.train), samplers.choose(cfg)
+    policy = model.load_frozen(cfg.model, cfg)
+    sampler = make_sampler(policy, cfg)
+    with sampler.serving(policy):
+        episodes = rollout(sampler, policy.chat, pool, cfg, "by hand" if cfg.train else "test")
+    with weights.atomic(cfg.out) as folder:
+        records.save(folder, {"tokenizer": policy.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, [])
+    summary = summarise(episodes)
+    low, high = wilson(summary["success"], summary["episodes"])
+    config.say(f"success {summary['success']:.1%} (95% interval {low:.1%} to {high:.1%}) over {summary['episodes']} episodes")
+    return {"sampler": sampler.name, **summary, "interval": [low, high], "out": cfg.out}
+
+
+if __name__ == "__main__":
+    parallel.launch("rollout", main)

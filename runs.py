@@ -1,0 +1,127 @@
+"""A run's folder: claiming it, saving an iteration so that no kill can lose an earlier one, and going on from it.
+
+An iteration is finished when its line is in metrics.jsonl, which is replaced in one step after all else is on disk.
+There is no random state to save: every seed is derived from the run's seed and the iteration.
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import importlib.metadata
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+import config
+import episodes as records
+import parallel
+import weights
+from config import Config
+from envs import UserError
+from episodes import Row
+from model import Policy
+
+FORMAT = 1
+LIBRARIES = ["torch", "transformers", "vllm", "peft", "safetensors", "tokenizers", "numpy", "pillow"]
+
+
+def replace(path: Path, text: str) -> None:
+    scratch = path.with_name(f".{path.name}.partial")
+    scratch.write_text(text)
+    weights.sync(scratch)
+    scratch.replace(path)
+    weights.sync(path.parent)
+
+
+def check_settings(folder: Path, cfg: Config) -> None:
+    """Refuse a folder that holds something other than this run."""
+    path = folder / "config.json"
+    saved = config.read_json(path) if path.is_file() else {}
+    if "settings" not in saved:
+        if any(not entry.name.startswith(".") for entry in folder.iterdir()):
+            raise UserError(f"--out {folder} holds files but no run, and is never overwritten; choose a new folder")
+    elif saved["format"] > FORMAT:
+        raise UserError(f"{path} has format {saved['format']}, newer than this code's {FORMAT}; update gtr-turbo")
+    elif (folder / "base").is_dir():
+        for name, now in dataclasses.asdict(cfg).items():
+            if (before := saved["settings"].get(name, now)) != now and not config.FIELDS[name].metadata.get("free"):
+                raise UserError(f"the run in {folder} has {config.dashed(name)} {before}, not {now}; give another --out for a new run")
+
+
+@contextlib.contextmanager
+def claim(cfg: Config) -> Iterator["Run"]:
+    """Hold the run's folder. If the run stops before its warm start is saved, nothing is left behind."""
+    folder = Path(cfg.out)
+    with contextlib.ExitStack() as stack:
+        if parallel.RANK == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            check_settings(folder, cfg)
+            try:
+                fcntl.flock(stack.enter_context(open(folder / ".lock", "w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"another run is using {folder}") from None
+            stack.callback(discard_if_unstarted, folder)
+            installed = {name: found.version for name in LIBRARIES for found in importlib.metadata.distributions(name=name)}
+            about = {"format": FORMAT, "settings": dataclasses.asdict(cfg), "versions": installed}
+            replace(folder / "config.json", json.dumps(about, indent=1))
+        parallel.barrier()
+        yield Run(folder, cfg)
+
+
+def discard_if_unstarted(folder: Path) -> None:
+    if not (folder / "base").is_dir():
+        for name in ("config.json", ".lock"):
+            (folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it stays if anything else is in it
+            folder.rmdir()
+
+
+class Run:
+    def __init__(self, folder: Path, cfg: Config) -> None:
+        self.folder, self.cfg, self.base = folder, cfg, folder / "base"
+        path = folder / "metrics.jsonl"
+        self.metrics: list[dict[str, Any]] = [json.loads(line) for line in path.read_text().splitlines()] if path.is_file() else []
+
+    @property
+    def iteration(self) -> int:
+        """The last one finished; -1 before the warm start is evaluated."""
+        return len(self.metrics) - 1
+
+    def path(self, kind: str, iteration: int) -> Path:
+        return self.folder / kind / f"{iteration:04}"
+
+    def finished(self, kind: str) -> list[Path]:
+        return [path for i in range(1, self.iteration + 1) if (path := self.path(kind, i)).is_dir()]
+
+    def restore(self, state: dict[str, Tensor], agent: Policy) -> list[Row]:
+        """Load the last finished iteration into the state's tensors. Returns the DAgger store."""
+        if self.iteration > 0:
+            weights.restore(state, self.path("state", self.iteration))
+            agent.version = self.iteration
+        return [row for path in self.finished("dagger") for row in records.load(path, agent.chat.fingerprint)[1]]
+
+    def checkpoint(self, agent: Policy) -> Path:
+        """Keep the agent for merge.py, if this iteration is one to keep. With LoRA, these are the merge's history."""
+        path = self.path("checkpoints", agent.version)
+        if agent.lora or (self.cfg.keep_every and agent.version % self.cfg.keep_every == 0):
+            agent.save(path)
+        return path
+
+    def save(self, state: dict[str, Tensor], agent: Policy, targets: list[Row]) -> None:
+        with weights.atomic(self.path("state", agent.version)) as folder:
+            weights.write_shards(state.items(), folder)
+        if targets:
+            with weights.atomic(self.path("dagger", agent.version)) as folder:
+                records.save(folder, {"tokenizer": agent.chat.fingerprint}, [], targets)
+
+    def finish(self, line: dict[str, Any]) -> None:
+        """Commit an iteration, and only then drop the state of the one before."""
+        self.metrics.append(line)
+        if parallel.RANK == 0:
+            replace(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.metrics))
+            for old in set(self.folder.glob("state/*")) - {self.path("state", self.iteration)}:
+                shutil.rmtree(old)

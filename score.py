@@ -1,0 +1,161 @@
+"""The one scorer, for agent, teacher, reference and warm start, and the micro-batches that it works on.
+
+It computes logits at reply positions only, a chunk at a time: 152,064 logits a token are what runs a GPU out of memory.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+import parallel
+from config import Config
+from episodes import Episode, Row, rows_of, turns_of
+from model import Policy
+from parallel import DEVICE
+
+BANNED = -1e9  # a banned id's logit. It is finite, so that p log p is 0 and not NaN
+CHUNK_LOGITS = 2**27
+GAP_LIMIT = {torch.float32: 0.01, torch.bfloat16: 3.0}  # a larger gap to the sampler on one token is not rounding
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """All that shapes the distribution of a token. The samplers and the scorer take the same one."""
+
+    temperature: float = 1.0
+    repetition_penalty: float = 1.0
+    max_new_tokens: int = 1
+
+    @staticmethod
+    def of(cfg: Config) -> "Sampling":
+        return Sampling(cfg.temperature, cfg.repetition_penalty, cfg.max_new_tokens)
+
+
+def log_softmax(policy: Policy, hidden: Tensor, sampling: Sampling, seen: Tensor | None) -> Tensor:
+    """[tokens, width] -> [tokens, vocab], with the bans, the penalty on `seen` ids and the temperature, in vLLM's order."""
+    logits = policy.logits(hidden).index_fill(-1, policy.banned, BANNED)
+    if seen is not None:
+        penalty = sampling.repetition_penalty
+        logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+    return (logits / (sampling.temperature or 1.0)).log_softmax(-1)
+
+
+def first_seen(rows: list[Row], vocab: int) -> Tensor:
+    """[rows, vocab]: where each id first occurs in each row."""
+    first = np.full((len(rows), vocab), np.iinfo(np.int32).max, dtype=np.int32)
+    for i, row in enumerate(rows):
+        ids, at = np.unique(row.ids, return_index=True)
+        first[i, ids] = at
+    return torch.from_numpy(first).to(DEVICE)
+
+
+class Scores:
+    """One forward pass over rows. Its tensors run over all reply tokens: row by row, and turn by turn."""
+
+    def __init__(self, policy: Policy, rows: list[Row], sampling: Sampling) -> None:
+        self.policy, self.sampling, self.turns = policy, sampling, turns_of(rows)
+        length = max(len(row.ids) for row in rows)  # padding is on the right, where causal attention never sees it
+        ids = torch.from_numpy(np.array([row.ids + [policy.chat.stop] * (length - len(row.ids)) for row in rows])).to(DEVICE)
+        pictures = [picture for row in rows for picture in row.pictures]
+        hidden = policy.hidden(ids, policy.positions(rows, length), pictures, use_cache=False)
+
+        spans = np.array([(i, t.start, t.end - t.start, *t.thought) for i, row in enumerate(rows) for t in row.turns])
+        self.lengths: list[int] = spans[:, 2].tolist()
+        row, start, count, thought_start, thought_end = torch.from_numpy(spans).to(DEVICE).T
+        self.turn = torch.repeat_interleave(count)  # each token's turn
+        self.first = count.cumsum(0) - count  # each turn's first token
+        offset = torch.arange(len(self.turn), device=DEVICE) - self.first[self.turn]
+        self.in_thought = (thought_start[self.turn] <= offset) & (offset < thought_end[self.turn])
+        self.row, self.at = row[self.turn], start[self.turn] + offset
+        self.ids = ids[self.row, self.at]
+        self.hidden = hidden.flatten(0, 1).index_select(0, self.row * length + self.at - 1)  # the states that predict them
+        self.first_seen = first_seen(rows, policy.chat.vocab) if sampling.repetition_penalty != 1 else None
+
+    def log_softmax(self, part: slice) -> Tensor:
+        seen = None if self.first_seen is None else self.first_seen[self.row[part]] < self.at[part, None]
+        return log_softmax(self.policy, self.hidden[part], self.sampling, seen)
+
+    def reduce(self, summary: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """Apply summary(log_softmax, part) to each chunk of tokens. Backward computes the chunks again, one at a time."""
+        size = max(1, CHUNK_LOGITS // self.policy.chat.vocab)
+        parts = [slice(start, start + size) for start in range(0, len(self.ids), size)]
+
+        def one(part: slice) -> Tensor:
+            return summary(self.log_softmax(part), part)
+
+        again = len(parts) > 1 and torch.is_grad_enabled()
+        return torch.cat([checkpoint(one, part, use_reentrant=False) if again else one(part) for part in parts])
+
+    def pick(self, log_probs: Tensor, part: slice) -> Tensor:
+        return log_probs.gather(-1, self.ids[part, None])[:, 0]
+
+    def logprobs(self) -> Tensor:
+        return self.reduce(self.pick)
+
+    def by_turn(self, per_token: Tensor) -> Tensor:
+        """Sum over each turn's tokens."""
+        return per_token.new_zeros(len(self.turns)).index_add(0, self.turn, per_token)
+
+    def split(self, per_token: Tensor) -> list[list[float]]:
+        return [part.tolist() for part in per_token.cpu().split(self.lengths)]
+
+
+def micro_batches(rows: list[Row], budget: int) -> list[tuple[list[Row], float]]:
+    """This rank's micro-batches of similar length, each with the weight that makes the ranks' mean gradient a sum.
+
+    All ranks get the same number of them. One that would be empty repeats a row, with weight zero.
+    """
+    rows, batches = sorted(rows, key=lambda row: -len(row.ids)), []
+    while rows:
+        fit = max(1, budget // len(rows[0].ids)) * parallel.WORLD
+        size = math.ceil(len(rows) / math.ceil(len(rows) / fit) / parallel.WORLD) * parallel.WORLD  # no tiny last one
+        mine = list(parallel.share(rows[:size]))
+        batches.append((mine, float(parallel.WORLD)) if mine else (rows[:1], 0.0))
+        rows = rows[size:]
+    return batches
+
+
+def annotate(what: str, rows: list[Row], budget: int, compute: Callable[[list[Row]], dict[str, list]]) -> None:
+    """Set fields of every turn, on all ranks. compute(rows) gives each field's values for one micro-batch's turns."""
+    turns = turns_of(rows)
+    number = {id(turn): i for i, turn in enumerate(turns)}
+    results = []
+    with torch.no_grad():
+        for batch, weight in parallel.progress(what, micro_batches(rows, budget)):
+            fields = compute(batch)
+            if weight:
+                results.append(([number[id(turn)] for turn in turns_of(batch)], fields))
+    for numbers, fields in parallel.gather(results):
+        for name, values in fields.items():
+            for i, value in zip(numbers, values, strict=True):
+                setattr(turns[i], name, value)
+
+
+def review(agent: Policy, value_head: nn.Module | None, episodes: list[Episode], cfg: Config) -> float:
+    """The one pass before an update: old log-probs, entropies and values. Returns the largest gap to the sampler.
+
+    The sampler's log-probs never stand in for these: in bf16, their noise over a reply would exceed PPO's clip.
+    """
+
+    def compute(rows: list[Row]) -> dict[str, list]:
+        scores = Scores(agent, rows, Sampling.of(cfg))
+        both = scores.reduce(lambda logp, part: torch.stack([scores.pick(logp, part), -(logp.exp() * logp).sum(-1)], 1))
+        entropies = scores.by_turn(both[:, 1]) / torch.tensor(scores.lengths, device=DEVICE)
+        fields = {"logprobs": scores.split(both[:, 0]), "entropy": entropies.tolist()}
+        return fields | ({"value": value_head(scores.hidden[scores.first].float()).tolist()} if value_head else {})
+
+    rows = rows_of(episodes)
+    annotate("score", rows + [episode.last for episode in episodes if episode.last], cfg.token_budget, compute)
+    return max((abs(a - b) for t in turns_of(rows) for a, b in zip(t.logprobs, t.sampled, strict=True)), default=0.0)
+
+
+def cross_entropy(policy: Policy, rows: list[Row], budget: int) -> Iterator[Tensor]:
+    """This rank's parts of the mean cross-entropy over all the rows' reply tokens, one micro-batch at a time."""
+    tokens = sum(turn.end - turn.start for turn in turns_of(rows))
+    for batch, weight in micro_batches(rows, budget):
+        yield -weight * Scores(policy, batch, Sampling()).logprobs().sum() / tokens

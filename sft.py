@@ -1,0 +1,163 @@
+"""The warm start: supervised tuning on a task's demonstrations, or on your own.
+
+    python sft.py --task points24 --model nano --out runs/by-hand/base
+    python sft.py --task points24 --model Qwen/Qwen2.5-VL-3B-Instruct --demos demos.jsonl --out base
+
+A line of --demos is {"picture": "cards/1.png", "prompt": "...", "reply": "..."}. The picture's path is relative to the
+file, and may be left out. The result is a whole model, with any adapter folded in.
+"""
+
+import config
+
+if __name__ == "__main__":
+    config.flags("sft", __doc__)
+
+import dataclasses
+import itertools
+import json
+import math
+import random
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import model
+import nano
+import parallel
+import weights
+from chat import Chat
+from config import Config, seed_of
+from envs import Observation, Task, UserError
+from episodes import Row, open_picture
+from model import Policy
+from score import cross_entropy
+
+SHUFFLED_STEPS = 64  # demonstrations are made, and shuffled, this many batches at a time
+
+
+def demonstrations(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
+    """The expert's turns, on episodes that no later stage is dealt."""
+    for index in itertools.count():
+        observation, _ = env.reset(seed=seed_of(cfg.seed, "sft", index))
+        rows: list[Row] = []
+        for _ in range(env.max_turns):
+            reply = env.demonstrate()
+            if reply is None:
+                return
+            row = chat.ask(env.system, observation, rows[-1] if env.conversation and rows else None)
+            row.reply(chat.answer(reply))
+            if len(row.ids) > cfg.context:
+                break
+            rows = [row] if env.conversation else [*rows, row]
+            observation, _, terminated, truncated, _ = env.step(env.parse(reply)[0])
+            if terminated or truncated:
+                break
+        if not rows:
+            raise UserError(f"the task's first turn takes {len(row.ids)} tokens, more than --context {cfg.context}")
+        yield from rows
+
+
+def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
+    """The lines of --demos, in a new order each epoch. All are checked before the first is used."""
+    path = Path(cfg.demos)
+
+    def row_of(number: int, line: bytes) -> Row:
+        try:
+            demo = json.loads(line)
+            if not (isinstance(demo, dict) and all(isinstance(demo.get(key), str) for key in ("prompt", "reply"))):
+                raise UserError('it must be an object with the texts "prompt" and "reply"')
+            if unknown := [key for key in demo if key.strip().lower() in ("image", "images", "picture") and key != "picture"]:
+                raise UserError(f'the key {unknown[0]!r} must be named "picture"')
+            pictures = [open_picture(path.parent / str(demo["picture"])).image] if demo.get("picture") else []
+            row = chat.ask(env.system, Observation(demo["prompt"], pictures))
+            row.reply(chat.answer(demo["reply"]))
+            if len(row.ids) > cfg.context:
+                raise UserError(f"it takes {len(row.ids)} tokens, more than --context {cfg.context}")
+        except (UserError, ValueError, TypeError) as error:
+            raise UserError(f"{path}, line {number}: {error}") from None
+        return row
+
+    text = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    lines = [(number, line) for number, line in enumerate(text.splitlines(), start=1) if line.strip()]
+    if not lines:
+        raise UserError(f"{path} holds no demonstrations")
+    for line in parallel.progress("check demos", lines):
+        row_of(*line)
+    for epoch in itertools.count():
+        random.Random(seed_of(cfg.seed, "demos", epoch)).shuffle(lines)
+        yield from itertools.starmap(row_of, lines)
+
+
+def batches(rows: Iterator[Row], cfg: Config) -> Iterator[list[Row]]:
+    rng = random.Random(seed_of(cfg.seed, "sft"))
+    for start in range(0, cfg.sft_steps, SHUFFLED_STEPS):
+        pool = list(itertools.islice(rows, min(SHUFFLED_STEPS, cfg.sft_steps - start) * cfg.sft_batch))
+        rng.shuffle(pool)
+        yield from (pool[i : i + cfg.sft_batch] for i in range(0, len(pool), cfg.sft_batch))
+
+
+def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> list[float]:
+    """AdamW with 5% warm-up and a cosine to a tenth of the peak rate. Returns each step's loss."""
+    optimiser = torch.optim.AdamW(parallel.groups(policy.trainable().values()), betas=(0.9, 0.98), fused=True)
+    losses: list[float] = []
+    bar = parallel.progress("warm start", batches(rows, cfg), cfg.sft_steps)
+    for step, batch in enumerate(bar):
+        for group in optimiser.param_groups:
+            warm_up = min(1, (step + 1) / (0.05 * cfg.sft_steps))
+            group["lr"] = cfg.sft_lr * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / cfg.sft_steps))
+        loss = torch.zeros((), device=parallel.DEVICE)
+        for part in cross_entropy(policy, batch, cfg.token_budget):
+            part.backward()
+            loss += part.detach()
+        if not math.isfinite(parallel.step(optimiser, cfg.grad_clip)):
+            raise UserError(f"the warm start's gradient is not finite at step {step + 1}; lower --sft-lr")
+        policy.features.clear()
+        losses.append(parallel.total(loss).item() / parallel.WORLD)
+        bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
+    return losses
+
+
+def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
+    for key, text in options.items():
+        if not (chat.sees and hasattr(chat.processor.image_processor, key)):
+            raise UserError(f"--processor-option: the model's image processor has no setting {key!r}")
+        try:
+            setattr(chat.processor.image_processor, key, json.loads(text))
+        except ValueError:
+            raise UserError(f"--processor-option {key}={text}: the value must be JSON, such as false or 512") from None
+
+
+def warm_start(cfg: Config, out: Path, check: Callable[[Chat], object] = bool) -> dict[str, Any]:
+    """Tune cfg.model, and save it to `out` as a whole model. `check` may refuse the model before the work starts."""
+    env = cfg.make_env(train=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        if cfg.model == "nano":
+            nano.create(Path(scratch), env.phrases(), cfg.seed)
+        tuning = dataclasses.replace(cfg, freeze_vision=False)  # nano has yet to learn to see
+        policy = model.load_trainable(scratch if cfg.model == "nano" else cfg.model, tuning)
+        set_processor_options(policy.chat, cfg.processor_option)
+        policy.chat.ask(env.system, env.reset(seed=0)[0])  # the model must be able to read the task
+        check(policy.chat)
+        losses = fit(policy, (user_demos if cfg.demos else demonstrations)(env, policy.chat, cfg), cfg)
+        if cfg.sft_steps and not losses:
+            config.say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
+        policy.fold()
+        with weights.atomic(out) as folder:
+            policy.write(folder)
+            if folder and cfg.processor_option:
+                (folder / "preprocessor_config.json").unlink(missing_ok=True)
+                policy.chat.processor.save_pretrained(folder)
+    return {"out": str(out), "steps": len(losses), "loss": sum(losses[-20:]) / len(losses[-20:]) if losses else None}
+
+
+def main(given: dict[str, Any]) -> dict[str, Any]:
+    cfg = config.resolve(given, parallel.GPU)
+    weights.check_new(cfg.out)
+    return warm_start(cfg, Path(cfg.out))
+
+
+if __name__ == "__main__":
+    parallel.launch("sft", main)

@@ -1,0 +1,208 @@
+"""GTR-Turbo: a warm start, then PPO whose thoughts are guided by a merge of the run's own checkpoints.
+
+    python train.py --task points24
+    torchrun --nproc_per_node=8 train.py --task points24
+
+With a GPU this is the paper's Qwen2.5-VL-7B recipe; without one, the nano model's. The same command on the same folder
+goes on from the last finished iteration. docs/method.md lists where this code departs from the paper's.
+"""
+
+import config
+
+if __name__ == "__main__":
+    config.flags("train", __doc__)
+    config.say("loading torch and transformers")
+
+import contextlib
+import dataclasses
+import datetime
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import guidance
+import merge
+import model
+import parallel
+import ppo
+import rollout
+import runs
+import sampler as samplers
+import sft
+from config import Config, say
+from envs import UserError
+from envs.pool import Pool
+from episodes import Episode, Row, mean, rows_of, turns_of
+from model import Policy
+from sampler import Sampler
+from score import GAP_LIMIT, review
+from weights import Checkpoint
+
+
+class Trainer:
+    """Everything that lives from one iteration to the next."""
+
+    def __init__(self, run: runs.Run, pool: Pool, make_sampler: type[Sampler], cfg: Config) -> None:
+        self.run, self.pool, self.cfg = run, pool, cfg
+        self.agent = agent = model.load_trainable(run.base, cfg)
+        self.sampler = make_sampler(agent, cfg)
+        self.learner = ppo.Learner(agent, cfg)
+        self.eval_pool = rollout.make_pool(cfg, train=False)
+        self.seconds: dict[str, float] = {}
+
+        self.teacher: Policy | None = None
+        self.history: merge.Stored | merge.Running | None = None
+        if cfg.guidance in ("kl", "sft"):
+            self.teacher = model.load_frozen(cfg.teacher, cfg) if cfg.outside_teacher else model.twin(agent, cfg)
+        if self.teacher and cfg.teacher == "merged":
+            adapters = [Checkpoint(path) for path in run.finished("checkpoints") if agent.lora]
+            self.history = merge.Stored(cfg, adapters) if agent.lora else merge.Running(cfg, agent.trainable().items())
+
+        self.state = {f"agent.{name}": p for name, p in agent.trainable().items()} | self.learner.state()
+        self.state |= {f"merge.{name}": sums for name, sums in (self.history.state() if self.history else {}).items()}
+        self.dagger = run.restore(self.state, agent)  # the target thoughts of all iterations
+
+    def iterate(self, iteration: int) -> dict[str, Any]:
+        """One iteration of the method. Returns its metrics."""
+        cfg, agent, sampler = self.cfg, self.agent, self.sampler
+
+        with self.timed("rollout"), sampler.serving(agent):
+            episodes = rollout.rollout(sampler, agent.chat, self.pool, cfg, iteration)
+
+        with self.timed("score"):
+            gap = review(agent, self.learner.value_head, episodes, cfg)
+
+        with self.timed("guidance"):
+            kl, targets = self.guide(episodes, iteration)
+            self.dagger += targets
+
+        with self.timed("update"):
+            stats = ppo.update(self.learner, episodes, self.dagger, cfg, progress=(iteration - 1) / cfg.iterations)
+
+        with self.timed("merge"):
+            saved = self.run.checkpoint(agent)
+            if self.history:
+                self.history.add(agent.trainable().items(), saved)
+
+        with self.timed("save"):
+            self.run.save(self.state, agent, targets)
+
+        entropy = mean(turn.entropy for turn in turns_of(rows_of(episodes)))
+        return rollout.summarise(episodes) | {"teacher_kl": kl, "logprob_gap": gap, "entropy": entropy, "targets": len(targets)} | stats
+
+    def guide(self, episodes: list[Episode], iteration: int) -> tuple[float | None, list[Row]]:
+        """The mean K, which is also filled in on each turn; or new target thoughts."""
+        if self.cfg.guidance == "kl":
+            with self.teaching() as teacher:
+                return guidance.kl_guidance(self.agent, teacher, episodes, self.cfg), []
+        if self.cfg.guidance == "sft":
+            with self.teaching() as teacher, self.sampler.serving(teacher):
+                return None, guidance.sft_guidance(self.sampler, self.agent.chat, self.pool.rules, episodes, self.cfg, iteration)
+        return None, []
+
+    @contextlib.contextmanager
+    def teaching(self) -> Iterator[Policy]:
+        """The teacher as it is now: the merge of all checkpoints so far, which at first is the base."""
+        assert self.teacher
+        if not self.agent.vision_is_frozen:  # then the merge changes what the teacher sees
+            self.teacher.features.clear()
+        with self.history.worn_by(self.teacher.net, self.teacher.dtype) if self.history else contextlib.nullcontext():
+            yield self.teacher
+
+    def evaluate(self, policy: Policy) -> dict[str, Any]:
+        """Play by the evaluation rules: the same problems every time, and none of them dealt in training."""
+        cfg = dataclasses.replace(self.cfg, episodes=self.cfg.eval_episodes, temperature=self.cfg.eval_temperature)
+        with self.timed("evaluate"), self.sampler.serving(policy):
+            return rollout.summarise(rollout.rollout(self.sampler, policy.chat, self.eval_pool, cfg, "evaluation"))
+
+    def evaluations(self) -> dict[str, Any]:
+        played = self.evaluate(self.agent)
+        line = {"eval_success": played["success"], "eval_return": played["return"], "eval_checks": played["checks"]}
+        if self.teacher:
+            with self.teaching() as teacher:
+                line["teacher_success"] = self.evaluate(teacher)["success"]
+        return line
+
+    def first_line(self) -> dict[str, Any]:
+        """Iteration 0: how the warm start plays. It is also the first teacher, unless that comes from outside."""
+        line: dict[str, Any] = dict.fromkeys(["success", "return", "turns", "teacher_kl", "logprob_gap"])
+        if self.cfg.eval_episodes:
+            line |= self.evaluate(self.agent)
+            line |= {"eval_success": line["success"], "eval_return": line["return"], "eval_checks": line["checks"]}
+            if self.teacher:
+                line["teacher_success"] = (self.evaluate(self.teacher) if self.cfg.outside_teacher else line)["success"]
+        return line
+
+    @contextlib.contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if parallel.GPU:
+            torch.cuda.synchronize()
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start
+
+    def finish(self, iteration: int, line: dict[str, Any]) -> None:
+        self.run.finish({"iteration": iteration, **line, "seconds": self.seconds})
+        self.agent.save(self.run.folder / "agent")
+        self.seconds = {}
+        for policy in filter(None, (self.agent, self.teacher)):
+            policy.features.clear()
+        report(self.run.metrics, self.cfg, GAP_LIMIT[self.agent.dtype])
+
+
+def report(metrics: list[dict[str, Any]], cfg: Config, gap_limit: float) -> None:
+    """One line for the last iteration, and a warning for each way in which it looks wrong."""
+    line, recent = metrics[-1], metrics[1:][-cfg.eval_every :]
+    shown = {"success": ".1%", "return": ".2f", "teacher_kl": ".4f", "logprob_gap": ".1e", "eval_success": ".1%", "teacher_success": ".1%"}
+    parts = [f"{name} {line[name]:{form}}" for name, form in shown.items() if line.get(name) is not None]
+    if recent:
+        work = sum(seconds for stage, seconds in line["seconds"].items() if stage != "evaluate")
+        left = mean(sum(m["seconds"].values()) for m in recent) * (cfg.iterations - line["iteration"])
+        parts += [f"{line['episodes'] * line['turns'] / work:.1f} turns/s", f"{datetime.timedelta(seconds=round(left))} left"]
+    say(" | ".join([f"iteration {line['iteration']}/{cfg.iterations}", *parts]))
+    if not recent and line["success"] is not None and line["success"] < 0.05:
+        say("warning: the warm start succeeds on less than 5% of episodes, and the method may fail; raise --sft-steps")
+    if (line["logprob_gap"] or 0) > gap_limit:
+        say(f"warning: sampler and trainer differ by {line['logprob_gap']:.3g} on a token's log-prob, so updates are off-policy")
+    if line.get("skipped_steps"):
+        say(f"warning: {line['skipped_steps']} optimiser steps were skipped, as their gradient was not finite")
+
+
+def train(cfg: Config) -> dict[str, Any]:
+    if cfg.temperature == 0:
+        raise UserError("--temperature 0 is greedy, and training needs to sample; see --eval-temperature")
+    pool, make_sampler = rollout.make_pool(cfg, train=True), samplers.choose(cfg)
+    with runs.claim(cfg) as run:
+        say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")
+        start = time.perf_counter()
+        if not run.base.is_dir():
+            sft.warm_start(cfg, run.base, lambda chat: cfg.outside_teacher and guidance.check_teacher(cfg, chat))
+        warm_start = time.perf_counter() - start
+
+        trainer = Trainer(run, pool, make_sampler, cfg)
+        if run.iteration < 0:
+            trainer.seconds["sft"] = warm_start
+            trainer.finish(0, trainer.first_line())
+        else:
+            say(f"going on after iteration {run.iteration}")
+            trainer.agent.save(run.folder / "agent")
+        for iteration in range(run.iteration + 1, cfg.iterations + 1):
+            line = trainer.iterate(iteration)
+            if cfg.eval_episodes and (iteration % cfg.eval_every == 0 or iteration == cfg.iterations):
+                line |= trainer.evaluations()
+            trainer.finish(iteration, line)
+
+        if trainer.teacher and not cfg.outside_teacher:
+            with trainer.teaching() as teacher:
+                teacher.save(run.folder / "teacher")
+    return {"sampler": trainer.sampler.name, "out": cfg.out, **run.metrics[-1]}
+
+
+def main(given: dict[str, Any]) -> dict[str, Any]:
+    return train(config.resolve(given, parallel.GPU))
+
+
+if __name__ == "__main__":
+    parallel.launch("train", main)

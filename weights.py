@@ -1,0 +1,233 @@
+"""Model folders on disk, read and written one tensor at a time, and folders that appear whole or not at all."""
+
+import collections
+import contextlib
+import functools
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+import parallel
+from config import read_json
+from envs import UserError
+
+Tensors = Iterable[tuple[str, torch.Tensor]]
+SHARD_BYTES = 2**30
+SIDE_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]  # config, tokenizer, processor and remote code
+
+
+@functools.cache
+def download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.safetensors", *SIDE_FILES], ignore_patterns="*/*"))
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(f"the model {name} is not a folder, and cannot be had from the hub: {cause}") from None
+
+
+def locate(model: str | Path) -> Path:
+    """The folder of a model, which is given as a folder or a hub name."""
+    if Path(model).is_dir():
+        return Path(model)
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(model)) or Path(model).parent.is_dir():
+        raise UserError(f"the model folder {model} does not exist")
+    return download(str(model))
+
+
+def canonical(name: str) -> str:
+    """A tensor's name without the wrappers that differ between files, models in memory and PEFT."""
+    return ".".join(part for part in name.split(".") if part not in ("base_model", "model", "language_model"))
+
+
+class Checkpoint:
+    """A folder of safetensors: a whole model, or a LoRA adapter."""
+
+    def __init__(self, model: str | Path) -> None:
+        self.folder = locate(model)
+        adapter, index = self.folder / "adapter_config.json", self.folder / "model.safetensors.index.json"
+        self.lora = read_json(adapter) if adapter.is_file() else None
+        if self.lora is None and index.is_file():
+            files = sorted(set(read_json(index)["weight_map"].values()))
+        else:
+            files = ["model.safetensors" if self.lora is None else "adapter_model.safetensors"]
+        self.files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for path in (self.folder / file for file in files):
+            if not path.is_file():
+                pickled = any(self.folder.glob("*.bin")) or any(self.folder.glob("*.pt*"))
+                hint = "; pickled weights are never loaded, so convert them to safetensors" if pickled else ""
+                raise UserError(f"{path} does not exist{hint}")
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (not a dict)
+                        self.files[name], self.shapes[name] = path, tuple(file.get_slice(name).get_shape())
+            except SafetensorError as error:
+                raise UserError(f"{path} is cut off or damaged: {error}") from None
+        self.names = {canonical(name): name for name in self.files}
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        """One tensor, memory-mapped for as long as it is in use."""
+        with safe_open(self.files[name], "pt") as file:
+            return file.get_tensor(name)
+
+    def finite(self, name: str) -> torch.Tensor:
+        tensor = self[name]
+        if tensor.is_floating_point() and tensor.numel() and not all(map(math.isfinite, tensor.aminmax())):
+            raise UserError(f"{self.files[name]}: the tensor {name} holds NaN or infinity")
+        return tensor
+
+    def base(self) -> Path:
+        """The folder of the whole model: this one, or the one that this adapter was trained on."""
+        if self.lora is None:
+            return self.folder
+        if "gtr_turbo_base" not in self.lora:
+            return locate(self.lora.get("base_model_name_or_path") or f"named in {self.folder}/adapter_config.json")
+        folder = self.folder.resolve()  # one of ours: its run may have been moved
+        for place in (Path(self.lora["base_model_name_or_path"]), folder.parent / "base", folder.parent.parent / "base"):
+            if (place / "config.json").is_file() and Checkpoint(place).fingerprint == self.lora["gtr_turbo_base"]:
+                return place
+        raise UserError(f"the adapter {self.folder} needs its base, which is no longer at {self.lora['base_model_name_or_path']}")
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the first values of every tensor, which tells one base model from another."""
+        heads = (self[self.names[key]].flatten()[:16].float().numpy().tobytes() for key in sorted(self.names))
+        return hashlib.sha256(b"".join(heads)).hexdigest()[:16]
+
+    def check_against(self, base: "Checkpoint") -> None:
+        """Refuse a checkpoint that does not belong to the base, from the files' headers."""
+        if self.lora is None:
+            if missing := [name for key, name in base.names.items() if key not in self.names]:
+                raise UserError(f"{self.folder} lacks the tensor {missing[0]}, which the base {base.folder} has")
+        elif any(self.lora.get(key) for key in ("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out")):
+            raise UserError(f"{self.folder}: only plain LoRA with one rank and one alpha is supported")
+        else:
+            named = Path(self.lora.get("base_model_name_or_path") or "", "config.json")
+            trained_on = self.lora.get("gtr_turbo_base") or (named.is_file() and Checkpoint(named.parent).fingerprint)
+            if trained_on and trained_on != base.fingerprint:
+                raise UserError(f"the adapter {self.folder} was trained on {named.parent}, not on the base {base.folder}")
+        for key, name in self.names.items():
+            target = base.names.get(re.sub(r"\.lora_[AB]\.", ".", key))
+            if target is None:
+                raise UserError(f"{self.files[name]}: the tensor {name} has no counterpart in the base {base.folder}")
+            wanted = base.shapes[target]
+            if self.lora is not None:
+                if not all(f"{canonical(target).removesuffix('weight')}lora_{x}.weight" in self.names for x in "AB"):
+                    raise UserError(f"{self.files[name]}: the tensor {name} is not half of a pair of LoRA factors")
+                wanted = (self.lora["r"], wanted[-1]) if ".lora_A." in name else (wanted[0], self.lora["r"])
+            if self.shapes[name] != wanted:
+                raise UserError(f"{self.files[name]}: the tensor {name} has shape {self.shapes[name]}, but the base needs {wanted}")
+
+    def delta(self, name: str, base: torch.Tensor) -> torch.Tensor | None:
+        """This checkpoint minus the base for one of the base's tensors, in fp32; None where an adapter leaves it alone."""
+        key = canonical(name)
+        if self.lora is None:
+            return self.finite(self.names[key]).to(base.device, torch.float32) - base
+        factors = [self.names.get(f"{key.removesuffix('weight')}lora_{x}.weight") for x in "AB"]
+        if None in factors:
+            return None
+        a, b = (self.finite(str(factor)).to(base.device, torch.float32) for factor in factors)
+        rank = self.lora["r"]
+        return (self.lora["lora_alpha"] / (math.sqrt(rank) if self.lora.get("use_rslora") else rank) * b) @ a
+
+
+def write(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+
+
+def write_shards(tensors: Tensors, folder: Path | None) -> None:
+    """Write tensors as they come, holding at most one file's worth. With no folder, only help to gather sharded ones."""
+    tensors = ((name, parallel.whole(tensor.detach())) for name, tensor in tensors)
+    if folder is None:
+        collections.deque(tensors, maxlen=0)
+        return
+    folder.mkdir(exist_ok=True)
+    where: dict[str, str] = {}
+    shard: dict[str, torch.Tensor] = {}
+    size, file = 0, "model.safetensors"
+    for name, tensor in tensors:
+        if size > SHARD_BYTES:
+            file = f"model-{len(set(where.values())) + 1:05}.safetensors"
+            write(shard, folder / file)
+            where |= dict.fromkeys(shard, file)
+            shard, size, file = {}, 0, "model-last.safetensors"
+        shard[name] = tensor.to("cpu").contiguous()
+        size += tensor.nbytes
+    write(shard, folder / file)
+    if where:
+        index = {"metadata": {}, "weight_map": where | dict.fromkeys(shard, file)}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+def restore(tensors: dict[str, torch.Tensor], folder: Path) -> None:
+    """Fill tensors, in place, from what write_shards saved, on however many ranks."""
+    saved = Checkpoint(folder)
+    for name, tensor in tensors.items():
+        if saved.shapes.get(name) != tuple(tensor.shape):
+            raise UserError(f"{folder}: the tensor {name} is missing or has another shape; it was saved under other settings")
+        tensor.detach().copy_(parallel.placed_like(saved.finite(name), tensor))
+
+
+def copy_side_files(source: Path, folder: Path, dtype: str) -> None:
+    """Copy all of a model but its weights, and record the dtype of the new ones."""
+    for path in (path for pattern in SIDE_FILES for path in source.glob(pattern) if ".index." not in path.name):
+        shutil.copyfile(path, folder / path.name)
+    settings = read_json(folder / "config.json")
+    for part in (settings, *(part for part in settings.values() if isinstance(part, dict))):
+        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
+    (folder / "config.json").write_text(json.dumps(settings, indent=2))
+
+
+def check_new(out: str | Path) -> None:
+    """Refuse an output folder that holds anything, which covers every input."""
+    if Path(out).exists() and not (Path(out).is_dir() and not any(Path(out).iterdir())):
+        raise UserError(f"--out {out} exists already, and is never overwritten; choose a new folder")
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def atomic(folder: str | Path) -> Iterator[Path | None]:
+    """A scratch folder that takes the place of `folder` once the block has filled it. Ranks other than 0 get None."""
+    if parallel.RANK > 0:
+        yield None
+        parallel.barrier()
+        return
+    folder = Path(folder).resolve()
+    scratch, old = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.old")
+    for stale in (scratch, old):
+        shutil.rmtree(stale, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        for path in (*scratch.rglob("*"), scratch):
+            sync(path)
+        if folder.exists():
+            folder.rename(old)
+        scratch.rename(folder)
+        sync(folder.parent)
+    finally:
+        for stale in (scratch, old):
+            shutil.rmtree(stale, ignore_errors=True)
+    parallel.barrier()
