@@ -34,13 +34,17 @@ class Chat:
         self.tokenizer = self.processor.tokenizer if self.sees else self.processor
         self.backend = self.tokenizer.backend_tokenizer
         self.placeholder = self.backend.token_to_id(self.processor.image_token) if self.sees else None
-        self.fingerprint = hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+        self.fingerprint = hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()[
+            :16
+        ]
         self.render = functools.lru_cache(maxsize=64)(self._render)
         self.layout = functools.cache(self._layout)
 
         special = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         self.special = re.compile("|".join(map(re.escape, special.values())))
-        self.stop = self.encode(self.render("", 0, False).split(MARK)[1])[0]  # what the template closes a reply with
+        asked, (before, after) = self.render("", 0, True).replace("{text}", "."), self.render("", 0, False).split(MARK)
+        self.lead = before[len(asked) :] if before.startswith(asked) else ""  # what the template opens a reply with
+        self.stop = self.encode(after)[0]  # and what it closes it with
         if self.stop not in special:
             self.stop = self.tokenizer.eos_token_id
         self.vocab = len(self.tokenizer)  # the model's own may be padded past this
@@ -65,13 +69,17 @@ class Chat:
             return {"role": role, "content": parts if self.sees else text}
 
         before = [] if first else [message("user", "."), message("assistant", MARK)]
-        messages = [message("system", self.plain(system))] * bool(system) + before + [message("user", "{text}", pictures)]
+        messages = (
+            [message("system", self.plain(system))] * bool(system) + before + [message("user", "{text}", pictures)]
+        )
         return self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
     def _layout(self, size: tuple[int, int]) -> dict[str, Any]:
         """What the processor makes of any picture of this size: its `input_ids` and, for M-RoPE, its `image_grid_thw`."""
         try:
-            made = self.processor(text=[self.processor.image_token], images=[[Image.new("RGB", size)]], add_special_tokens=False)
+            made = self.processor(
+                text=[self.processor.image_token], images=[[Image.new("RGB", size)]], add_special_tokens=False
+            )
         except ValueError as error:
             raise UserError(f"the model cannot take a picture of {size[0]} x {size[1]}: {error}") from None
         return {key: [int(n) for n in made[key][0]] for key in ("input_ids", "image_grid_thw") if key in made}
@@ -95,7 +103,7 @@ class Chat:
 
     def answer(self, reply: str) -> list[int]:
         """A written reply as the model would have to sample it."""
-        return [*self.encode(self.plain(reply)), self.stop]
+        return [*self.encode(self.lead + self.plain(reply)), self.stop]
 
     def collapsed(self, row: Row) -> list[int]:
         """A row's ids with one placeholder for each picture, as vLLM takes them."""

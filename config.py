@@ -32,7 +32,9 @@ NANO = {
 PLAY, MODEL = "sft rollout", "sft rollout guidance ppo"
 
 
-def flag(default: Any, stages: str, text: str, *choices: str, low: float = 0, high: float = math.inf, **marks: bool) -> Any:
+def flag(
+    default: Any, stages: str, text: str, *choices: str, low: float = 0, high: float = math.inf, **marks: bool
+) -> Any:
     """A setting. It is `free` if it may change when a run resumes; `positive` excludes a `low` of zero."""
     names = stages.split() + ([] if marks.get("alone") else ["train"])
     metadata = {"stages": names, "help": text, "choices": choices, "low": low, "high": high, **marks}
@@ -51,7 +53,9 @@ class Config:
     rollouts: str = flag("", "guidance ppo", "a folder that rollout.py or guidance.py wrote", alone=True)
 
     # The model
-    lora_rank: int = flag(128, "sft ppo", "rank of the LoRA adapter, whose alpha is twice that; 0 tunes in full", high=512)
+    lora_rank: int = flag(
+        128, "sft ppo", "rank of the LoRA adapter, whose alpha is twice that; 0 tunes in full", high=512
+    )
     freeze_vision: bool = flag(True, "ppo", "after the warm start, tune the language model only, as LoRA always does")
     shard: bool = flag(True, "sft ppo", "shard a fully tuned model over the ranks, with FSDP2", free=True)
     processor_option: dict[str, str] = flag({}, "sft", "a setting of the image processor, saved with the warm start")
@@ -72,10 +76,16 @@ class Config:
     temperature: float = flag(0.2, "rollout", "sampling temperature; 0 is greedy, and serves only to evaluate", high=10)
     repetition_penalty: float = flag(1.0, "rollout", "applied by sampler and scorer; GTR uses 1.2", low=1, high=2)
     max_new_tokens: int = flag(256, "rollout", "the most tokens in a reply", low=1)
-    sampler: str = flag("auto", "rollout guidance", "auto is vLLM where it can start", "auto", "vllm", "transformers", free=True)
-    vllm_memory: float = flag(0.6, "rollout guidance", "vLLM's share of a GPU while awake", high=1, positive=True, free=True)
+    sampler: str = flag(
+        "auto", "rollout guidance", "auto is vLLM where it can start", "auto", "vllm", "transformers", free=True
+    )
+    vllm_memory: float = flag(
+        0.6, "rollout guidance", "vLLM's share of a GPU while awake", high=1, positive=True, free=True
+    )
     live_episodes: int = flag(512, "rollout", "episodes that a rank plays at once", low=1, free=True)
-    env_timeout: float = flag(120.0, "rollout", "seconds after which a stalled env loses its episode", positive=True, free=True)
+    env_timeout: float = flag(
+        120.0, "rollout", "seconds after which a stalled env loses its episode", positive=True, free=True
+    )
     eval_episodes: int = flag(200, "", "episodes in an evaluation; 0 turns evaluation off", free=True)
     eval_every: int = flag(5, "", "iterations between evaluations; the last one is always evaluated", low=1, free=True)
     eval_temperature: float = flag(0.2, "", "sampling temperature in evaluations", high=10, free=True)
@@ -84,7 +94,9 @@ class Config:
     guidance: str = flag("kl", "guidance", "how the teacher guides", "kl", "sft", "none")
     teacher: str = flag("merged", "guidance", "merged (the run's checkpoints), static (the warm start), or a model")
     scope: str = flag("thought", "guidance", "the part of a reply that is guided", "thought", "reply")
-    estimator: str = flag("clip", "guidance", "the KL estimator", "clip", "token-clip", "abs", "k3", "forward", "raw", "exact")
+    estimator: str = flag(
+        "clip", "guidance", "the KL estimator", "clip", "token-clip", "abs", "k3", "forward", "raw", "exact"
+    )
     beta: float = flag(1.0, "ppo", "weight of the KL penalty")
     placement: str = flag("reward", "ppo", "what the KL penalty is taken from", "reward", "advantage")
     sft_weight: float = flag(1.0, "ppo", "weight of the cross-entropy on target thoughts")

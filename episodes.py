@@ -47,7 +47,9 @@ def open_picture(path: Path) -> Picture:
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise UserError(f"the picture {path} is {image.width} x {image.height}; the limit is {MAX_PIXELS:,} pixels")
+                raise UserError(
+                    f"the picture {path} is {image.width} x {image.height}; the limit is {MAX_PIXELS:,} pixels"
+                )
             return Picture(ImageOps.exif_transpose(image))
     except (OSError, Image.DecompressionBombError) as error:
         raise UserError(f"cannot read the picture {path}: {error}") from None
@@ -156,8 +158,12 @@ def settings(given: dict[str, Any]) -> Config:
     """The settings that some rollouts were played under, with a later stage's flags on top."""
     stored = read_header(given["rollouts"])["settings"]
     if stored["temperature"] == 0:
-        raise UserError(f"the rollouts in {given['rollouts']} are greedy; training needs rollout.py --temperature above 0")
-    of_the_machine = [name for name, field in config.FIELDS.items() if field.metadata.get("free") and name != "token_budget"]
+        raise UserError(
+            f"the rollouts in {given['rollouts']} are greedy; training needs rollout.py --temperature above 0"
+        )
+    of_the_machine = [
+        name for name, field in config.FIELDS.items() if field.metadata.get("free") and name != "token_budget"
+    ]
     return config.resolve(given, stored={name: value for name, value in stored.items() if name not in of_the_machine})
 
 
@@ -167,11 +173,17 @@ def load(folder: str | Path, tokenizer: str) -> tuple[list[Episode], list[Row]]:
         raise UserError(f"the rollouts in {folder} come from another tokenizer than the model's")
 
     def row(saved: dict[str, Any]) -> Row:
-        pictures = [Picture.alive.get(key) or open_picture(Path(folder, "pictures", f"{key}.png")) for key in saved["pictures"]]
-        return Row(saved["ids"], pictures, [Turn(**turn | {"thought": tuple(turn["thought"])}) for turn in saved["turns"]])
+        pictures = [
+            Picture.alive.get(key) or open_picture(Path(folder, "pictures", f"{key}.png")) for key in saved["pictures"]
+        ]
+        return Row(
+            saved["ids"], pictures, [Turn(**turn | {"thought": tuple(turn["thought"])}) for turn in saved["turns"]]
+        )
 
     def episode(saved: dict[str, Any]) -> Episode:
-        return Episode(**saved | {"rows": [row(r) for r in saved["rows"]], "last": saved["last"] and row(saved["last"])})
+        return Episode(
+            **saved | {"rows": [row(r) for r in saved["rows"]], "last": saved["last"] and row(saved["last"])}
+        )
 
     def read(name: str, record: Any) -> list[Any]:
         records = []

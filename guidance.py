@@ -85,7 +85,9 @@ def target(prompt: Row, reply: list[int], thought: tuple[int, int], scope: str) 
     return Row(prompt.ids + reply[:end], prompt.pictures, [Turn(at + start, at + end)]) if end > start else None
 
 
-def sft_guidance(sampler: Sampler, chat: Chat, task: Task, episodes: list[Episode], cfg: Config, stream: object) -> list[Row]:
+def sft_guidance(
+    sampler: Sampler, chat: Chat, task: Task, episodes: list[Episode], cfg: Config, stream: object
+) -> list[Row]:
     """The teacher, which the sampler is serving, answers every turn's prompt by itself. Its thoughts are the targets."""
     prompts = [row.prompt(turn) for row in rows_of(episodes) for turn in row.turns]
     waiting, answered = list(parallel.share(range(len(prompts)))), []
@@ -108,7 +110,9 @@ def check_teacher(cfg: Config, chat: Chat) -> None:
     other = Chat(weights.Checkpoint(cfg.teacher).base(), cfg)
     if other.fingerprint != chat.fingerprint:
         raise UserError(f"the teacher {cfg.teacher} has another tokenizer than the model")
-    if chat.sees and not (other.sees and all(other.layout(size) == chat.layout(size) for size in [(56, 56), (1000, 700)])):
+    if chat.sees and not (
+        other.sees and all(other.layout(size) == chat.layout(size) for size in [(56, 56), (1000, 700)])
+    ):
         raise UserError(f"the teacher {cfg.teacher} processes pictures differently from the model")
 
 
@@ -131,7 +135,9 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
             targets += sft_guidance(sampler, agent.chat, cfg.make_env(train=True), episodes, cfg, "by hand")
         summary["targets"] = len(targets)
     with weights.atomic(cfg.out) as folder:
-        records.save(folder, {"tokenizer": agent.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, targets)
+        records.save(
+            folder, {"tokenizer": agent.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, targets
+        )
     return summary
 
 

@@ -36,7 +36,9 @@ def trim_threshold(delta: torch.Tensor, cfg: Config) -> float:
     magnitudes = parallel.whole(delta).abs().flatten()
     if magnitudes.is_cuda:
         return magnitudes.topk(dropped + 1, largest=False, sorted=False).values.max().item()
-    values = magnitudes.numpy().view(np.int32)  # floats without a sign order as their bits do, and integers select faster
+    values = magnitudes.numpy().view(
+        np.int32
+    )  # floats without a sign order as their bits do, and integers select faster
     values.partition(dropped)
     return float(values[dropped].view(np.float32))
 

@@ -151,10 +151,10 @@ class Policy:
         self.lora = None
 
     def save_adapter(self, folder: Path) -> None:
-        factors = {n.replace(".default", ""): p.detach().cpu() for n, p in self.net.named_parameters() if ".lora_" in n}
-        weights.write({f"base_model.model.{name}": p for name, p in factors.items()}, folder / "adapter_model.safetensors")
+        names = {name: "base_model.model." + name.replace(".default", "") for name, _ in self.net.named_parameters()}
+        factors = {names[name]: p.detach().cpu() for name, p in self.net.named_parameters() if ".lora_" in name}
+        weights.write(factors, folder / "adapter_model.safetensors", base=self.base_files.fingerprint)
         settings = self.lora.to_dict() | {"base_model_name_or_path": str(self.base.resolve())}
-        settings["gtr_turbo_base"] = self.base_files.fingerprint
         (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2, default=sorted))
 
     @functools.cached_property
@@ -237,7 +237,9 @@ def make_trainable(policy: Policy, cfg: Config) -> Policy:
         layers = [name for name, layer in net.named_modules() if layer in inside and isinstance(layer, nn.Linear)]
         pattern = "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in layers}))
         torch.manual_seed(seed_of(cfg.seed, "lora"))
-        peft.inject_adapter_in_model(peft.LoraConfig(r=cfg.lora_rank, lora_alpha=2 * cfg.lora_rank, target_modules=pattern), net)
+        peft.inject_adapter_in_model(
+            peft.LoraConfig(r=cfg.lora_rank, lora_alpha=2 * cfg.lora_rank, target_modules=pattern), net
+        )
         policy.lora = net.peft_config["default"]
     frozen = set(policy.vision() if cfg.freeze_vision else [])
     for name, param in net.named_parameters():

@@ -17,7 +17,13 @@ TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 # Heads are 32 wide, the least that vLLM's CPU attention takes.
-TEXT = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 3, "num_key_value_heads": 3}
+TEXT = {
+    "hidden_size": 96,
+    "intermediate_size": 256,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+}
 VISION = {"hidden_size": 32, "intermediate_size": 64, "depth": 1, "num_heads": 1, "fullatt_block_indexes": [0]}
 
 
@@ -31,7 +37,9 @@ def make_processor(phrases: list[str]) -> Any:
     backend.add_tokens([AddedToken(p, normalized=False) for p in phrases if p.isascii() and len(p) > 1])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>")
     pictures = transformers.Qwen2VLImageProcessor(min_pixels=28 * 28, max_pixels=448 * 448)
-    return transformers.Qwen2_5_VLProcessor(pictures, tokenizer, transformers.Qwen2VLVideoProcessor(), chat_template=TEMPLATE)
+    return transformers.Qwen2_5_VLProcessor(
+        pictures, tokenizer, transformers.Qwen2VLVideoProcessor(), chat_template=TEMPLATE
+    )
 
 
 def make_config(processor: Any, text: dict[str, Any], vision: dict[str, Any]) -> Any:

@@ -28,7 +28,9 @@ GPU = DEVICE.type == "cuda"
 def progress(what: str, items: Iterable[T] | None = None, total: int | None = None) -> tqdm:
     """A bar on stderr for steps that take more than a few seconds, redrawn rarely when stderr is a file."""
     pause = 0.2 if sys.stderr.isatty() else 20
-    return tqdm(items, what, total, leave=False, delay=max(3, pause), mininterval=pause, maxinterval=30, disable=RANK > 0)
+    return tqdm(
+        items, what, total, leave=False, delay=max(3, pause), mininterval=pause, maxinterval=30, disable=RANK > 0
+    )
 
 
 def share(items: Sequence[T]) -> Sequence[T]:

@@ -52,7 +52,9 @@ class Learner:
 
     def state(self) -> dict[str, Tensor]:
         """All that training keeps beside the agent's own weights."""
-        moments = {f"adam.{n}.{key}": value for n, p in self.params.items() for key, value in self.optimiser.state[p].items()}
+        moments = {
+            f"adam.{n}.{key}": value for n, p in self.params.items() for key, value in self.optimiser.state[p].items()
+        }
         return moments | dict(self.value_head.named_parameters("value_head"))
 
 
@@ -75,7 +77,9 @@ def ppo_advantages(episodes: list[Episode], cfg: Config) -> float:
     for episode in episodes:
         turns, last = episode.turns, episode.last.turns[0].value if episode.last else 0.0
         rewards = [turn.reward - in_reward * turn.kl for turn in turns]
-        for turn, gain in zip(turns, gae(rewards, [t.value for t in turns], last, cfg.gamma, cfg.gae_lambda), strict=True):
+        for turn, gain in zip(
+            turns, gae(rewards, [t.value for t in turns], last, cfg.gamma, cfg.gae_lambda), strict=True
+        ):
             turn.value_target = turn.value + gain + (cfg.invalid_reward if turn.action is None else cfg.valid_reward)
     turns = turns_of(rows_of(episodes))
     targets, values, kls = np.array([(turn.value_target, turn.value, turn.kl) for turn in turns]).T
@@ -140,7 +144,9 @@ def cosine(cfg: Config, progress: float) -> float:
     return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def update(learner: Learner, episodes: list[Episode], targets: list[Row], cfg: Config, progress: float) -> dict[str, float]:
+def update(
+    learner: Learner, episodes: list[Episode], targets: list[Row], cfg: Config, progress: float
+) -> dict[str, float]:
     """Train on reviewed episodes. Each row is paired with one of the `targets`, if there are any, drawn uniformly."""
     episodes = [episode for episode in episodes if episode.rows]
     explained = ppo_advantages(episodes, cfg)
@@ -155,10 +161,16 @@ def update(learner: Learner, episodes: list[Episode], targets: list[Row], cfg: C
         steps.append(stats | {"grad_norm": parallel.step(learner.optimiser, cfg.grad_clip)})
     taken = [step for step in steps if math.isfinite(step["grad_norm"])]
     if not taken:
-        raise UserError("no gradient of this iteration was finite, so the weights are unchanged; check the rewards and --lr")
+        raise UserError(
+            "no gradient of this iteration was finite, so the weights are unchanged; check the rewards and --lr"
+        )
     learner.agent.version += 1
     averages = {name: mean(step[name] for step in taken) for name in taken[0]}
-    return averages | {"explained_variance": explained, "skipped_steps": len(steps) - len(taken), "lr": cfg.lr * cosine(cfg, progress)}
+    return averages | {
+        "explained_variance": explained,
+        "skipped_steps": len(steps) - len(taken),
+        "lr": cfg.lr * cosine(cfg, progress),
+    }
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:

@@ -36,7 +36,9 @@ def make_pool(cfg: Config, train: bool) -> Pool:
     return Pool(cfg.task, {**cfg.task_option, "train": train}, cfg.env_timeout)
 
 
-def play(sampler: Sampler, chat: Chat, pool: Pool, wave: list[Episode], cfg: Config, tick: Callable[[], object]) -> None:
+def play(
+    sampler: Sampler, chat: Chat, pool: Pool, wave: list[Episode], cfg: Config, tick: Callable[[], object]
+) -> None:
     """Play episodes to their ends. In each round, all that are still live answer in one call to the sampler."""
     task, sampling = pool.rules, Sampling.of(cfg)
     prompts: dict[int, Row] = {}  # of the live episodes, by slot
@@ -48,7 +50,9 @@ def play(sampler: Sampler, chat: Chat, pool: Pool, wave: list[Episode], cfg: Con
             row = chat.ask(task.system, observation, episode.rows[-1] if task.conversation and episode.rows else None)
             if len(row.ids) + sampling.max_new_tokens > cfg.context:  # ids are never cut, so the episode ends here
                 if not episode.rows:
-                    raise UserError(f"the first prompt takes {len(row.ids)} tokens; with a reply it exceeds --context {cfg.context}")
+                    raise UserError(
+                        f"the first prompt takes {len(row.ids)} tokens; with a reply it exceeds --context {cfg.context}"
+                    )
                 end = end or "overflow"
             elif end:
                 episode.last = Row(row.ids, row.pictures)
@@ -75,13 +79,22 @@ def play(sampler: Sampler, chat: Chat, pool: Pool, wave: list[Episode], cfg: Con
             break
         prompts.clear()
         replies = sampler.generate(rows, [seed_of(wave[s].seed, wave[s].index, turn) for s in slots], sampling)
-        results = pool.run([(slot, pools.play, (chat.decode(ids),)) for slot, (ids, _) in zip(slots, replies, strict=True)])
+        results = pool.run(
+            [(slot, pools.play, (chat.decode(ids),)) for slot, (ids, _) in zip(slots, replies, strict=True)]
+        )
         for slot, row, (ids, logprobs), played in zip(slots, rows, replies, results, strict=True):
             if isinstance(played, Fault):
                 lose(slot, played)
                 continue
             episode, thought = wave[slot], chat.span(ids, played.thought)
-            row.reply(ids, thought=thought, action=played.action, reward=float(played.reward), checks=played.checks, sampled=logprobs)
+            row.reply(
+                ids,
+                thought=thought,
+                action=played.action,
+                reward=float(played.reward),
+                checks=played.checks,
+                sampled=logprobs,
+            )
             episode.rows = [row] if task.conversation else [*episode.rows, row]
             episode.info, episode.success = played.info, float(played.info.get("success", 0))
             out_of_turns = played.truncated or turn + 1 == task.max_turns
@@ -143,7 +156,9 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         records.save(folder, {"tokenizer": policy.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, [])
     summary = summarise(episodes)
     low, high = wilson(summary["success"], summary["episodes"])
-    config.say(f"success {summary['success']:.1%} (95% interval {low:.1%} to {high:.1%}) over {summary['episodes']} episodes")
+    config.say(
+        f"success {summary['success']:.1%} (95% interval {low:.1%} to {high:.1%}) over {summary['episodes']} episodes"
+    )
     return {"sampler": sampler.name, **summary, "interval": [low, high], "out": cfg.out}
 
 

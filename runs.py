@@ -49,7 +49,9 @@ def check_settings(folder: Path, cfg: Config) -> None:
     elif (folder / "base").is_dir():
         for name, now in dataclasses.asdict(cfg).items():
             if (before := saved["settings"].get(name, now)) != now and not config.FIELDS[name].metadata.get("free"):
-                raise UserError(f"the run in {folder} has {config.dashed(name)} {before}, not {now}; give another --out for a new run")
+                raise UserError(
+                    f"the run in {folder} has {config.dashed(name)} {before}, not {now}; give another --out for a new run"
+                )
 
 
 @contextlib.contextmanager
@@ -65,7 +67,9 @@ def claim(cfg: Config) -> Iterator["Run"]:
             except BlockingIOError:
                 raise UserError(f"another run is using {folder}") from None
             stack.callback(discard_if_unstarted, folder)
-            installed = {name: found.version for name in LIBRARIES for found in importlib.metadata.distributions(name=name)}
+            installed = {
+                name: found.version for name in LIBRARIES for found in importlib.metadata.distributions(name=name)
+            }
             about = {"format": FORMAT, "settings": dataclasses.asdict(cfg), "versions": installed}
             replace(folder / "config.json", json.dumps(about, indent=1))
         parallel.barrier()
@@ -84,7 +88,9 @@ class Run:
     def __init__(self, folder: Path, cfg: Config) -> None:
         self.folder, self.cfg, self.base = folder, cfg, folder / "base"
         path = folder / "metrics.jsonl"
-        self.metrics: list[dict[str, Any]] = [json.loads(line) for line in path.read_text().splitlines()] if path.is_file() else []
+        self.metrics: list[dict[str, Any]] = (
+            [json.loads(line) for line in path.read_text().splitlines()] if path.is_file() else []
+        )
 
     @property
     def iteration(self) -> int:

@@ -58,7 +58,9 @@ class Transformers:
         while order:
             size = max(1, CACHE_FACTOR * self.budget // (len(prompts[order[0]].ids) + sampling.max_new_tokens))
             batch, order = order[:size], order[size:]
-            replies.update(zip(batch, self.decode([prompts[i] for i in batch], [seeds[i] for i in batch], sampling), strict=True))
+            replies.update(
+                zip(batch, self.decode([prompts[i] for i in batch], [seeds[i] for i in batch], sampling), strict=True)
+            )
         return [replies[i] for i in range(len(prompts))]
 
     @torch.no_grad()
@@ -89,7 +91,9 @@ class Transformers:
             logp = log_softmax(policy, hidden[:, -1], sampling, None if seen is None else seen[live])
             if sampling.temperature:
                 cumulative = logp.exp().cumsum(-1, dtype=torch.float64)
-                ids = torch.searchsorted(cumulative, draws[live, step, None] * cumulative[:, -1:]).clamp(max=logp.shape[1] - 1)
+                ids = torch.searchsorted(cumulative, draws[live, step, None] * cumulative[:, -1:]).clamp(
+                    max=logp.shape[1] - 1
+                )
             else:
                 ids = logp.argmax(-1, keepdim=True)
             tokens[live, step], logprobs[live, step], pictures = ids[:, 0], logp.gather(-1, ids)[:, 0], []
@@ -176,9 +180,13 @@ class VLLM:
             for seed in seeds
         ]  # fmt: skip
         replies = []
-        for row, result in zip(prompts, self.llm.generate(requests, params, lora_request=self.adapter, use_tqdm=False), strict=True):
+        for row, result in zip(
+            prompts, self.llm.generate(requests, params, lora_request=self.adapter, use_tqdm=False), strict=True
+        ):
             if result.prompt_token_ids != row.ids:
-                raise UserError("vLLM and transformers expand this model's pictures differently; use --sampler transformers")
+                raise UserError(
+                    "vLLM and transformers expand this model's pictures differently; use --sampler transformers"
+                )
             ids, logprobs = list(result.outputs[0].token_ids), result.outputs[0].logprobs or []
             replies.append((ids, [step[token].logprob for token, step in zip(ids, logprobs, strict=True)]))
         return replies
@@ -205,7 +213,11 @@ def choose(cfg: Config) -> type[Sampler]:
         config.say("sampler: transformers" + (f" ({obstacle})" if obstacle else ""))
         return Transformers
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    for name, value in {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1"}.items():
+    for name, value in {
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "VLLM_NO_USAGE_STATS": "1",
+    }.items():
         os.environ.setdefault(name, value)
     config.say("sampler: vllm")
     return VLLM

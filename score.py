@@ -60,7 +60,9 @@ class Scores:
     def __init__(self, policy: Policy, rows: list[Row], sampling: Sampling) -> None:
         self.policy, self.sampling, self.turns = policy, sampling, turns_of(rows)
         length = max(len(row.ids) for row in rows)  # padding is on the right, where causal attention never sees it
-        ids = torch.from_numpy(np.array([row.ids + [policy.chat.stop] * (length - len(row.ids)) for row in rows])).to(DEVICE)
+        ids = torch.from_numpy(np.array([row.ids + [policy.chat.stop] * (length - len(row.ids)) for row in rows])).to(
+            DEVICE
+        )
         pictures = [picture for row in rows for picture in row.pictures]
         hidden = policy.hidden(ids, policy.positions(rows, length), pictures, use_cache=False)
 
@@ -73,7 +75,9 @@ class Scores:
         self.in_thought = (thought_start[self.turn] <= offset) & (offset < thought_end[self.turn])
         self.row, self.at = row[self.turn], start[self.turn] + offset
         self.ids = ids[self.row, self.at]
-        self.hidden = hidden.flatten(0, 1).index_select(0, self.row * length + self.at - 1)  # the states that predict them
+        self.hidden = hidden.flatten(0, 1).index_select(
+            0, self.row * length + self.at - 1
+        )  # the states that predict them
         self.first_seen = first_seen(rows, policy.chat.vocab) if sampling.repetition_penalty != 1 else None
 
     def log_softmax(self, part: slice) -> Tensor:

@@ -69,7 +69,9 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
             demo = json.loads(line)
             if not (isinstance(demo, dict) and all(isinstance(demo.get(key), str) for key in ("prompt", "reply"))):
                 raise UserError('it must be an object with the texts "prompt" and "reply"')
-            if unknown := [key for key in demo if key.strip().lower() in ("image", "images", "picture") and key != "picture"]:
+            if unknown := [
+                key for key in demo if key.strip().lower() in ("image", "images", "picture") and key != "picture"
+            ]:
                 raise UserError(f'the key {unknown[0]!r} must be named "picture"')
             pictures = [open_picture(path.parent / str(demo["picture"])).image] if demo.get("picture") else []
             row = chat.ask(env.system, Observation(demo["prompt"], pictures))

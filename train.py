@@ -90,7 +90,11 @@ class Trainer:
             self.run.save(self.state, agent, targets)
 
         entropy = mean(turn.entropy for turn in turns_of(rows_of(episodes)))
-        return rollout.summarise(episodes) | {"teacher_kl": kl, "logprob_gap": gap, "entropy": entropy, "targets": len(targets)} | stats
+        return (
+            rollout.summarise(episodes)
+            | {"teacher_kl": kl, "logprob_gap": gap, "entropy": entropy, "targets": len(targets)}
+            | stats
+        )
 
     def guide(self, episodes: list[Episode], iteration: int) -> tuple[float | None, list[Row]]:
         """The mean K, which is also filled in on each turn; or new target thoughts."""
@@ -99,7 +103,9 @@ class Trainer:
                 return guidance.kl_guidance(self.agent, teacher, episodes, self.cfg), []
         if self.cfg.guidance == "sft":
             with self.teaching() as teacher, self.sampler.serving(teacher):
-                return None, guidance.sft_guidance(self.sampler, self.agent.chat, self.pool.rules, episodes, self.cfg, iteration)
+                return None, guidance.sft_guidance(
+                    self.sampler, self.agent.chat, self.pool.rules, episodes, self.cfg, iteration
+                )
         return None, []
 
     @contextlib.contextmanager
@@ -155,17 +161,29 @@ class Trainer:
 def report(metrics: list[dict[str, Any]], cfg: Config, gap_limit: float) -> None:
     """One line for the last iteration, and a warning for each way in which it looks wrong."""
     line, recent = metrics[-1], metrics[1:][-cfg.eval_every :]
-    shown = {"success": ".1%", "return": ".2f", "teacher_kl": ".4f", "logprob_gap": ".1e", "eval_success": ".1%", "teacher_success": ".1%"}
+    shown = {
+        "success": ".1%",
+        "return": ".2f",
+        "teacher_kl": ".4f",
+        "logprob_gap": ".1e",
+        "eval_success": ".1%",
+        "teacher_success": ".1%",
+    }
     parts = [f"{name} {line[name]:{form}}" for name, form in shown.items() if line.get(name) is not None]
     if recent:
         work = sum(seconds for stage, seconds in line["seconds"].items() if stage != "evaluate")
         left = mean(sum(m["seconds"].values()) for m in recent) * (cfg.iterations - line["iteration"])
-        parts += [f"{line['episodes'] * line['turns'] / work:.1f} turns/s", f"{datetime.timedelta(seconds=round(left))} left"]
+        parts += [
+            f"{line['episodes'] * line['turns'] / work:.1f} turns/s",
+            f"{datetime.timedelta(seconds=round(left))} left",
+        ]
     say(" | ".join([f"iteration {line['iteration']}/{cfg.iterations}", *parts]))
     if not recent and line["success"] is not None and line["success"] < 0.05:
         say("warning: the warm start succeeds on less than 5% of episodes, and the method may fail; raise --sft-steps")
     if (line["logprob_gap"] or 0) > gap_limit:
-        say(f"warning: sampler and trainer differ by {line['logprob_gap']:.3g} on a token's log-prob, so updates are off-policy")
+        say(
+            f"warning: sampler and trainer differ by {line['logprob_gap']:.3g} on a token's log-prob, so updates are off-policy"
+        )
     if line.get("skipped_steps"):
         say(f"warning: {line['skipped_steps']} optimiser steps were skipped, as their gradient was not finite")
 

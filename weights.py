@@ -70,6 +70,7 @@ class Checkpoint:
                 raise UserError(f"{path} does not exist{hint}")
             try:
                 with safe_open(path, "pt") as file:
+                    self.trained_on = (file.metadata() or {}).get("base")  # our adapters hold their base's fingerprint
                     for name in file.keys():  # noqa: SIM118 (not a dict)
                         self.files[name], self.shapes[name] = path, tuple(file.get_slice(name).get_shape())
             except SafetensorError as error:
@@ -91,13 +92,19 @@ class Checkpoint:
         """The folder of the whole model: this one, or the one that this adapter was trained on."""
         if self.lora is None:
             return self.folder
-        if "gtr_turbo_base" not in self.lora:
+        if not self.trained_on:
             return locate(self.lora.get("base_model_name_or_path") or f"named in {self.folder}/adapter_config.json")
         folder = self.folder.resolve()  # one of ours: its run may have been moved
-        for place in (Path(self.lora["base_model_name_or_path"]), folder.parent / "base", folder.parent.parent / "base"):
-            if (place / "config.json").is_file() and Checkpoint(place).fingerprint == self.lora["gtr_turbo_base"]:
+        for place in (
+            Path(self.lora["base_model_name_or_path"]),
+            folder.parent / "base",
+            folder.parent.parent / "base",
+        ):
+            if (place / "config.json").is_file() and Checkpoint(place).fingerprint == self.trained_on:
                 return place
-        raise UserError(f"the adapter {self.folder} needs its base, which is no longer at {self.lora['base_model_name_or_path']}")
+        raise UserError(
+            f"the adapter {self.folder} needs its base, which is no longer at {self.lora['base_model_name_or_path']}"
+        )
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -114,9 +121,11 @@ class Checkpoint:
             raise UserError(f"{self.folder}: only plain LoRA with one rank and one alpha is supported")
         else:
             named = Path(self.lora.get("base_model_name_or_path") or "", "config.json")
-            trained_on = self.lora.get("gtr_turbo_base") or (named.is_file() and Checkpoint(named.parent).fingerprint)
+            trained_on = self.trained_on or (named.is_file() and Checkpoint(named.parent).fingerprint)
             if trained_on and trained_on != base.fingerprint:
-                raise UserError(f"the adapter {self.folder} was trained on {named.parent}, not on the base {base.folder}")
+                raise UserError(
+                    f"the adapter {self.folder} was trained on {named.parent}, not on the base {base.folder}"
+                )
         for key, name in self.names.items():
             target = base.names.get(re.sub(r"\.lora_[AB]\.", ".", key))
             if target is None:
@@ -127,7 +136,9 @@ class Checkpoint:
                     raise UserError(f"{self.files[name]}: the tensor {name} is not half of a pair of LoRA factors")
                 wanted = (self.lora["r"], wanted[-1]) if ".lora_A." in name else (wanted[0], self.lora["r"])
             if self.shapes[name] != wanted:
-                raise UserError(f"{self.files[name]}: the tensor {name} has shape {self.shapes[name]}, but the base needs {wanted}")
+                raise UserError(
+                    f"{self.files[name]}: the tensor {name} has shape {self.shapes[name]}, but the base needs {wanted}"
+                )
 
     def delta(self, name: str, base: torch.Tensor) -> torch.Tensor | None:
         """This checkpoint minus the base for one of the base's tensors, in fp32; None where an adapter leaves it alone."""
@@ -142,9 +153,9 @@ class Checkpoint:
         return (self.lora["lora_alpha"] / (math.sqrt(rank) if self.lora.get("use_rslora") else rank) * b) @ a
 
 
-def write(tensors: dict[str, torch.Tensor], path: Path) -> None:
+def write(tensors: dict[str, torch.Tensor], path: Path, **metadata: str) -> None:
     try:
-        save_file(tensors, path, {"format": "pt"})
+        save_file(tensors, path, {"format": "pt", **metadata})
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
 
@@ -178,7 +189,9 @@ def restore(tensors: dict[str, torch.Tensor], folder: Path) -> None:
     saved = Checkpoint(folder)
     for name, tensor in tensors.items():
         if saved.shapes.get(name) != tuple(tensor.shape):
-            raise UserError(f"{folder}: the tensor {name} is missing or has another shape; it was saved under other settings")
+            raise UserError(
+                f"{folder}: the tensor {name} is missing or has another shape; it was saved under other settings"
+            )
         tensor.detach().copy_(parallel.placed_like(saved.finite(name), tensor))
 
 

@@ -51,12 +51,16 @@ def evaluate(formula: Sequence[str]) -> Fraction | None:
 
 
 @functools.cache
-def formulas(values: tuple[int, ...], signs: str, target: int | None = None) -> dict[Fraction, set[tuple[Formula, int]]]:
+def formulas(
+    values: tuple[int, ...], signs: str, target: int | None = None
+) -> dict[Fraction, set[tuple[Formula, int]]]:
     """Every (formula, precedence) over all the sorted values, with no needless bracket, by result."""
     if len(values) == 1:
         return {Fraction(values[0]): {((str(values[0]),), 3)}}
     found: dict[Fraction, set[tuple[Formula, int]]] = {}
-    splits = {(tuple(sorted(p[:n])), tuple(sorted(p[n:]))) for p in itertools.permutations(values) for n in range(1, len(p))}
+    splits = {
+        (tuple(sorted(p[:n])), tuple(sorted(p[n:]))) for p in itertools.permutations(values) for n in range(1, len(p))
+    }
     for left, right in splits:
         for (a, lefts), (b, rights), sign in itertools.product(
             formulas(left, signs).items(), formulas(right, signs).items(), signs
@@ -163,7 +167,9 @@ class Points24(Task):
         plan = self.plan()
         thoughts = f"I plan {written(plan)}" if plan else "There is no solution from here"
         action = (*plan, "=")[len(self.formula)] if plan else "="
-        return json.dumps({"cards": self.values, "formula": written(self.formula), "thoughts": thoughts, "action": action})
+        return json.dumps(
+            {"cards": self.values, "formula": written(self.formula), "thoughts": thoughts, "action": action}
+        )
 
     def judge(self, reply: str) -> dict[str, bool]:
         fields = read_json(reply)

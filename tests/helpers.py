@@ -1,0 +1,112 @@
+import importlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import config
+import model
+import rollout
+import sampler
+from weights import Checkpoint
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT.parent / "shared" / "data"
+LEVER = f"{ROOT}/tests/toy.py:Lever"
+SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def data(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"the outside data {name} is not beside the checkout")
+    return DATA / name
+
+
+def argv(**flags):
+    words = []
+    for name, value in flags.items():
+        if isinstance(value, bool):
+            words.append(config.dashed(name if value else f"no_{name}"))
+        elif isinstance(value, dict):
+            words += [word for key in value for word in (config.dashed(name), f"{key}={value[key]}")]
+        else:
+            words += [config.dashed(name), *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def stage(name, **flags):
+    """Run a stage in this process, from its command line."""
+    return importlib.import_module(name).main(config.flags(name, None, argv(**flags)))
+
+
+def settings(base, **changes):
+    return config.resolve({"task": LEVER, "model": str(base), **changes})
+
+
+def play(policy, cfg, stream=0):
+    engine = sampler.Transformers(policy, cfg)
+    with engine.serving(policy):
+        return rollout.rollout(engine, policy.chat, rollout.make_pool(cfg, train=True), cfg, stream)
+
+
+def nudge(policy, scale=0.02, only="", seed=0):
+    """Move the trainable weights at random."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, param in policy.trainable().items():
+        if only in name:
+            param.data += scale * torch.randn(param.shape, generator=generator).to(param.device)
+    policy.features.clear()
+    return policy
+
+
+def nudged_copy(base, out, **changes):
+    nudge(model.load_trainable(base, settings(base, **changes)), seed=sum(Path(out).name.encode())).save(out)
+    return out
+
+
+def tensors(folder):
+    files = Checkpoint(folder)
+    return {name: files[name].clone() for name in files.files}
+
+
+def metrics(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun(ranks, port=None):
+    return [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc_per_node={ranks}",
+        "--master_addr=127.0.0.1",
+        f"--master_port={port or free_port()}",
+    ]
+
+
+def environment(**extra):
+    paths = [extra.pop("PYTHONPATH", ""), ROOT, ROOT / "tests"]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(str(p) for p in paths if p), "OMP_NUM_THREADS": "1"} | extra
+
+
+def python(*words, **env):
+    """Run Python in a new process, which must succeed. Returns the JSON on its last line of stdout."""
+    done = subprocess.run(
+        [sys.executable, *map(str, words)],
+        cwd=ROOT,
+        env=environment(**env),
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout.splitlines()[-1])

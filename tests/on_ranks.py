@@ -1,0 +1,54 @@
+"""Run by test_parallel.py, on one rank and on two. It saves what must not depend on their number."""
+
+import sys
+from pathlib import Path
+
+from helpers import LEVER, nudge, play, settings, stage
+
+import model
+import parallel
+import ppo
+import weights
+from episodes import rows_of
+from score import review
+
+
+def gradient(base, shard, count):
+    cfg = settings(base, shard=shard, freeze_vision=False, detach_value=False, token_budget=60, grad_clip=0.5)
+    learner = ppo.Learner(model.load_trainable(base, cfg), cfg)
+    assert learner.agent.sharded == (shard and parallel.WORLD > 1)
+    episodes = play(nudge(model.load_trainable(base, settings(base)), 0.005), cfg)
+    review(learner.agent, learner.value_head, episodes, cfg)
+    ppo.ppo_advantages(episodes, cfg)
+    rows = rows_of(episodes)
+    if count:  # so few that one rank has no picture, or no row at all
+        rows = [next(r for r in rows if r.pictures), next(r for r in rows if not r.pictures)][:count]
+    ppo.backward(learner, rows, rows[:3], cfg)
+    parallel.step(learner.optimiser, cfg.grad_clip)
+    return {name: 10 * t for name, t in learner.state().items() if name.endswith("exp_avg")}  # Adam keeps a tenth of it
+
+
+def work(base, out):
+    for shard in (False, True):
+        for count in (0, 1, 2):
+            with weights.atomic(out / f"gradient-{shard}-{count}") as folder:
+                weights.write_shards(gradient(base, shard, count).items(), folder)
+        for how in ("kl", "sft"):
+            stage(
+                "train",
+                task=LEVER,
+                model=base,
+                sft_steps=2,
+                sft_lr=1e-4,
+                shard=shard,
+                guidance=how,
+                eval_episodes=1,
+                out=out / f"run-{shard}-{how}",
+            )
+    return {"ranks": parallel.WORLD}
+
+
+if __name__ == "__main__":
+    base, out = map(Path, sys.argv[1:])
+    parallel.config.flags, flags = (lambda name, *rest: flags(name, *rest) if rest else {}), parallel.config.flags
+    parallel.launch("test", lambda given: work(base, out))

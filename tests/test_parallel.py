@@ -1,0 +1,41 @@
+import subprocess
+import sys
+
+import on_ranks
+import pytest
+import torch
+from helpers import LEVER, ROOT, argv, environment, free_port, metrics, python, tensors, torchrun
+
+
+def test_two_ranks_sharded_or_not_equal_one(base, tmp_path):
+    one, two = tmp_path / "one", tmp_path / "two"
+    on_ranks.work(base, one)
+    assert python(*torchrun(2), "tests/on_ranks.py", base, two) == {"ranks": 2}
+    for folder in one.glob("gradient-*"):
+        torch.testing.assert_close(tensors(two / folder.name), tensors(folder), atol=1e-6, rtol=1e-3)
+    for run in one.glob("run-*"):
+        for a, b in zip(metrics(run)[1:], metrics(two / run.name)[1:], strict=True):
+            assert all(
+                a[key] == pytest.approx(b[key], abs=1e-3)
+                for key in ("return", "teacher_kl", "policy_loss", "grad_norm")
+            )
+        start = tensors(run / "base")
+        for part in ("agent", "teacher"):  # Adam magnifies rounding where a gradient is near zero, so compare norms
+            a, b = tensors(run / part), tensors(two / run.name / part)
+            assert sum((a[k] - b[k]).square().sum() for k in a) < 1e-3 * sum(
+                (a[k] - start[k]).square().sum() for k in a
+            )
+
+
+def test_two_nodes(base, tmp_path):
+    port, flags = free_port(), argv(task=LEVER, model=base, sft_steps=0, out=tmp_path)
+    commands = [
+        [sys.executable, *torchrun(1, port), "--nnodes=2", f"--node_rank={n}", "train.py", *flags] for n in (0, 1)
+    ]
+    nodes = [
+        subprocess.Popen(command, cwd=ROOT, env=environment(), stderr=subprocess.PIPE, text=True)
+        for command in commands
+    ]
+    said = [node.communicate(timeout=600)[1] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], said
+    assert "on 2 x" in said[0] and [line["episodes"] for line in metrics(tmp_path)[1:]] == [12, 12]

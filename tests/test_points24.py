@@ -1,0 +1,120 @@
+import ast
+import itertools
+import json
+import math
+from collections import Counter
+from fractions import Fraction
+
+import pytest
+from helpers import data
+from hypothesis import given
+from hypothesis import strategies as st
+
+import envs
+from envs.points24 import OPERATORS, Points24, evaluate, solve, written
+
+
+def run(ranks, actions, **options):
+    env = envs.make("points24", **options)
+    env.reset(seed=0, options={"ranks": ranks})
+    return [env.step(action)[1:4] for action in actions]
+
+
+def test_reproduces_the_original_traces():
+    traces = [json.loads(line) for line in data("points24_traces.jsonl").read_text().splitlines()]
+    assert len(traces) == 200
+    for trace in traces:
+        steps = run(trace["ranks"], trace["actions"])
+        assert [reward for reward, _, _ in steps] == trace["rewards"]
+        ends = [(False, False)] * (len(steps) - 1) + [(trace["end"] == "terminated", trace["end"] == "truncated")]
+        assert [step[1:] for step in steps] == ends
+
+
+@pytest.mark.parametrize(
+    ("ranks", "formula", "reward"),
+    [
+        ([3, 3, 8, 8], "8 / ( 3 - 8 / 3 )", 10),  # lost to rounding in floats
+        ([2, 4, 1, 1], "2 4 * 1 * 1", -1),
+        ([5, 2, 1, 1], "5 * * 2 - 1 * 1", -1),
+        ([7, 7, 2, 1], "7 * 7 / / 2 * 1", -1),
+        ([4, 6, 1, 1], "+ 4 * 6 * 1 * 1", -1),
+        ([4, 6, 1, 1], "4 * 6", -1),
+        ([11, 12, 2, 2], "10 + 10 + 2 + 2", 10),
+    ],
+)
+def test_formulas(ranks, formula, reward):
+    assert run(ranks, [*formula.split(), "="])[-1] == (reward, True, False)
+
+
+def test_only_training_ends_at_the_first_mistake():
+    assert run([1, 2, 3, 4], ["9", None]) == [(-1, False, False)] * 2
+    assert run([1, 2, 3, 4], [None], train=True) == [(-1, True, False)]
+
+
+def test_the_solver_finds_the_known_share_and_its_demonstrations_win():
+    env, solvable, deals = envs.make("points24", text=True), 0, 0
+    for hand in itertools.combinations_with_replacement(range(1, 11), 4):
+        env.reset(options={"ranks": hand})
+        done = False
+        while not done:
+            assert all(env.judge(env.demonstrate()).values())
+            _, _, done, _, info = env.step(env.parse(env.demonstrate())[0])
+        assert info["success"] == bool(solve(hand)) and all(map(env.wins, solve(hand)))
+        solvable += info["success"]
+        deals += info["success"] * 24 // math.prod(map(math.factorial, Counter(hand).values())) * 4 ** hand.count(10)
+    assert solvable == 566
+    assert round(deals / 13**4, 4) == 0.7309
+
+
+def by_python(symbols):
+    """The value by Python's own grammar."""
+
+    def value(node):
+        if isinstance(node, ast.Constant) and isinstance(node.value, int):
+            return Fraction(node.value)
+        sign = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}[type(node.op)]
+        return OPERATORS[sign](value(node.left), value(node.right))
+
+    try:
+        return value(ast.parse(" ".join(symbols), mode="eval").body)
+    except (SyntaxError, AttributeError, KeyError, ZeroDivisionError):
+        return None
+
+
+NUMBER = st.integers(1, 10).map(lambda n: [str(n)])
+WELL_FORMED = st.recursive(
+    NUMBER,
+    lambda inner: (
+        inner.map(lambda f: ["(", *f, ")"])
+        | st.tuples(inner, st.sampled_from("+-*/"), inner).map(lambda t: [*t[0], t[1], *t[2]])
+    ),
+)
+
+
+@given(WELL_FORMED | st.lists(st.sampled_from(Points24.actions[:-1]), max_size=9))
+def test_evaluate_agrees_with_pythons_grammar(symbols):
+    assert evaluate(symbols) == by_python(symbols)
+
+
+@pytest.mark.parametrize(
+    ("reply", "action", "thought"),
+    [
+        ('{"thoughts": "hm", "action": "+"}', "+", '{"thoughts": "hm", '),
+        ('```json\n{"thoughts": "a\nb",\n "action": 10}\n```', "10", '```json\n{"thoughts": "a\nb",\n '),
+        ('{"thoughts": "\\"action\\": 1", "action": "2"}', "2", '{"thoughts": "\\"action\\": 1", '),
+        ('{"thoughts": "hm", "action": "11"}', None, '{"thoughts": "hm", '),
+        ('{"thoughts": "hm", "action": "1', None, '{"thoughts": "hm", '),
+        ("I would add", None, "I would add"),
+    ],
+)
+def test_parse(reply, action, thought):
+    found, (start, end) = envs.make("points24").parse(reply)
+    assert (found, reply[start:end]) == (action, thought)
+
+
+def test_the_cards_are_in_the_picture_and_not_in_the_text():
+    env = envs.make("points24", size="112x28")
+    seen = [env.reset(seed=0, options={"ranks": [rank, 1, 1, 1]})[0] for rank in range(1, 14)]
+    assert len({o.text for o in seen}) == 1
+    assert len({o.pictures[0].tobytes() for o in seen}) == 13
+    assert written(["2", "4", "+", "10"]) == "2 4+10"

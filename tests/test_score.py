@@ -1,0 +1,119 @@
+import pytest
+import torch
+import transformers
+from helpers import nudge, play, settings
+from PIL import Image
+
+import model
+import nano
+import score
+from envs import Observation
+from episodes import rows_of, turns_of
+from score import Sampling, Scores
+
+
+def other_architecture(name, folder):
+    """A random model of another family, with nano's tokenizer."""
+    processor = nano.make_processor([])
+    ids = {
+        key: getattr(nano.make_config(processor, nano.TEXT, nano.VISION), key)
+        for key in ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+    }
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+    text = {**nano.TEXT, "head_dim": 32, "vocab_size": 300, "rope_parameters": rope}
+    vision = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "depth": 2,
+        "num_heads": 1,
+        "patch_size": 14,
+        "out_hidden_size": 96,
+    }
+    shape = transformers.Qwen3VLConfig(
+        text_config=text, vision_config=vision | {"deepstack_visual_indexes": [0, 1]}, **ids
+    )
+    transformers.AutoModelForImageTextToText.from_config(shape).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("family", ["nano", "qwen3_vl"])
+def test_cross_entropy_equals_the_models_own_labelled_loss(base, tmp_path, family):
+    folder = base if family == "nano" else other_architecture(family, tmp_path)
+    policy, net = model.load(folder, settings(base)), transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    pictures = [Image.effect_noise(size, 80).convert("RGB") for size in [(84, 56), (56, 112)]]
+    row = policy.chat.ask("Rules.", Observation("Look.", pictures))
+    turn = row.reply(policy.chat.answer("A reply"))
+
+    content = [*({"type": "image", "image": p} for p in pictures), {"type": "text", "text": "Look."}]
+    messages = [
+        {"role": "system", "content": "Rules."},
+        {"role": "user", "content": content},
+        {"role": "assistant", "content": "A reply"},
+    ]
+    inputs = policy.chat.processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
+    labels = inputs["input_ids"].clone()
+    labels[:, : turn.start] = -100
+    net.lm_head.register_forward_hook(lambda _, __, out: out.index_fill(-1, torch.tensor(policy.chat.banned), -1e9))
+    assert sum(score.cross_entropy(policy, [row], 4096)).item() == pytest.approx(
+        net(**inputs, labels=labels).loss.item(), abs=2e-6
+    )
+
+
+def test_a_row_scores_the_same_alone_in_a_batch_and_in_chunks(base, monkeypatch):
+    cfg = settings(base)
+    policy = nudge(model.load_trainable(base, cfg))
+    rows, sampling = rows_of(play(policy, cfg)), Sampling(0.7, 1.2)
+    assert (
+        len({len(row.ids) for row in rows}) > 2
+        and len({tuple(p.image.size for p in row.pictures) for row in rows}) == 4
+    )
+
+    def gradient(logprobs):
+        return torch.autograd.grad(logprobs.sum(), list(policy.trainable().values()))
+
+    alone = torch.cat([Scores(policy, [row], sampling).logprobs() for row in rows])
+    monkeypatch.setattr(score, "CHUNK_LOGITS", 7 * policy.chat.vocab)
+    together = Scores(policy, rows, sampling).logprobs()
+    torch.testing.assert_close(together, alone, atol=2e-5, rtol=0)
+    torch.testing.assert_close(gradient(together), gradient(alone), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("temperature", "penalty"), [(0.2, 1.0), (1.0, 1.0), (0.7, 1.2)])
+def test_sampler_and_scorer_agree(base, temperature, penalty):
+    cfg = settings(base, temperature=temperature, repetition_penalty=penalty, episodes=32)
+    policy = nudge(model.load_trainable(base, cfg), 0.05)
+    episodes = play(policy, cfg)
+    assert score.review(policy, None, episodes, cfg) < 1e-3
+    assert score.review(nudge(policy), None, episodes, cfg) > 0.05
+
+
+def test_greedy_replies_equal_those_of_generate_with_the_repetition_penalty(base):
+    cfg = settings(base, temperature=0.0, repetition_penalty=1.8, episodes=6)
+    policy = nudge(model.load_trainable(base, cfg), 0.05)
+    net = transformers.AutoModelForImageTextToText.from_pretrained(base)
+    net.load_state_dict(policy.net.state_dict())
+    for row in rows_of(play(policy, cfg)):
+        ids = torch.tensor([row.ids[: row.turns[0].start]])
+        pixels = (
+            policy.chat.processor.image_processor([p.image for p in row.pictures], return_tensors="pt")
+            if row.pictures
+            else {}
+        )
+        wanted = net.generate(
+            input_ids=ids, attention_mask=torch.ones_like(ids), mm_token_type_ids=(ids == net.config.image_token_id).long(), **pixels,
+            max_new_tokens=8, repetition_penalty=1.8, suppress_tokens=policy.chat.banned, do_sample=False,
+        )  # fmt: skip
+        assert row.ids == wanted[0].tolist()
+
+
+def test_banned_ids_are_never_sampled_and_hold_no_probability(base):
+    cfg = settings(base)
+    policy = model.load(base, cfg)
+    boost = torch.zeros(policy.chat.vocab).index_fill(0, policy.banned, 50)
+    policy.head.register_forward_hook(lambda _, __, logits: logits + boost)
+    episodes = play(policy, cfg)
+    rows = rows_of(episodes)
+    assert not {i for row in rows for i in row.ids[row.turns[0].start :]} & set(policy.chat.banned)
+    assert Scores(policy, rows, Sampling()).log_softmax(slice(None))[:, policy.banned].exp().max() == 0
+    assert score.review(policy, None, episodes, cfg) < 1e-3 and all(t.entropy > 0 for t in turns_of(rows))

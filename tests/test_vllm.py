@@ -1,0 +1,57 @@
+"""Real vLLM: on a GPU, or on the CPU build that `./run.sh test` installs. Each test starts its own engine."""
+
+import os
+
+import pytest
+import torch
+from helpers import LEVER, ROOT, SMOLVLM, argv, metrics, python, tensors, torchrun
+
+import sampler
+
+
+@pytest.fixture
+def env():
+    if not torch.cuda.is_available() and (ROOT / ".vllm-cpu").is_dir():
+        return {"PYTHONPATH": ROOT / ".vllm-cpu", "VLLM_TARGET_DEVICE": "cpu"}
+    if obstacle := sampler.why_no_vllm():
+        (pytest.fail if os.environ.get("REQUIRE_VLLM") else pytest.skip)(obstacle)
+    return {}
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_vllm_and_the_trainer_agree_after_every_kind_of_update(base, env, lora_rank):
+    found = python("tests/on_vllm.py", base, lora_rank, **env)
+    results = found["results"]
+    assert {name: result["gap"] for name, result in results.items() if result["gap"] > 1e-3} == {}
+    for name in ["update", "second update", *(["teacher", "restored"] if lora_rank else ["vision only"])]:
+        assert results[name]["stale_gap"] > 0.01, name
+    assert results["start"]["replies"] == results["again"]["replies"] != results["other seed"]["replies"]
+    assert not {i for reply in results["hot"]["replies"] for i in reply} & set(found["banned"])
+
+
+def test_two_ranks_with_an_engine_each_go_on_from_a_lora_run(base, env, tmp_path):
+    flags = {
+        "task": LEVER,
+        "model": base,
+        "sft_steps": 0,
+        "lora_rank": 4,
+        "lr": 3e-3,
+        "dtype": "float32",
+        "out": tmp_path,
+    }
+    python("train.py", *argv(**flags, iterations=1))
+    assert python(*torchrun(2), "train.py", *argv(**flags, iterations=3, sampler="vllm"), **env)["sampler"] == "vllm"
+    assert [line["logprob_gap"] < 1e-3 for line in metrics(tmp_path)[1:]] == [True] * 3
+
+
+@pytest.mark.parametrize("how", ["kl", "sft"])
+def test_smolvlm_with_lora(env, tmp_path, how):
+    flags = argv(
+        task=f"{ROOT}/tests/toy.py:Describe", model=SMOLVLM, processor_option={"do_image_splitting": "false"}, lora_rank=8,
+        guidance=how, sampler="vllm", dtype="float32", out=tmp_path,
+    )  # fmt: skip
+    assert python("train.py", *flags, **env)["iteration"] == 2
+    lines = metrics(tmp_path)[1:]
+    assert all(line["logprob_gap"] < 1e-3 for line in lines)
+    assert lines[1]["teacher_kl"] != 0 if how == "kl" else all(line["targets"] > 0 for line in lines)
+    assert all(t.abs().max() > 0 for t in tensors(tmp_path / "agent").values())

@@ -1,0 +1,64 @@
+"""Tiny tasks for the tests."""
+
+import json
+import random
+
+from PIL import Image
+
+from envs import Observation, Task
+
+
+class Lever(Task):
+    """Pull `a` or `b`, once or twice; `a` pays. The demonstrations choose at random, and think one of `words`."""
+
+    max_turns = 2
+    nano_recipe = {
+        "sft_steps": 50, "sft_batch": 8, "sft_lr": 3e-3, "iterations": 2, "episodes": 12, "minibatches": 2, "lr": 1e-3,
+        "temperature": 1.0, "max_new_tokens": 8, "eval_episodes": 0, "sampler": "transformers", "beta": 1.0,
+    }  # fmt: skip
+
+    def __init__(self, train=False, words="xy"):
+        self.words = words
+
+    def reset(self, *, seed=None, options=None):
+        self.rng = random.Random(seed)
+        self.left = self.rng.choice([1, 2])
+        return self.observe(), {}
+
+    def observe(self):
+        size = self.rng.choice([(28, 28), (56, 28), (56, 56), None])  # rows differ in length, and some have no picture
+        pictures = [Image.new("RGB", size, self.rng.choice(["red", "green", "blue"]))] if size else []
+        return Observation("Pull." + "!" * self.rng.randrange(3), pictures)
+
+    def step(self, action):
+        self.left -= 1
+        return self.observe(), float(action == "a"), not self.left, False, {"success": action == "a"}
+
+    def demonstrate(self):
+        return json.dumps({"thoughts": self.rng.choice(self.words), "action": self.rng.choice("ab")})
+
+    def phrases(self):
+        return ["Pull.", '{"thoughts": "', '", "action": "', '"}']
+
+
+class Describe(Task):
+    """For pretrained models: any reply parses, its last word is the action, and rewards differ at random."""
+
+    max_turns = 1
+    recipe = {
+        "sft_steps": 1, "sft_batch": 1, "iterations": 2, "episodes": 2, "epochs": 1, "minibatches": 1, "lr": 1e-3,
+        "temperature": 1.0, "max_new_tokens": 6, "eval_episodes": 0, "context": 512, "estimator": "abs",
+    }  # fmt: skip
+
+    def reset(self, *, seed=None, options=None):
+        self.rng = random.Random(seed)
+        return Observation("What colour is this?", [Image.new("RGB", (64, 64), "red")]), {}
+
+    def step(self, action):
+        return Observation(""), self.rng.random(), True, False, {"success": False}
+
+    def parse(self, reply):
+        return reply.rpartition(" ")[2], (0, max(reply.rfind(" "), len(reply) // 2))
+
+    def demonstrate(self):
+        return "It is red."
