@@ -73,7 +73,7 @@ class Config:
     # Rollouts
     episodes: int = flag(128, "rollout", "episodes an iteration, over all ranks", low=1)
     train: bool = flag(False, "rollout", "play by the training rules, not the evaluation rules", alone=True)
-    temperature: float = flag(0.2, "rollout", "sampling temperature; 0 is greedy, and serves only to evaluate", high=10)
+    temperature: float = flag(0.2, "rollout", "sampling temperature; 0 is greedy, and serves only to evaluate", high=2)
     repetition_penalty: float = flag(1.0, "rollout", "applied by sampler and scorer; GTR uses 1.2", low=1, high=2)
     max_new_tokens: int = flag(256, "rollout", "the most tokens in a reply", low=1)
     sampler: str = flag(
@@ -88,7 +88,7 @@ class Config:
     )
     eval_episodes: int = flag(200, "", "episodes in an evaluation; 0 turns evaluation off", free=True)
     eval_every: int = flag(5, "", "iterations between evaluations; the last one is always evaluated", low=1, free=True)
-    eval_temperature: float = flag(0.2, "", "sampling temperature in evaluations", high=10, free=True)
+    eval_temperature: float = flag(0.2, "", "sampling temperature in evaluations", high=2, free=True)
 
     # Guidance
     guidance: str = flag("kl", "guidance", "how the teacher guides", "kl", "sft", "none")

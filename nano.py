@@ -27,9 +27,12 @@ TEXT = {
 VISION = {"hidden_size": 32, "intermediate_size": 64, "depth": 1, "num_heads": 1, "fullatt_block_indexes": [0]}
 
 
-def make_processor(phrases: list[str]) -> Any:
-    """One token for each byte, and one for each of the task's fixed phrases, which keeps replies short."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+def make_processor(phrases: list[str], fillers: int = 0) -> Any:
+    """One token for each byte, and one for each of the task's fixed phrases, which keeps replies short.
+
+    Fillers are tokens that no text encodes to. They give a benchmark's model a real vocabulary's size.
+    """
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"#{i}" for i in range(fillers)]
     backend = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()

@@ -132,7 +132,6 @@ def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None
     again = " Run the same command to go on from the last finished iteration." if stage == "train" else ""
     try:
         summary = main(config.flags(stage))
-        barrier()
     except (UserError, OSError) as error:
         config.fail(f"error: {error}")
     except torch.OutOfMemoryError:
@@ -145,5 +144,5 @@ def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None
         config.fail(f"error: rank {RANK} lost contact with another rank, which has probably died.{again}")
     if RANK == 0:
         print(json.dumps(summary), file=stdout, flush=True)
-    if dist.is_initialized():
+    if dist.is_initialized():  # a vLLM engine takes the group down with it
         dist.destroy_process_group()

@@ -52,5 +52,5 @@ else:
     measure("vision only", nudge(agent, 0.1, only="visual"))
 measure("cold", agent, temperature=0.2)
 measure("penalty", agent, repetition_penalty=1.2)
-measure("hot", agent, temperature=10.0, episodes=48)
+measure("hot", nudge(agent, 0.3), temperature=2.0, episodes=48)  # near uniform, so banned ids would come up
 print(json.dumps({"banned": agent.chat.banned, "results": results}))

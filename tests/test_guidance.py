@@ -87,7 +87,16 @@ def share_of_x(folder):
 )
 def test_guidance_pulls_thoughts_toward_a_different_teacher(base, thinks_x, tmp_path, how):
     stage(
-        "train", task=LEVER, model=base, sft_steps=0, teacher=thinks_x, iterations=6, final_lr=1e-3, episodes=48, out=tmp_path, **how
+        "train",
+        task=LEVER,
+        model=base,
+        sft_steps=0,
+        teacher=thinks_x,
+        iterations=6,
+        final_lr=1e-3,
+        episodes=48,
+        out=tmp_path,
+        **how,
     )
     assert share_of_x(base) < 0.62 and share_of_x(tmp_path / "agent") > 0.75
 

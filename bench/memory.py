@@ -1,0 +1,57 @@
+"""The memory budget of docs/performance.md, computed from the models' shapes. Nothing here is measured.
+
+python bench/memory.py
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from config import Config
+from score import CHUNK_LOGITS
+
+# layers, width, MLP, KV width, vocabulary, whether the output head is the embedding
+SHAPES = {"3B": (36, 2048, 11008, 256, 151936, True), "7B": (28, 3584, 18944, 512, 152064, False)}
+VISION = 32 * (4 * 1280**2 + 3 * 1280 * 3420) + 5120 * (5120 + 3584)
+OVERHEAD = 2e9  # an allowance for the CUDA context, NCCL and the graphs of a sleeping vLLM
+
+
+def budget(shape: str, lora: bool, gpus: int, card: float, cfg: Config) -> dict[str, float]:
+    """Bytes on one GPU at each stage's peak, and on the host for all ranks."""
+    layers, width, mlp, kv, vocab, tied = SHAPES[shape]
+    linears = [(width, width)] * 2 + [(width, kv)] * 2 + [(width, mlp)] * 3
+    decoder, ends = layers * sum(a * b for a, b in linears), vocab * width * (1 if tied else 2)
+    frozen, engine = 2 * (decoder + ends + VISION), cfg.vllm_memory * card
+    tokens = min(cfg.token_budget, cfg.episodes // cfg.minibatches * 8 * 450 // gpus)  # 8 turns of 450 tokens
+    layer, logits = 2 * (3 * mlp + 6 * width), 4 * 3 * CHUNK_LOGITS  # one layer's bf16 activations; one chunk's logits
+    forward, backward = cfg.token_budget * layer + logits, tokens * (4 * layers * width + 2 * layer) + logits
+    if lora:
+        adapter = 4 * layers * cfg.lora_rank * sum(a + b for a, b in linears)
+        held = frozen + 3 * adapter  # with Adam's two moments
+        stages = {"rollout": engine + 3 * adapter, "guidance": held + 2 * decoder + forward}
+        stages["update"] = held + adapter * (2 if gpus > 1 else 1) + backward
+        host = gpus * (2 * frozen + 2 * decoder + adapter) + cfg.iterations * adapter  # vLLM, the trainer, the files
+    else:
+        tuned = 4 * (decoder / gpus + ends)
+        held = 9 * tuned + 6 * VISION  # weights, two moments, base, teacher and four sums
+        stages = {"rollout": engine + held - (tuned if gpus == 1 else 0), "guidance": held + forward}
+        stages["update"] = held + tuned + 4 * ends * (gpus > 1) + backward
+        host = gpus * (frozen + 2 * frozen)  # vLLM asleep, and the fp32 model as it loads
+    return {stage: size + OVERHEAD for stage, size in stages.items()} | {"host": host}
+
+
+if __name__ == "__main__":
+    print("| model | tuning | GPUs | rollout | guidance | update | fits | host |\n" + "|---" * 8 + "|")
+    for shape in SHAPES:
+        for lora in (True, False):
+            for gpus, card in [(1, 40), (1, 80), (8, 40), (8, 80)]:
+                sizes = budget(shape, lora, gpus, card * 2**30, Config())
+                host, fits = sizes.pop("host"), max(sizes.values()) < card * 2**30
+                cells = [
+                    shape,
+                    "LoRA" if lora else "full",
+                    f"{gpus} x {card}",
+                    *(f"{s / 2**30:.0f}" for s in sizes.values()),
+                ]
+                print("| " + " | ".join([*cells, "yes" if fits else "no", f"{host / 2**30:.0f}"]) + " |")

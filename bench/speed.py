@@ -1,0 +1,256 @@
+"""Each speed comparison, side by side on the same model, work and threads, as ratios with their spread.
+
+    python bench/speed.py                  all of them, in about 20 minutes on two cores
+    python bench/speed.py rollout merge    some of them
+
+The two sides take turns, and every process has one thread. The first use warm-starts nano into runs/bench/base, and
+`merge` installs mergekit into bench/.peers.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import psutil
+import torch
+import transformers
+import yaml
+
+import config
+import merge
+import model
+import ppo
+import rollout
+import sampler
+import sft
+import train
+from episodes import rows_of
+from score import review
+
+Figures = Iterator[dict[str, float]]  # one dict for each repeat
+
+
+def settings(base: str, **changes: Any) -> config.Config:
+    given = {"task": "points24", "model": base, "sft_steps": 0, "eval_episodes": 0, "sampler": "transformers"}
+    return config.resolve(given | changes)
+
+
+def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = work(*arguments)
+    return time.perf_counter() - start, result
+
+
+def start(*words: object) -> subprocess.Popen:
+    """Start a command under a small parent that prints its peak memory, which a child of ours would inherit."""
+    parent = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
+    parent += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss / 1024)"
+    command = [sys.executable, "-c", parent, *map(str, words)]
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def peak_mb(process: subprocess.Popen) -> float:
+    out, err = process.communicate()
+    if process.returncode:
+        sys.exit(err)
+    return float(out.splitlines()[-1])
+
+
+def start_training(base: str, out: str, episodes: int, iterations: int, ranks: int = 1) -> subprocess.Popen:
+    launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}"] if ranks > 1 else []
+    flags = f"--task points24 --sft-steps 0 --eval-episodes 0 --sampler transformers --episodes {episodes}".split()
+    return start(
+        sys.executable, *launcher, "train.py", *flags, "--iterations", iterations, "--model", base, "--out", out
+    )
+
+
+def last_iteration(out: str) -> tuple[float, float]:
+    """Its seconds and its turns."""
+    line = json.loads(Path(out, "metrics.jsonl").read_text().splitlines()[-1])
+    return sum(line["seconds"].values()), line["episodes"] * line["turns"]
+
+
+def seconds_a_turn(base: str, **changes: Any) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        train.train(settings(base, out=out, iterations=1, **changes))
+        seconds, turns = last_iteration(out)
+    return seconds / turns
+
+
+def bench_rollout(base: str) -> Figures:
+    """256 episodes, against `generate` on one turn at a time. That side plays the first 16; both are timed a turn."""
+    cfg = settings(base, episodes=256)
+    policy, net = model.load_frozen(base, cfg), transformers.AutoModelForImageTextToText.from_pretrained(base)
+    engine, pool, processor = sampler.Transformers(policy, cfg), rollout.make_pool(cfg, True), policy.chat.processor
+
+    def one_at_a_time(seeds: list[int]) -> int:
+        env, turns = cfg.make_env(train=True), 0
+        for seed in seeds:
+            observation, done = env.reset(seed=seed)[0], False
+            while not done:
+                content = [
+                    {"type": "image", "image": observation.pictures[0]},
+                    {"type": "text", "text": observation.text},
+                ]
+                inputs = processor.apply_chat_template(
+                    [{"role": "user", "content": content}],
+                    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
+                )  # fmt: skip
+                ids = net.generate(
+                    **inputs, do_sample=True, temperature=cfg.temperature, max_new_tokens=cfg.max_new_tokens
+                )
+                reply = processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+                observation, _, terminated, truncated, _ = env.step(env.parse(reply)[0])
+                done, turns = terminated or truncated, turns + 1
+        return turns
+
+    while True:
+        policy.features.clear()
+        with engine.serving(policy):
+            ours, episodes = timed(rollout.rollout, engine, policy.chat, pool, cfg, 0)
+        theirs, turns = timed(one_at_a_time, [episode.seed for episode in episodes[:16]])
+        ours, theirs = ours / len(rows_of(episodes)), theirs / turns
+        yield {"speed-up": theirs / ours, "our ms a turn": 1e3 * ours, "generate's ms a turn": 1e3 * theirs}
+
+
+def bench_iteration(base: str) -> Figures:
+    """A KL iteration of 256 episodes, against one env and micro-batch 1. That side plays 24; both are timed a turn."""
+    while True:
+        ours = seconds_a_turn(base, episodes=256)
+        serial = seconds_a_turn(base, episodes=24, live_episodes=1, token_budget=1)
+        yield {"speed-up": serial / ours, "our ms a turn": 1e3 * ours, "serial ms a turn": 1e3 * serial}
+
+
+def bench_guidance(base: str) -> Figures:
+    """A KL iteration of 128 episodes and 4 epochs, merge included, against the same without guidance."""
+    while True:
+        guided, plain = (seconds_a_turn(base, episodes=128, epochs=4, guidance=how) for how in ("kl", "none"))
+        yield {"time ratio": guided / plain}
+
+
+def bench_update(base: str) -> Figures:
+    """The update's rate, at 6 FLOP a weight a token, against a 2048 x 2048 fp32 matmul."""
+    cfg, square = settings(base, episodes=128), torch.randn(2048, 2048)
+    learner = ppo.Learner(agent := model.load_trainable(base, cfg), cfg)
+    with (engine := sampler.Transformers(agent, cfg)).serving(agent):
+        episodes = rollout.rollout(engine, agent.chat, rollout.make_pool(cfg, True), cfg, 0)
+    review(agent, learner.value_head, episodes, cfg)
+    layers = sum(p.numel() for p in agent.net.get_decoder().layers.parameters())
+    flop = 6 * layers * sum(len(row.ids) for row in rows_of(episodes)) * cfg.epochs
+    while True:
+        ours = flop / timed(ppo.update, learner, episodes, [], cfg, 0.0)[0]
+        peak = 2 * 2048**3 / min(timed(torch.mm, square, square)[0] for _ in range(5))
+        yield {"share of matmul": ours / peak, "update GFLOP/s": ours / 1e9, "matmul GFLOP/s": peak / 1e9}
+
+
+def llama() -> Any:
+    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "num_attention_heads": 8}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape, vocab_size=16384)).requires_grad_(False)
+
+
+def bench_merge(base: str) -> Figures:
+    """merge.py on ten fp32 checkpoints of 50M weights, against mergekit's ties. Both are timed as whole commands."""
+    peers = ROOT / "bench" / ".peers"
+    if not (peers / "bin" / "mergekit-yaml").exists():
+        subprocess.run([sys.executable, "-m", "uv", "venv", "--quiet", peers], check=True)
+        install = ["pip", "install", "--quiet", "--python", str(peers), "mergekit==0.1.5", "torch==2.13.0"]
+        subprocess.run([sys.executable, "-m", "uv", *install], check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        net, paths = llama(), [f"{folder}/{i}" for i in range(11)]
+        for path in paths:
+            net.save_pretrained(path)
+            for param in net.parameters():
+                param += 1e-3 * torch.randn_like(param)
+        models = [{"model": path, "parameters": {"weight": 1, "density": 0.8}} for path in paths[1:]]
+        recipe = {"merge_method": "ties", "base_model": paths[0], "models": models, "dtype": "float32"}
+        Path(folder, "ties.yaml").write_text(yaml.dump(recipe))
+        while True:
+            with tempfile.TemporaryDirectory() as out:
+                ours = [sys.executable, "merge.py", "--base", paths[0], "--checkpoints"]
+                theirs = [peers / "bin" / "mergekit-yaml", f"{folder}/ties.yaml", f"{out}/peer", "--no-copy-tokenizer"]
+                one = peak_mb(start(*ours, paths[1], "--out", f"{out}/one"))
+                seconds, ten = timed(peak_mb, start(*ours, *paths[1:], "--out", f"{out}/ten"))
+                peer_seconds, peer = timed(peak_mb, start(*theirs))
+                a, b = (merge.Checkpoint(f"{out}/{name}") for name in ("ten", "peer"))
+                differing = sum(int(((a[name] - b[name]).abs() > 1e-6).sum()) for name in a.files)
+            times = {"speed-up": peer_seconds / seconds, "our seconds": seconds, "mergekit's seconds": peer_seconds}
+            memory = {"memory, ten over one": ten / one, "our MB": ten, "mergekit's MB": peer}
+            yield times | memory | {"entries that differ": differing}
+
+
+def bench_history(base: str) -> Figures:
+    """The loop's merge under full tuning, on 4M weights: iterations 96 to 100 against 2 to 6."""
+    layer = llama().model.layers[0]
+    while True:
+        history, seconds, memory = merge.Running(config.Config(), layer.named_parameters()), [], []
+        for _ in range(100):
+            checkpoint = [(name, p + 1e-3 * torch.randn_like(p)) for name, p in history.base.items()]
+            begin = time.perf_counter()
+            history.add(checkpoint, Path())
+            with history.worn_by(layer, torch.float32):
+                seconds.append(time.perf_counter() - begin)
+            memory.append(psutil.Process().memory_info().rss)
+        late, early = statistics.median(seconds[-5:]), statistics.median(seconds[1:6])
+        yield {"time ratio": late / early, "memory ratio": max(memory[-5:]) / max(memory[1:6])}
+
+
+def bench_episodes(base: str) -> Figures:
+    """An iteration of 5,120 episodes against one of 512, each in a new process."""
+    while True:
+        seen = []
+        for episodes in (512, 5120):
+            with tempfile.TemporaryDirectory() as out:
+                seen.append((peak_mb(start_training(base, out, episodes, 1)), last_iteration(out)[0]))
+        yield {"time ratio": seen[1][1] / seen[0][1], "peak MB at 512": seen[0][0], "peak MB at 5,120": seen[1][0]}
+
+
+def bench_ranks(base: str) -> Figures:
+    """Two ranks on 512 episodes, against two independent runs of 256 at once: turns a second in their 2nd iteration."""
+    while True:
+        with tempfile.TemporaryDirectory() as out:
+            peak_mb(start_training(base, f"{out}/ranks", 512, 2, ranks=2))
+            for process in [start_training(base, f"{out}/{name}", 256, 2) for name in "ab"]:
+                peak_mb(process)
+            ranks, a, b = (
+                turns / seconds for seconds, turns in (last_iteration(f"{out}/{n}") for n in ("ranks", "a", "b"))
+            )
+        yield {"share of the joint rate": ranks / (a + b), "turns a second": ranks}
+
+
+def main() -> None:
+    benches = {name.removeprefix("bench_"): work for name, work in globals().items() if name.startswith("bench_")}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help=", ".join(benches))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--model", default=str(ROOT / "runs/bench/base"), help="nano, warm-started on Points24")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(benches):
+        parser.error(f"unknown comparison {unknown.pop()}")
+    if not Path(args.model).exists():
+        sft.warm_start(config.resolve({"task": "points24", "model": "nano"}), Path(args.model))
+    for name in args.names or benches:
+        torch.manual_seed(0)
+        figures = benches[name](args.model)
+        repeats = [next(figures) for _ in range(args.repeats)]
+        print(f"{name}: {benches[name].__doc__}")
+        for key in repeats[0]:
+            values = [repeat[key] for repeat in repeats]
+            print(
+                f"    {key:26}{statistics.median(values):9.2f}   ({min(values):.2f} to {max(values):.2f})", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

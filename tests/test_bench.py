@@ -1,0 +1,20 @@
+import math
+
+import pytest
+import torch
+from helpers import python
+
+
+def test_the_gpu_check_runs_at_nano_size():
+    found = python("bench/gpu.py", "--shape", "nano")
+    assert set(found["seconds"]) == {"rollout", "score", "guidance", "update", "merge", "save"}
+    assert 0 < found["logprob_gap"] < 0.5 and math.isfinite(found["projected_hours"]) and found["grad_norm"] > 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_the_gpu_selects_the_trim_threshold_that_the_cpu_does():
+    import config
+    import merge
+
+    delta = torch.randn(1000, 333)
+    assert merge.trim_threshold(delta.cuda(), config.Config()) == merge.trim_threshold(delta, config.Config())
