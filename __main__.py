@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-STAGES = ["train", "sft", "rollout", "guidance", "ppo", "merge"]
+STAGES = ["train", "sft", "rollout", "guidance", "ppo", "merge", "report"]
 
 
 def main() -> None:

@@ -75,7 +75,7 @@ class Chat:
         return self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
     def _layout(self, size: tuple[int, int]) -> dict[str, Any]:
-        """What the processor makes of any picture of this size: its `input_ids` and, for M-RoPE, its `image_grid_thw`."""
+        """What the processor makes of any picture of this size: `input_ids` and, for M-RoPE, `image_grid_thw`."""
         try:
             made = self.processor(
                 text=[self.processor.image_token], images=[[Image.new("RGB", size)]], add_special_tokens=False
@@ -85,7 +85,7 @@ class Chat:
         return {key: [int(n) for n in made[key][0]] for key in ("input_ids", "image_grid_thw") if key in made}
 
     def ask(self, system: str, observation: Observation, after: Row | None = None) -> Row:
-        """A row that ends where the reply begins. With `after`, it is that conversation with its ids unchanged, and more."""
+        """A row that ends where the reply begins. With `after`, it extends that row, whose ids stay unchanged."""
         pictures = [Picture(image) for image in observation.pictures]
         if pictures and not self.sees:
             raise UserError("the task shows pictures, but the model reads only text; add --task-option text=true")
@@ -100,6 +100,14 @@ class Chat:
             at += len(tokens)
         before = after or Row([])
         return Row(before.ids + ids, before.pictures + pictures, list(before.turns))
+
+    def check_room(self, prompt: Row, cfg: Config) -> None:
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", cfg.context)
+        if cfg.context > limit:
+            raise UserError(f"--context {cfg.context} is past the model's limit of {limit} tokens")
+        if len(prompt.ids) + cfg.max_new_tokens > cfg.context:
+            sizes = f"{len(prompt.ids)} tokens, and a reply up to {cfg.max_new_tokens}"
+            raise UserError(f"the task's first prompt takes {sizes}: more than --context {cfg.context}")
 
     def answer(self, reply: str) -> list[int]:
         """A written reply as the model would have to sample it."""
@@ -116,7 +124,7 @@ class Chat:
         return ids
 
     def span(self, ids: list[int], characters: tuple[int, int]) -> tuple[int, int]:
-        """The tokens of a reply that lie wholly inside a span of its text. The stop token has no text, and is outside."""
+        """The tokens of a reply that lie wholly inside a span of its text. The stop token is never one."""
         cuts = range(len(ids) - (ids[-1:] == [self.stop]) + 1)
 
         def length(cut: int) -> int:

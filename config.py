@@ -7,6 +7,7 @@ NANO and the task's nano recipe if the model is nano, and the flags. Importing t
 import argparse
 import dataclasses
 import hashlib
+import importlib.util
 import json
 import math
 import os
@@ -19,6 +20,7 @@ from typing import Any, NoReturn
 
 import envs
 from envs import UserError
+from envs.pool import Pool
 
 PAPER_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"
 NANO = {
@@ -50,6 +52,7 @@ class Config:
     out: str = flag("", MODEL + " merge", "the folder to write (train.py's default: runs/TASK)", free=True)
     seed: int = flag(0, MODEL, "fixes weights, deals, samples and minibatches")
     iterations: int = flag(30, "", "rounds of rollout, guidance and update", free=True)
+    wandb: str = flag("", "", "also log to this Weights & Biases project", free=True)
     rollouts: str = flag("", "guidance ppo", "a folder that rollout.py or guidance.py wrote", alone=True)
 
     # The model
@@ -91,7 +94,7 @@ class Config:
     eval_temperature: float = flag(0.2, "", "sampling temperature in evaluations", high=2, free=True)
 
     # Guidance
-    guidance: str = flag("kl", "guidance", "how the teacher guides", "kl", "sft", "none")
+    guidance: str = flag("kl", "guidance", "how the teacher guides", "kl", "sft", "corrector", "none")
     teacher: str = flag("merged", "guidance", "merged (the run's checkpoints), static (the warm start), or a model")
     scope: str = flag("thought", "guidance", "the part of a reply that is guided", "thought", "reply")
     estimator: str = flag(
@@ -100,6 +103,9 @@ class Config:
     beta: float = flag(1.0, "ppo", "weight of the KL penalty")
     placement: str = flag("reward", "ppo", "what the KL penalty is taken from", "reward", "advantage")
     sft_weight: float = flag(1.0, "ppo", "weight of the cross-entropy on target thoughts")
+    corrector: str = flag("solver", "guidance", "solver (the task's expert), or a model at OPENAI_BASE_URL")
+    corrector_concurrency: int = flag(16, "guidance", "requests at once on each rank", low=1, high=1024, free=True)
+    corrector_timeout: float = flag(60.0, "guidance", "seconds that a request may take", positive=True, free=True)
 
     # The merge
     base: str = flag("", "merge", "the model that deltas are measured from", alone=True)
@@ -135,6 +141,9 @@ class Config:
     def make_env(self, train: bool) -> envs.Task:
         return envs.make(self.task, **{**self.task_option, "train": train})
 
+    def make_pool(self, train: bool) -> Pool:
+        return Pool(self.task, {**self.task_option, "train": train}, self.env_timeout)
+
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 REQUIRED = {
@@ -163,7 +172,7 @@ def say(text: str) -> None:
 
 
 def fail(message: str) -> NoReturn:
-    """End with one message. Other ranks wait first: if rank 0 has the same to say, torchrun ends them before they do."""
+    """End with one message. Other ranks wait first: if rank 0 says the same, torchrun ends them before they do."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if os.environ.get("RANK", "0") != "0":
         time.sleep(5)
@@ -238,8 +247,14 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
                 raise UserError(f"the task's recipe has an unknown setting {name!r}")
             setattr(cfg, name, getattr(cfg, name) | value if isinstance(value, dict) else value)
 
+    teaching = cfg.guidance in ("kl", "sft")
+    merging = (teaching and cfg.teacher == "merged", "--teacher merged, under --guidance kl or sft")
     needs = {  # a flag that would do nothing is a mistake
-        "teacher": (cfg.guidance in ("kl", "sft"), "--guidance kl or sft"),
+        "teacher": (teaching, "--guidance kl or sft"),
+        "scope": (teaching, "--guidance kl or sft"),
+        "corrector": (cfg.guidance == "corrector", "--guidance corrector"),
+        "method": merging,
+        "weighting": merging,
         "estimator": (cfg.guidance == "kl", "--guidance kl"),
         "ema_alpha": (cfg.weighting == "ema", "--weighting ema"),
         "density": (cfg.method == "ties", "--method ties"),
@@ -248,6 +263,9 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
     for name, (met, what) in needs.items():
         if name in given and not met:
             raise UserError(f"{dashed(name)} needs {what}")
+    for name, package in (("wandb", "wandb"), ("corrector", "openai")):
+        if getattr(cfg, name) not in ("", "solver") and importlib.util.find_spec(package) is None:
+            raise UserError(f"{dashed(name)} {getattr(cfg, name)} needs a package: pip install {package}")
     if cfg.lora_rank and not cfg.freeze_vision:
         raise UserError("--no-freeze-vision needs --lora-rank 0: LoRA covers the language model only")
     if cfg.max_new_tokens >= cfg.context:

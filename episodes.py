@@ -181,9 +181,8 @@ def load(folder: str | Path, tokenizer: str) -> tuple[list[Episode], list[Row]]:
         )
 
     def episode(saved: dict[str, Any]) -> Episode:
-        return Episode(
-            **saved | {"rows": [row(r) for r in saved["rows"]], "last": saved["last"] and row(saved["last"])}
-        )
+        saved |= {"rows": [row(r) for r in saved["rows"]], "last": saved["last"] and row(saved["last"])}
+        return Episode(**saved)
 
     def read(name: str, record: Any) -> list[Any]:
         records = []

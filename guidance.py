@@ -2,6 +2,7 @@
 
     python guidance.py --rollouts played --model agent --teacher merged --out guided
     python guidance.py --rollouts played --model agent --teacher merged --out guided --guidance sft
+    python guidance.py --rollouts played --model agent --out guided --guidance corrector
 
 The teacher sees the agent's picture and prompt, and never judges the action. The output is rollouts for ppo.py.
 """
@@ -12,6 +13,8 @@ if __name__ == "__main__":
     config.flags("guidance", __doc__)
 
 import dataclasses
+from collections import Counter
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,7 +27,9 @@ import sampler as samplers
 import weights
 from chat import Chat
 from config import Config, seed_of
+from corrector import Endpoint, by_solver, connect
 from envs import Task, UserError
+from envs.pool import Pool
 from episodes import Episode, Row, Turn, mean, rows_of, turns_of
 from model import Policy
 from sampler import Sampler
@@ -88,7 +93,7 @@ def target(prompt: Row, reply: list[int], thought: tuple[int, int], scope: str) 
 def sft_guidance(
     sampler: Sampler, chat: Chat, task: Task, episodes: list[Episode], cfg: Config, stream: object
 ) -> list[Row]:
-    """The teacher, which the sampler is serving, answers every turn's prompt by itself. Its thoughts are the targets."""
+    """The teacher, which the sampler is serving, answers each prompt by itself. Its thoughts are the targets."""
     prompts = [row.prompt(turn) for row in rows_of(episodes) for turn in row.turns]
     waiting, answered = list(parallel.share(range(len(prompts)))), []
     for attempt, temperature in enumerate(TEACHER_TEMPERATURES):
@@ -105,8 +110,41 @@ def sft_guidance(
     return [row for row in rows if row]
 
 
+def corrector_guidance(
+    endpoint: Endpoint | None, pool: Pool, chat: Chat, episodes: list[Episode]
+) -> tuple[list[Row], dict[str, int]]:
+    """Targets for the thoughts that the corrector rejects, and what asking cost. No endpoint means the solver."""
+    mine = parallel.share(episodes)
+    turns = [[(row, turn) for row in episode.rows for turn in row.turns] for episode in mine]
+    prompts = [[row.prompt(turn) for row, turn in pairs] for pairs in turns]
+    replies = [[chat.decode(row.ids[turn.start : turn.end]) for row, turn in pairs] for pairs in turns]
+    counts: Counter[str] = Counter()
+    if endpoint:
+        pairs = zip(chain(*prompts), chain(*replies), strict=True)
+        cases = [(chat.decode(prompt.ids), [p.image for p in prompt.pictures], reply) for prompt, reply in pairs]
+        corrections, counts = endpoint.correct(cases)
+    else:
+        replays = pool.run([(0, by_solver, (episode.seed, said)) for episode, said in zip(mine, replies, strict=True)])
+        corrections = [
+            c
+            for r, said in zip(replays, replies, strict=True)
+            for c in (r if isinstance(r, list) else [None] * len(said))
+        ]
+    order, found = [episode.index for episode, said in zip(mine, replies, strict=True) for _ in said], []
+    for index, prompt, correction in zip(order, chain(*prompts), corrections, strict=True):
+        if correction:
+            ids = chat.answer(correction[0])
+            start, end = (at and at + len(chat.lead) for at in correction[1])
+            found.append((index, target(prompt, ids, chat.span(ids, (start, end)), "thought")))
+    targets = [row for _, row in sorted(parallel.gather(found), key=lambda pair: pair[0]) if row]
+    everyone = parallel.gather([counts])
+    return targets, {name: sum(count[name] for count in everyone) for name in counts}
+
+
 def check_teacher(cfg: Config, chat: Chat) -> None:
-    """A teacher scores the agent's ids, so it must read them alike."""
+    """A teacher from outside scores the agent's ids, so it must read them alike."""
+    if not cfg.outside_teacher:
+        return
     other = Chat(weights.Checkpoint(cfg.teacher).base(), cfg)
     if other.fingerprint != chat.fingerprint:
         raise UserError(f"the teacher {cfg.teacher} has another tokenizer than the model")
@@ -119,26 +157,29 @@ def check_teacher(cfg: Config, chat: Chat) -> None:
 def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = records.settings(given)
     weights.check_new(cfg.out)
-    if "teacher" not in given or cfg.guidance == "none":
-        raise UserError("guidance.py needs --teacher M, a model such as merge.py's output, and --guidance kl or sft")
-    agent = model.load_frozen(cfg.model, cfg)
-    check_teacher(cfg, agent.chat)
+    if cfg.guidance == "none" or (cfg.guidance != "corrector" and "teacher" not in given):
+        raise UserError("guidance.py needs --teacher M, such as merge.py's output, or --guidance corrector")
+    endpoint, agent = connect(cfg), model.load_frozen(cfg.model, cfg)
     episodes, targets = records.load(cfg.rollouts, agent.chat.fingerprint)
-    teacher = model.load_frozen(cfg.teacher, cfg)
     summary: dict[str, Any] = {"teacher_kl": None, "turns": len(turns_of(rows_of(episodes))), "out": cfg.out}
+    if cfg.guidance == "corrector":
+        new, counts = corrector_guidance(endpoint, cfg.make_pool(train=True), agent.chat, episodes)
+        targets, summary = targets + new, summary | counts
+    else:
+        teacher = model.load_frozen(cfg.teacher, cfg)
+        check_teacher(dataclasses.replace(cfg, teacher=str(teacher.base.resolve())), agent.chat)
     if cfg.guidance == "kl":
         summary["logprob_gap"] = review(agent, None, episodes, cfg)
         summary["teacher_kl"] = kl_guidance(agent, teacher, episodes, cfg)
-    else:
+    elif cfg.guidance == "sft":
         sampler = samplers.choose(cfg)(teacher, cfg)
         with sampler.serving(teacher):
             targets += sft_guidance(sampler, agent.chat, cfg.make_env(train=True), episodes, cfg, "by hand")
-        summary["targets"] = len(targets)
     with weights.atomic(cfg.out) as folder:
         records.save(
             folder, {"tokenizer": agent.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, targets
         )
-    return summary
+    return summary | {"targets": len(targets)}
 
 
 if __name__ == "__main__":

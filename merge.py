@@ -85,7 +85,7 @@ class Sums:
 
 
 class Stored:
-    """A history that stays in its files, and is merged anew, tensor by tensor: for merge.py, and for LoRA in the loop."""
+    """A history that stays in its files, merged anew tensor by tensor: for merge.py, and for LoRA in the loop."""
 
     def __init__(self, cfg: Config, checkpoints: list[Checkpoint]) -> None:
         self.cfg, self.checkpoints = cfg, checkpoints

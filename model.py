@@ -37,6 +37,8 @@ def compute_dtype(cfg: Config) -> torch.dtype:
 class Shifted(nn.Module):
     """A frozen linear layer plus a dense delta, kept apart because rounding their sum to bf16 would lose the delta."""
 
+    delta: Tensor | None
+
     def __init__(self, base_layer: nn.Module) -> None:
         super().__init__()
         self.base_layer = base_layer
@@ -50,7 +52,7 @@ class Policy:
     def __init__(self, net: Any, chat: Chat, base: Path, dtype: torch.dtype) -> None:
         self.net, self.chat, self.base, self.dtype = net, chat, base, dtype
         self.body, self.head = net.base_model, net.get_output_embeddings()
-        self.lora = getattr(net, "peft_config", {}).get("default")
+        self.lora: Any = getattr(net, "peft_config", {}).get("default")
         self.softcap = getattr(chat.config.get_text_config(), "final_logit_softcapping", None)
         self.banned = torch.tensor([i for i in chat.banned if i < chat.vocab], dtype=torch.long, device=DEVICE)
         self.version = 0  # updates so far
@@ -133,7 +135,7 @@ class Policy:
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
     def dense(self) -> Tensors:
-        """Every weight but an adapter's, whole, under the plain model's names. A collective, if the model is sharded."""
+        """Every weight but an adapter's, whole, under the plain model's names. If sharded, a collective."""
         for name, param in self.net.named_parameters():
             if ".lora_" not in name:
                 tensor = parallel.whole(param.detach())

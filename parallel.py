@@ -98,8 +98,11 @@ def groups(params: Iterable[torch.Tensor]) -> list[dict[str, Any]]:
     return [{"params": kind} for kind in kinds if kind]
 
 
-def step(optimiser: torch.optim.Optimizer, clip: float) -> float:
-    """Average the gradient over ranks, clip it and apply it, unless it is not finite. Returns its norm."""
+def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0) -> float:
+    """Average the gradient over ranks, clip it and apply it. Returns its norm.
+
+    If that or the loss, which all ranks must agree on, is not finite, nothing is applied and neither is the result.
+    """
     params = [p for group in optimiser.param_groups for p in group["params"]]
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
     shards, copies = [local(g) for g in grads if is_sharded(g)], [g for g in grads if not is_sharded(g)]
@@ -110,7 +113,7 @@ def step(optimiser: torch.optim.Optimizer, clip: float) -> float:
     square = torch.nn.utils.get_total_norm(copies).square()
     if shards:
         square += total(torch.nn.utils.get_total_norm(shards).square())
-    norm = square.sqrt()
+    norm = square.sqrt() + 0 * loss
     if norm.isfinite():
         torch._foreach_mul_(shards + copies, (clip / (norm + 1e-6)).clamp(max=1))
         for param, grad in zip(params, grads, strict=True):

@@ -158,15 +158,14 @@ def update(
     steps = []
     for minibatch in parallel.progress("update", [order[i::count] for order in orders for i in range(count)]):
         stats = backward(learner, minibatch, rng.choices(targets, k=len(minibatch)) if targets else [], cfg)
-        steps.append(stats | {"grad_norm": parallel.step(learner.optimiser, cfg.grad_clip)})
+        steps.append(stats | {"grad_norm": parallel.step(learner.optimiser, cfg.grad_clip, sum(stats.values()))})
     taken = [step for step in steps if math.isfinite(step["grad_norm"])]
     if not taken:
-        raise UserError(
-            "no gradient of this iteration was finite, so the weights are unchanged; check the rewards and --lr"
-        )
+        raise UserError("no step of this iteration had a finite loss and gradient; check the rewards and --lr")
     learner.agent.version += 1
     averages = {name: mean(step[name] for step in taken) for name in taken[0]}
     return averages | {
+        "entropy": mean(turn.entropy for turn in turns_of(rows)),
         "explained_variance": explained,
         "skipped_steps": len(steps) - len(taken),
         "lr": cfg.lr * cosine(cfg, progress),

@@ -32,10 +32,6 @@ from sampler import Sampler
 from score import Sampling
 
 
-def make_pool(cfg: Config, train: bool) -> Pool:
-    return Pool(cfg.task, {**cfg.task_option, "train": train}, cfg.env_timeout)
-
-
 def play(
     sampler: Sampler, chat: Chat, pool: Pool, wave: list[Episode], cfg: Config, tick: Callable[[], object]
 ) -> None:
@@ -48,11 +44,9 @@ def play(
         episode = wave[slot]
         if end in ("", "truncated"):
             row = chat.ask(task.system, observation, episode.rows[-1] if task.conversation and episode.rows else None)
+            if not episode.rows:
+                chat.check_room(row, cfg)
             if len(row.ids) + sampling.max_new_tokens > cfg.context:  # ids are never cut, so the episode ends here
-                if not episode.rows:
-                    raise UserError(
-                        f"the first prompt takes {len(row.ids)} tokens; with a reply it exceeds --context {cfg.context}"
-                    )
                 end = end or "overflow"
             elif end:
                 episode.last = Row(row.ids, row.pictures)
@@ -124,7 +118,7 @@ def wilson(share: float, n: int, z: float = 1.96) -> tuple[float, float]:
 
 
 def summarise(episodes: list[Episode]) -> dict[str, Any]:
-    """What happened, over the episodes that their env did not lose. Returns hold the task's rewards and nothing else."""
+    """What happened, over the episodes that their env did not lose. Returns hold only the task's rewards."""
     ends = Counter(episode.end for episode in episodes)
     episodes = [episode for episode in episodes if episode.end != "error"]
     pairs = [(row, turn) for row in records.rows_of(episodes) for turn in row.turns]
@@ -147,7 +141,7 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
 def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = config.resolve(given)
     weights.check_new(cfg.out)
-    pool, make_sampler = make_pool(cfg, cfg.train), samplers.choose(cfg)
+    pool, make_sampler = cfg.make_pool(cfg.train), samplers.choose(cfg)
     policy = model.load_frozen(cfg.model, cfg)
     sampler = make_sampler(policy, cfg)
     with sampler.serving(policy):

@@ -50,7 +50,7 @@ def check_settings(folder: Path, cfg: Config) -> None:
         for name, now in dataclasses.asdict(cfg).items():
             if (before := saved["settings"].get(name, now)) != now and not config.FIELDS[name].metadata.get("free"):
                 raise UserError(
-                    f"the run in {folder} has {config.dashed(name)} {before}, not {now}; give another --out for a new run"
+                    f"the run in {folder} has {config.dashed(name)} {before}, not {now}; a new run needs a new --out"
                 )
 
 
@@ -60,13 +60,14 @@ def claim(cfg: Config) -> Iterator["Run"]:
     folder = Path(cfg.out)
     with contextlib.ExitStack() as stack:
         if parallel.RANK == 0:
+            made = [path for path in (folder, *folder.parents) if not path.exists()]
             folder.mkdir(parents=True, exist_ok=True)
             check_settings(folder, cfg)
             try:
                 fcntl.flock(stack.enter_context(open(folder / ".lock", "w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UserError(f"another run is using {folder}") from None
-            stack.callback(discard_if_unstarted, folder)
+            stack.callback(discard_if_unstarted, folder, made)
             installed = {
                 name: found.version for name in LIBRARIES for found in importlib.metadata.distributions(name=name)
             }
@@ -76,12 +77,14 @@ def claim(cfg: Config) -> Iterator["Run"]:
         yield Run(folder, cfg)
 
 
-def discard_if_unstarted(folder: Path) -> None:
+def discard_if_unstarted(folder: Path, made: list[Path]) -> None:
     if not (folder / "base").is_dir():
-        for name in ("config.json", ".lock"):
+        shutil.rmtree(folder / "wandb", ignore_errors=True)
+        for name in ("config.json", ".lock", ".wandb-id"):
             (folder / name).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # it stays if anything else is in it
-            folder.rmdir()
+        with contextlib.suppress(OSError):  # a folder stays if anything else is in it
+            for path in made:
+                path.rmdir()
 
 
 class Run:
@@ -123,6 +126,11 @@ class Run:
         if targets:
             with weights.atomic(self.path("dagger", agent.version)) as folder:
                 records.save(folder, {"tokenizer": agent.chat.fingerprint}, [], targets)
+
+    def keep_samples(self, iteration: int, samples: list[dict[str, Any]]) -> None:
+        if parallel.RANK == 0:
+            (self.folder / "samples").mkdir(exist_ok=True)
+            replace(self.folder / "samples" / ("first.json" if iteration == 1 else "last.json"), json.dumps(samples))
 
     def finish(self, line: dict[str, Any]) -> None:
         """Commit an iteration, and only then drop the state of the one before."""

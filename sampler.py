@@ -65,7 +65,7 @@ class Transformers:
 
     @torch.no_grad()
     def decode(self, prompts: list[Row], seeds: list[int], sampling: Sampling) -> list[Reply]:
-        """One batch, padded on the left. Each row draws from its own seed, so its reply does not depend on the others."""
+        """One batch, padded on the left. Each row draws from its own seed, so the others do not affect its reply."""
         policy, limit = self.policy, sampling.max_new_tokens
         length = max(len(row.ids) for row in prompts)
         padding = torch.tensor([length - len(row.ids) for row in prompts])

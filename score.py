@@ -37,7 +37,7 @@ class Sampling:
 
 
 def log_softmax(policy: Policy, hidden: Tensor, sampling: Sampling, seen: Tensor | None) -> Tensor:
-    """[tokens, width] -> [tokens, vocab], with the bans, the penalty on `seen` ids and the temperature, in vLLM's order."""
+    """[tokens, width] -> [tokens, vocab]. Bans, the penalty on `seen` ids and temperature come in vLLM's order."""
     logits = policy.logits(hidden).index_fill(-1, policy.banned, BANNED)
     if seen is not None:
         penalty = sampling.repetition_penalty
@@ -85,7 +85,7 @@ class Scores:
         return log_softmax(self.policy, self.hidden[part], self.sampling, seen)
 
     def reduce(self, summary: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        """Apply summary(log_softmax, part) to each chunk of tokens. Backward computes the chunks again, one at a time."""
+        """Apply summary(log_softmax, part) to each chunk of tokens. Backward recomputes them, one at a time."""
         size = max(1, CHUNK_LOGITS // self.policy.chat.vocab)
         parts = [slice(start, start + size) for start in range(0, len(self.ids), size)]
 

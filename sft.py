@@ -141,7 +141,8 @@ def warm_start(cfg: Config, out: Path, check: Callable[[Chat], object] = bool) -
         tuning = dataclasses.replace(cfg, freeze_vision=False)  # nano has yet to learn to see
         policy = model.load_trainable(scratch if cfg.model == "nano" else cfg.model, tuning)
         set_processor_options(policy.chat, cfg.processor_option)
-        policy.chat.ask(env.system, env.reset(seed=0)[0])  # the model must be able to read the task
+        prompt = policy.chat.ask(env.system, env.reset(seed=0)[0])  # the model must be able to read the task
+        policy.chat.check_room(prompt, cfg)
         check(policy.chat)
         losses = fit(policy, (user_demos if cfg.demos else demonstrations)(env, policy.chat, cfg), cfg)
         if cfg.sft_steps and not losses:

@@ -15,14 +15,15 @@ if __name__ == "__main__":
 
 import contextlib
 import dataclasses
-import datetime
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+import corrector
 import guidance
+import logs
 import merge
 import model
 import parallel
@@ -33,8 +34,7 @@ import sampler as samplers
 import sft
 from config import Config, say
 from envs import UserError
-from envs.pool import Pool
-from episodes import Episode, Row, mean, rows_of, turns_of
+from episodes import Episode, Row
 from model import Policy
 from sampler import Sampler
 from score import GAP_LIMIT, review
@@ -44,12 +44,14 @@ from weights import Checkpoint
 class Trainer:
     """Everything that lives from one iteration to the next."""
 
-    def __init__(self, run: runs.Run, pool: Pool, make_sampler: type[Sampler], cfg: Config) -> None:
-        self.run, self.pool, self.cfg = run, pool, cfg
+    def __init__(
+        self, run: runs.Run, make_sampler: type[Sampler], endpoint: corrector.Endpoint | None, cfg: Config
+    ) -> None:
+        self.run, self.endpoint, self.cfg = run, endpoint, cfg
         self.agent = agent = model.load_trainable(run.base, cfg)
         self.sampler = make_sampler(agent, cfg)
         self.learner = ppo.Learner(agent, cfg)
-        self.eval_pool = rollout.make_pool(cfg, train=False)
+        self.pool, self.eval_pool = cfg.make_pool(train=True), cfg.make_pool(train=False)
         self.seconds: dict[str, float] = {}
 
         self.teacher: Policy | None = None
@@ -75,7 +77,7 @@ class Trainer:
             gap = review(agent, self.learner.value_head, episodes, cfg)
 
         with self.timed("guidance"):
-            kl, targets = self.guide(episodes, iteration)
+            targets, guided = self.guide(episodes, iteration)
             self.dagger += targets
 
         with self.timed("update"):
@@ -88,25 +90,24 @@ class Trainer:
 
         with self.timed("save"):
             self.run.save(self.state, agent, targets)
+            self.run.keep_samples(iteration, logs.samples(episodes, agent.chat))
 
-        entropy = mean(turn.entropy for turn in turns_of(rows_of(episodes)))
-        return (
-            rollout.summarise(episodes)
-            | {"teacher_kl": kl, "logprob_gap": gap, "entropy": entropy, "targets": len(targets)}
-            | stats
-        )
+        return rollout.summarise(episodes) | guided | stats | {"logprob_gap": gap}
 
-    def guide(self, episodes: list[Episode], iteration: int) -> tuple[float | None, list[Row]]:
-        """The mean K, which is also filled in on each turn; or new target thoughts."""
-        if self.cfg.guidance == "kl":
+    def guide(self, episodes: list[Episode], iteration: int) -> tuple[list[Row], dict[str, Any]]:
+        """Fill in K on each turn, or make target thoughts. Returns the new targets, and metrics."""
+        cfg, chat, kl = self.cfg, self.agent.chat, None
+        counts: dict[str, int] = {}
+        targets: list[Row] = []
+        if cfg.guidance == "kl":
             with self.teaching() as teacher:
-                return guidance.kl_guidance(self.agent, teacher, episodes, self.cfg), []
-        if self.cfg.guidance == "sft":
+                kl = guidance.kl_guidance(self.agent, teacher, episodes, cfg)
+        elif cfg.guidance == "sft":
             with self.teaching() as teacher, self.sampler.serving(teacher):
-                return None, guidance.sft_guidance(
-                    self.sampler, self.agent.chat, self.pool.rules, episodes, self.cfg, iteration
-                )
-        return None, []
+                targets = guidance.sft_guidance(self.sampler, chat, self.pool.rules, episodes, cfg, iteration)
+        elif cfg.guidance == "corrector":
+            targets, counts = guidance.corrector_guidance(self.endpoint, self.pool, chat, episodes)
+        return targets, {"teacher_kl": kl, "targets": len(targets), **counts}
 
     @contextlib.contextmanager
     def teaching(self) -> Iterator[Policy]:
@@ -149,60 +150,35 @@ class Trainer:
             torch.cuda.synchronize()
         self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start
 
-    def finish(self, iteration: int, line: dict[str, Any]) -> None:
-        self.run.finish({"iteration": iteration, **line, "seconds": self.seconds})
+    def finish(self, iteration: int, line: dict[str, Any]) -> dict[str, Any]:
+        """Commit an iteration, and tell the user."""
+        line, self.seconds = {"iteration": iteration, **line, "seconds": self.seconds}, {}
+        self.run.finish(line)
         self.agent.save(self.run.folder / "agent")
-        self.seconds = {}
         for policy in filter(None, (self.agent, self.teacher)):
             policy.features.clear()
-        report(self.run.metrics, self.cfg, GAP_LIMIT[self.agent.dtype])
-
-
-def report(metrics: list[dict[str, Any]], cfg: Config, gap_limit: float) -> None:
-    """One line for the last iteration, and a warning for each way in which it looks wrong."""
-    line, recent = metrics[-1], metrics[1:][-cfg.eval_every :]
-    shown = {
-        "success": ".1%",
-        "return": ".2f",
-        "teacher_kl": ".4f",
-        "logprob_gap": ".1e",
-        "eval_success": ".1%",
-        "teacher_success": ".1%",
-    }
-    parts = [f"{name} {line[name]:{form}}" for name, form in shown.items() if line.get(name) is not None]
-    if recent:
-        work = sum(seconds for stage, seconds in line["seconds"].items() if stage != "evaluate")
-        left = mean(sum(m["seconds"].values()) for m in recent) * (cfg.iterations - line["iteration"])
-        parts += [
-            f"{line['episodes'] * line['turns'] / work:.1f} turns/s",
-            f"{datetime.timedelta(seconds=round(left))} left",
-        ]
-    say(" | ".join([f"iteration {line['iteration']}/{cfg.iterations}", *parts]))
-    if not recent and line["success"] is not None and line["success"] < 0.05:
-        say("warning: the warm start succeeds on less than 5% of episodes, and the method may fail; raise --sft-steps")
-    if (line["logprob_gap"] or 0) > gap_limit:
-        say(
-            f"warning: sampler and trainer differ by {line['logprob_gap']:.3g} on a token's log-prob, so updates are off-policy"
-        )
-    if line.get("skipped_steps"):
-        say(f"warning: {line['skipped_steps']} optimiser steps were skipped, as their gradient was not finite")
+        say(logs.status(self.run.metrics, self.cfg))
+        for warning in logs.warnings(self.run.metrics, GAP_LIMIT[self.agent.dtype]):
+            say(f"warning: {warning}")
+        return line
 
 
 def train(cfg: Config) -> dict[str, Any]:
     if cfg.temperature == 0:
         raise UserError("--temperature 0 is greedy, and training needs to sample; see --eval-temperature")
-    pool, make_sampler = rollout.make_pool(cfg, train=True), samplers.choose(cfg)
-    with runs.claim(cfg) as run:
+    cfg.make_env(train=True)  # whatever can be refused is refused before the warm start
+    make_sampler, endpoint = samplers.choose(cfg), corrector.connect(cfg)
+    with runs.claim(cfg) as run, contextlib.closing(logs.Dashboards(cfg)) as dashboards:
         say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")
         start = time.perf_counter()
         if not run.base.is_dir():
-            sft.warm_start(cfg, run.base, lambda chat: cfg.outside_teacher and guidance.check_teacher(cfg, chat))
+            sft.warm_start(cfg, run.base, lambda chat: guidance.check_teacher(cfg, chat))
         warm_start = time.perf_counter() - start
 
-        trainer = Trainer(run, pool, make_sampler, cfg)
+        trainer = Trainer(run, make_sampler, endpoint, cfg)
         if run.iteration < 0:
             trainer.seconds["sft"] = warm_start
-            trainer.finish(0, trainer.first_line())
+            dashboards.write(trainer.finish(0, trainer.first_line()))
         else:
             say(f"going on after iteration {run.iteration}")
             trainer.agent.save(run.folder / "agent")
@@ -210,7 +186,7 @@ def train(cfg: Config) -> dict[str, Any]:
             line = trainer.iterate(iteration)
             if cfg.eval_episodes and (iteration % cfg.eval_every == 0 or iteration == cfg.iterations):
                 line |= trainer.evaluations()
-            trainer.finish(iteration, line)
+            dashboards.write(trainer.finish(iteration, line))
 
         if trainer.teacher and not cfg.outside_teacher:
             with trainer.teaching() as teacher:

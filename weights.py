@@ -141,7 +141,7 @@ class Checkpoint:
                 )
 
     def delta(self, name: str, base: torch.Tensor) -> torch.Tensor | None:
-        """This checkpoint minus the base for one of the base's tensors, in fp32; None where an adapter leaves it alone."""
+        """This checkpoint minus the base for one tensor, in fp32; None where an adapter leaves it alone."""
         key = canonical(name)
         if self.lora is None:
             return self.finite(self.names[key]).to(base.device, torch.float32) - base
@@ -161,7 +161,7 @@ def write(tensors: dict[str, torch.Tensor], path: Path, **metadata: str) -> None
 
 
 def write_shards(tensors: Tensors, folder: Path | None) -> None:
-    """Write tensors as they come, holding at most one file's worth. With no folder, only help to gather sharded ones."""
+    """Write tensors as they come, holding at most one file's worth. With no folder, only help to gather them."""
     tensors = ((name, parallel.whole(tensor.detach())) for name, tensor in tensors)
     if folder is None:
         collections.deque(tensors, maxlen=0)

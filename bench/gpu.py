@@ -102,7 +102,7 @@ def main() -> None:
         )
         run = runs.Run(Path(out), cfg)
         build(args.shape, run.base)
-        trainer = Measured(run, rollout.make_pool(cfg, train=True), sampler.choose(cfg), cfg)
+        trainer = Measured(run, sampler.choose(cfg), None, cfg)
         agent = trainer.agent
         for name, param in agent.trainable().items():  # an adapter that matters, as after some training
             if "lora_B" in name:

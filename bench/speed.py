@@ -93,7 +93,7 @@ def bench_rollout(base: str) -> Figures:
     """256 episodes, against `generate` on one turn at a time. That side plays the first 16; both are timed a turn."""
     cfg = settings(base, episodes=256)
     policy, net = model.load_frozen(base, cfg), transformers.AutoModelForImageTextToText.from_pretrained(base)
-    engine, pool, processor = sampler.Transformers(policy, cfg), rollout.make_pool(cfg, True), policy.chat.processor
+    engine, pool, processor = sampler.Transformers(policy, cfg), cfg.make_pool(True), policy.chat.processor
 
     def one_at_a_time(seeds: list[int]) -> int:
         env, turns = cfg.make_env(train=True), 0
@@ -145,7 +145,7 @@ def bench_update(base: str) -> Figures:
     cfg, square = settings(base, episodes=128), torch.randn(2048, 2048)
     learner = ppo.Learner(agent := model.load_trainable(base, cfg), cfg)
     with (engine := sampler.Transformers(agent, cfg)).serving(agent):
-        episodes = rollout.rollout(engine, agent.chat, rollout.make_pool(cfg, True), cfg, 0)
+        episodes = rollout.rollout(engine, agent.chat, cfg.make_pool(True), cfg, 0)
     review(agent, learner.value_head, episodes, cfg)
     layers = sum(p.numel() for p in agent.net.get_decoder().layers.parameters())
     flop = 6 * layers * sum(len(row.ids) for row in rows_of(episodes)) * cfg.epochs

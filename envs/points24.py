@@ -91,6 +91,15 @@ def written(formula: Sequence[str]) -> str:
 class Points24(Task):
     target, hand, signs, max_turns = 24, 4, "+-*/", 22
     actions = [*NUMBERS, *"+-*/()="]
+    tool = {
+        "name": "solutions",
+        "description": "List formulas that solve a hand. An empty list means that it has no solution.",
+        "parameters": {
+            "type": "object",
+            "properties": {"ranks": {"type": "array", "items": {"type": "integer"}, "description": "1 (ace) to 13"}},
+            "required": ["ranks"],
+        },
+    }
     nano_recipe = {
         "task_option": {"size": "112x28"},  # one image token a card
         "sft_steps": 1500,
@@ -136,7 +145,7 @@ class Points24(Task):
     def step(self, action: str | None) -> Step:
         self.turn += 1
         reward, terminated, truncated = 0.0, False, self.turn >= self.max_turns
-        if truncated or action not in self.actions:
+        if truncated or action is None or action not in self.actions:
             reward = -1.0
         elif action == "=":
             terminated = True
@@ -181,6 +190,13 @@ class Points24(Task):
             "cards_read": isinstance(seen, list) and sorted(map(str, seen)) == sorted(map(str, self.values)),
             "plan_valid": goes_on and self.wins(plan) if plan else bool(fields) and self.plan() is None,
         }
+
+    def use_tool(self, arguments: dict[str, Any]) -> list[str] | str:
+        ranks = arguments.get("ranks")
+        if not (isinstance(ranks, list) and len(ranks) == self.hand and all(r in range(1, 14) for r in ranks)):
+            return f"ranks must be {self.hand} whole numbers from 1 to 13"
+        values = tuple(sorted(cards.value(int(rank)) for rank in ranks))
+        return [written(plan) for plan in solve(values, self.target, self.signs)[:30]]
 
     def phrases(self) -> list[str]:
         fixed = ['{"cards": [', '], "formula": "', '", "thoughts": "', "I plan ", "There is no solution from here"]

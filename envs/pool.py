@@ -1,5 +1,6 @@
 """Many envs of one task, stepped together. An env that raises or stalls gives a Fault, and is made anew."""
 
+import math
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +35,10 @@ def start(env: Task, seed: int) -> Observation:
 
 def play(env: Task, reply: str) -> Played:
     action, thought = env.parse(reply)
-    return Played(action, thought, env.judge(reply), *env.step(action))
+    played = Played(action, thought, env.judge(reply), *env.step(action))
+    if not math.isfinite(played.reward):
+        raise ValueError(f"step returned the reward {played.reward}")
+    return played
 
 
 def stalled(*_: object) -> None:

@@ -30,6 +30,7 @@ class Task:
     system: str = ""  # the system prompt, if any
     conversation: bool = False  # True: turns grow one conversation. False: each observation restates everything
     max_turns: int = 50
+    tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form
     recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
     nano_recipe: ClassVar[dict[str, Any]] = {}  # and those that differ again for the nano model
 
@@ -60,6 +61,10 @@ class Task:
     def judge(self, reply: str) -> dict[str, bool]:
         """Named checks of a reply's thought against the true state. They are logged, and steer the solver corrector."""
         return {}
+
+    def use_tool(self, arguments: dict[str, Any]) -> Any:
+        """Answer a call of `tool`, whose arguments come from a model and may be anything."""
+        raise NotImplementedError
 
     def phrases(self) -> list[str]:
         """Fixed pieces of prompts and replies. Nano's tokenizer makes one token of each."""

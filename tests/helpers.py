@@ -51,7 +51,7 @@ def settings(base, **changes):
 def play(policy, cfg, stream=0):
     engine = sampler.Transformers(policy, cfg)
     with engine.serving(policy):
-        return rollout.rollout(engine, policy.chat, rollout.make_pool(cfg, train=True), cfg, stream)
+        return rollout.rollout(engine, policy.chat, cfg.make_pool(train=True), cfg, stream)
 
 
 def nudge(policy, scale=0.02, only="", seed=0):

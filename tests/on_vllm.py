@@ -19,7 +19,7 @@ base, lora_rank = sys.argv[1], int(sys.argv[2])
 cfg = settings(base, sampler="vllm", lora_rank=lora_rank, freeze_vision=lora_rank > 0, dtype="float32")
 agent = model.load_trainable(base, cfg)
 engine = sampler.choose(cfg)(agent, cfg)
-pool, results = rollout.make_pool(cfg, train=True), {}
+pool, results = cfg.make_pool(train=True), {}
 
 
 def measure(name, policy, stream=0, **changes):

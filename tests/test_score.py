@@ -101,7 +101,8 @@ def test_greedy_replies_equal_those_of_generate_with_the_repetition_penalty(base
             else {}
         )
         wanted = net.generate(
-            input_ids=ids, attention_mask=torch.ones_like(ids), mm_token_type_ids=(ids == net.config.image_token_id).long(), **pixels,
+            input_ids=ids, attention_mask=torch.ones_like(ids), **pixels,
+            mm_token_type_ids=(ids == net.config.image_token_id).long(),
             max_new_tokens=8, repetition_penalty=1.8, suppress_tokens=policy.chat.banned, do_sample=False,
         )  # fmt: skip
         assert row.ids == wanted[0].tolist()

@@ -47,8 +47,8 @@ def test_two_ranks_with_an_engine_each_go_on_from_a_lora_run(base, env, tmp_path
 @pytest.mark.parametrize("how", ["kl", "sft"])
 def test_smolvlm_with_lora(env, tmp_path, how):
     flags = argv(
-        task=f"{ROOT}/tests/toy.py:Describe", model=SMOLVLM, processor_option={"do_image_splitting": "false"}, lora_rank=8,
-        guidance=how, sampler="vllm", dtype="float32", out=tmp_path,
+        task=f"{ROOT}/tests/toy.py:Describe", model=SMOLVLM, processor_option={"do_image_splitting": "false"},
+        lora_rank=8, guidance=how, sampler="vllm", dtype="float32", out=tmp_path,
     )  # fmt: skip
     assert python("train.py", *flags, **env)["iteration"] == 2
     lines = metrics(tmp_path)[1:]

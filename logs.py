@@ -1,0 +1,123 @@
+"""What a run tells its user: a line an iteration, warnings, dashboards, and sample episodes for report.py."""
+
+import base64
+import datetime
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorboard.summary import Writer
+
+import parallel
+from chat import Chat
+from config import Config
+from envs import UserError
+from episodes import Episode, Picture, Row, Turn, mean
+
+Line = dict[str, Any]
+SHOWN = {
+    "success": ".1%",
+    "return": ".2f",
+    "teacher_kl": ".4f",
+    "logprob_gap": ".1e",
+    "eval_success": ".1%",
+    "teacher_success": ".1%",
+}
+
+
+def status(metrics: list[Line], cfg: Config) -> str:
+    line, recent = metrics[-1], metrics[1:][-cfg.eval_every :]
+    parts = [f"{name} {line[name]:{form}}" for name, form in SHOWN.items() if line.get(name) is not None]
+    if recent:
+        work = sum(seconds for stage, seconds in line["seconds"].items() if stage != "evaluate")
+        left = mean(sum(m["seconds"].values()) for m in recent) * (cfg.iterations - line["iteration"])
+        parts += [
+            f"{line['episodes'] * line['turns'] / work:.1f} turns/s",
+            f"{datetime.timedelta(seconds=round(left))} left",
+        ]
+    return " | ".join([f"iteration {line['iteration']}/{cfg.iterations}", *parts])
+
+
+def warnings(metrics: list[Line], gap_limit: float) -> Iterator[str]:
+    """Each way in which the last iteration looks wrong."""
+    line = metrics[-1]
+    if line["iteration"] == 0:
+        if line["success"] is not None and line["success"] < 0.05:
+            yield "the warm start succeeds on less than 5% of episodes, and the method may fail; raise --sft-steps"
+        return
+    if line["logprob_gap"] > gap_limit:
+        yield f"sampler and trainer have drifted apart, by {line['logprob_gap']:.3g} on a token's log-prob"
+    if line["skipped_steps"]:
+        yield f"{line['skipped_steps']} optimiser steps were skipped, as their gradient was not finite"
+    first, now = (
+        {name: m[name] for name in ("distinct_thoughts", "format_rate")} | m["checks"] for m in (metrics[1], line)
+    )
+    if fallen := [
+        f"{name} {first[name]:.0%} -> {now[name]:.0%}" for name in first if now.get(name, 1) < first[name] / 2
+    ]:
+        yield f"thoughts may be collapsing; since iteration 1: {', '.join(fallen)}"
+
+
+def scalars(line: Line, prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in line.items():
+        if isinstance(value, dict):
+            yield from scalars(value, f"{prefix}{name}/")
+        elif value is not None:
+            yield prefix + name, value
+
+
+class Dashboards:
+    """TensorBoard, and Weights & Biases if asked for. Both get every number of metrics.jsonl."""
+
+    def __init__(self, cfg: Config) -> None:
+        self.cfg = cfg
+        self.board: Writer | None = None
+        self.wandb: Any = None
+        if cfg.wandb and parallel.RANK == 0:
+            import wandb
+
+            name = Path(cfg.out, ".wandb-id")  # kept, so that a resumed run goes on in the same chart
+            known = name.read_text() if name.exists() else None
+            try:
+                self.wandb = wandb.init(project=cfg.wandb, dir=cfg.out, id=known, resume="allow", config=vars(cfg))
+            except wandb.Error as error:
+                raise UserError(f"Weights & Biases cannot start: {error}") from None
+            name.write_text(self.wandb.id)
+
+    def write(self, line: Line) -> None:
+        if parallel.RANK == 0:
+            self.board = self.board or Writer(str(Path(self.cfg.out, "tensorboard")))
+            for name, value in scalars(line):
+                self.board.add_scalar(name, value, line["iteration"])
+            self.board.flush()
+        if self.wandb:
+            self.wandb.log(dict(scalars(line)), step=line["iteration"], commit=True)
+
+    def close(self) -> None:
+        if self.board:
+            self.board.close()
+        if self.wandb:
+            self.wandb.finish()
+
+
+def samples(episodes: list[Episode], chat: Chat, count: int = 4) -> list[dict[str, Any]]:
+    """The first few episodes, as text and small pictures."""
+
+    def thumbnail(picture: Picture) -> str:
+        image = picture.image.copy()
+        image.thumbnail((300, 300))
+        image.save(png := io.BytesIO(), "PNG")
+        return base64.b64encode(png.getvalue()).decode()
+
+    def shown(row: Row, turn: Turn) -> dict[str, Any]:
+        tokens = [chat.decode([token]) for token in row.ids[turn.start : turn.end]]
+        picture = thumbnail(row.pictures[turn.pictures - 1]) if turn.pictures else None
+        return {"picture": picture, "tokens": tokens} | {
+            name: getattr(turn, name) for name in ("thought", "token_kl", "action", "reward")
+        }
+
+    return [
+        {"success": e.success, "turns": [shown(row, turn) for row in e.rows for turn in row.turns]}
+        for e in episodes[:count]
+    ]

@@ -1,0 +1,95 @@
+"""What a run tells its user: logs.py and report.py."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+from helpers import LEVER, ROOT, argv, metrics, python, stage
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
+
+import logs
+import report
+
+HOSTILE = '"><script>alert(1)</script><img src=x onerror=alert(1)>'
+
+
+@pytest.fixture(scope="module")
+def folders(base, tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    for name, flags in {"a": {}, "b": {"seed": 1}, "c": {"guidance": "none"}}.items():
+        stage("train", task=LEVER, model=base, sft_steps=0, eval_episodes=4, out=root / name, **flags)
+    return [root / name for name in "abc"]
+
+
+def test_seeds_share_a_band_and_methods_do_not(folders):
+    groups = report.grouped([report.read_run(folder) for folder in folders])
+    assert {label: len(runs) for label, runs in groups.items()} == {"guidance kl": 2, "guidance none": 1}
+    a, b = (metrics(folder)[2]["entropy"] for folder in folders[:2])
+    assert report.curve(groups["guidance kl"], "entropy")[-1] == pytest.approx((2, min(a, b), (a + b) / 2, max(a, b)))
+
+
+def test_the_page_is_self_contained_and_model_text_stays_text(folders, tmp_path):
+    run = shutil.copytree(folders[0], tmp_path / "run")
+    samples = json.loads((run / "samples" / "last.json").read_text())
+    turn = samples[0]["turns"][0]
+    assert len(turn["token_kl"]) == len(turn["tokens"]) and any(turn["token_kl"])
+    turn["tokens"][0] = turn["action"] = HOSTILE
+    (run / "samples" / "last.json").write_text(json.dumps(samples))
+    page = (run / python("report.py", run, *folders[1:])["out"]).read_text()
+
+    tags, texts = [], []
+    parser = HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
+    parser.feed(page)
+    assert texts.count(HOSTILE) == 2 and "script" not in dict(tags)
+    sources = [value for _, attributes in tags for name, value in attributes if name in ("src", "href", "onerror")]
+    assert sources and all(source.startswith("data:image/png") for source in sources)
+    assert len(re.findall("<svg", page)) == 14
+
+
+def test_a_file_that_is_not_a_report_is_not_overwritten(folders):
+    before = (folders[0] / "metrics.jsonl").read_text()
+    command = [sys.executable, ROOT / "report.py", folders[0], "--out", folders[0] / "metrics.jsonl"]
+    assert "not overwritten" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert (folders[0] / "metrics.jsonl").read_text() == before
+
+
+def test_tensorboard_gets_every_number(folders):
+    events = EventAccumulator(str(folders[0] / "tensorboard"), {"tensors": 0}).Reload()
+    found = {
+        (tag, e.step): float(make_ndarray(e.tensor_proto))
+        for tag in events.Tags()["tensors"]
+        for e in events.Tensors(tag)
+    }
+    wanted = {(name, line["iteration"]): value for line in metrics(folders[0]) for name, value in logs.scalars(line)}
+    assert found == pytest.approx(wanted, rel=1e-6) and ("seconds/update", 2) in found
+
+
+def test_wandb_offline_gets_every_number(base, tmp_path):
+    flags = argv(task=LEVER, model=base, sft_steps=0, wandb="test", out=tmp_path / "run")
+    python("train.py", *flags, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(tmp_path))
+    (log,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
+    logged, line = log.read_bytes(), metrics(tmp_path / "run")[2]
+    assert all(name.encode() in logged for name, _ in logs.scalars(line)) and repr(line["entropy"]).encode() in logged
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ({}, None),
+        ({"distinct_thoughts": 0.3}, "collapsing; since iteration 1: distinct_thoughts 80% -> 30%"),
+        ({"checks": {"cards_read": 0.4}}, "cards_read 90% -> 40%"),
+        ({"logprob_gap": 0.5}, "drifted apart"),
+        ({"iteration": 0, "success": 0.04}, "less than 5%"),
+    ],
+)
+def test_warnings(change, warning):
+    first = {"iteration": 1, "logprob_gap": 1e-5, "skipped_steps": 0, "distinct_thoughts": 0.8, "format_rate": 1}
+    first["checks"] = {"cards_read": 0.9}
+    said = list(logs.warnings([{}, first, first | change], 0.01))
+    assert said == [] if warning is None else warning in said[0]

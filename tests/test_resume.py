@@ -1,0 +1,179 @@
+"""Runs go on after a stop, exactly; and faults never reach the weights."""
+
+import json
+import math
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from helpers import LEVER, ROOT, argv, environment, metrics, play, python, settings, stage, tensors, torchrun
+
+import model
+import ppo
+import rollout
+import runs
+import train
+from envs import UserError
+from score import review
+
+
+def assert_same_run(a, b):
+    for part in {"agent", "teacher"} & {path.name for path in a.iterdir()}:
+        torch.testing.assert_close(tensors(b / part), tensors(a / part), atol=0, rtol=0)
+    assert [line | {"seconds": 0} for line in metrics(b)] == [line | {"seconds": 0} for line in metrics(a)]
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("how", ["kl", "sft", "corrector", "none"])
+def test_resuming_is_bit_identical(base, tmp_path, monkeypatch, lora_rank, how):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 4, "lora_rank": lora_rank, "guidance": how}
+    stage("train", **flags, eval_episodes=2, out=tmp_path / "calm")
+    finish = runs.Run.finish
+
+    def die_before_committing_3(run, line):
+        if line["iteration"] == 3:
+            raise KeyboardInterrupt
+        finish(run, line)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(runs.Run, "finish", die_before_committing_3)
+        stage("train", **flags, eval_episodes=2, out=tmp_path / "stopped")
+    (tmp_path / "stopped").rename(tmp_path / "moved")
+    stage("train", **flags, eval_episodes=2, out=tmp_path / "moved")
+    assert_same_run(tmp_path / "calm", tmp_path / "moved")
+    assert [path.name for path in tmp_path.glob("moved/state/*")] == ["0004"]
+    assert len(list(tmp_path.glob("moved/checkpoints/*"))) == (4 if lora_rank else 0)
+
+
+def start(launcher, flags, until):
+    """Start train.py, and read its progress up to a text."""
+    command = [sys.executable, *launcher, "train.py", *flags]
+    process = subprocess.Popen(command, cwd=ROOT, env=environment(), stderr=subprocess.PIPE, text=True)
+    assert any(until in line for line in process.stderr)
+    return process
+
+
+def test_two_ranks_survive_a_dead_rank_and_sigterm_and_go_on_as_one(base, tmp_path):
+    flags = argv(task=LEVER, model=base, sft_steps=0, iterations=10, shard=True, guidance="sft")
+    python(*torchrun(2), "train.py", *flags, "--out", tmp_path / "calm")
+    flags += ["--out", str(tmp_path / "stopped")]
+
+    launcher = start(torchrun(2), flags, "iteration 1/")
+    next(rank for rank in psutil.Process(launcher.pid).children() if rank.environ()["RANK"] == "1").kill()
+    assert "the same command" in launcher.communicate(timeout=120)[1] and launcher.returncode != 0
+
+    launcher = start(torchrun(2), flags, "turns/s")
+    ranks = psutil.Process(launcher.pid).children()
+    launcher.terminate()
+    assert launcher.communicate(timeout=120)[1].count("the same command") == 1
+    assert not psutil.wait_procs(ranks, timeout=30)[1] and len(metrics(tmp_path / "stopped")) < 11
+
+    python(*torchrun(2), "train.py", *flags)
+    assert_same_run(tmp_path / "calm", tmp_path / "stopped")
+
+    summary = stage(
+        "train", task=LEVER, model=base, sft_steps=0, iterations=12, guidance="sft", out=tmp_path / "stopped"
+    )
+    assert [line["iteration"] for line in metrics(tmp_path / "stopped")] == list(range(13))
+    assert summary["lr"] == pytest.approx(1e-5 + (1e-3 - 1e-5) * (1 + math.cos(math.pi * 11 / 12)) / 2)
+
+
+def test_ctrl_c_says_how_to_go_on_and_a_folder_in_use_is_refused(base, tmp_path):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 1000, "out": tmp_path}
+    process = start([], argv(**flags), "iteration 1/")
+    try:
+        with pytest.raises(UserError, match="another run is using"):
+            stage("train", **flags)
+    finally:
+        process.send_signal(signal.SIGINT)
+    said = process.communicate(timeout=60)[1]
+    assert "the same command" in said and "Traceback" not in said and process.returncode != 0
+
+
+@pytest.mark.parametrize(
+    "change", [{"task_option": {"words": "z"}}, {"model": "nano"}, {"guidance": "none"}, {"beta": 2}]
+)
+def test_a_changed_setting_is_refused_by_name(base, tmp_path, change):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 0, "out": tmp_path}
+    stage("train", **flags)
+    before = (tmp_path / "config.json").read_text()
+    with pytest.raises(UserError, match=f"has --{next(iter(change)).replace('_', '-')} "):
+        stage("train", **flags | change)
+    assert (tmp_path / "config.json").read_text() == before
+    (tmp_path / "config.json").write_text(json.dumps(json.loads(before) | {"format": runs.FORMAT + 1}))
+    with pytest.raises(UserError, match="newer than this code"):
+        stage("train", **flags)
+
+
+def test_a_failed_write_leaves_the_last_checkpoint_whole(base, tmp_path):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "out": tmp_path / "run"}
+    stage("train", **flags, iterations=1)
+    shutil.copytree(tmp_path / "run", tmp_path / "calm")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4 * 2**20, limits[1]))  # writes stop part-way, as on a full disk
+    try:
+        with pytest.raises(OSError, match="cannot write"):
+            stage("train", **flags, iterations=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(tmp_path / "run" / "state") == ["0001"]
+    for name in ("run", "calm"):
+        stage("train", **flags | {"out": tmp_path / name}, iterations=2)
+    assert_same_run(tmp_path / "calm", tmp_path / "run")
+
+
+@pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: time.sleep(60), lambda: math.nan])
+def test_an_env_that_raises_stalls_or_pays_nan_loses_its_episode(base, monkeypatch, fault):
+    cfg = settings(base, env_timeout=0.5)
+    task, policy, steps = type(cfg.make_env(True)), model.load(base, cfg), iter(range(999))
+    step = task.step
+
+    def faulty(env, action):
+        observation, reward, *rest = step(env, action)
+        return observation, fault() if next(steps) in bad else reward, *rest
+
+    monkeypatch.setattr(task, "step", faulty)
+    bad = [3]
+    summary = rollout.summarise(play(policy, cfg))
+    assert summary["ends"] == {"done": 11, "error": 1} and summary["episodes"] == 11
+    bad = range(999)
+    with pytest.raises(UserError, match="the env failed in 12 of 12 episodes"):
+        play(policy, train.dataclasses.replace(cfg, env_timeout=0.05))
+
+
+def test_a_non_finite_gradient_never_reaches_the_weights(base, monkeypatch):
+    cfg = settings(base)
+    learner = ppo.Learner(model.load_trainable(base, cfg), cfg)
+    episodes = play(learner.agent, cfg)
+    review(learner.agent, learner.value_head, episodes, cfg)
+    episodes[0].turns[0].logprobs[0] = math.nan
+    assert ppo.update(learner, episodes, [], cfg, 0.0)["skipped_steps"] == 1
+    before = {name: tensor.clone() for name, tensor in (learner.params | learner.state()).items()}
+    assert all(tensor.isfinite().all() for tensor in before.values())
+
+    monkeypatch.setattr(ppo, "value_loss", lambda value, *_: value.detach() + math.inf)  # its gradient stays finite
+    episodes[0].turns[0].logprobs[0] = 0.0
+    with pytest.raises(UserError, match="finite"):
+        ppo.update(learner, episodes, [], cfg, 0.0)
+    torch.testing.assert_close(learner.params | learner.state(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("reply", ["", "{" * 200, "\x00\ufffd<|image_pad|>", '{"action": ["a"]}'])
+@pytest.mark.parametrize("how", ["kl", "sft", "corrector"])
+def test_empty_endless_and_malformed_replies_never_stop_a_run(base, tmp_path, monkeypatch, reply, how):
+    def generate(sampler, prompts, seeds, sampling):
+        ids = sampler.policy.chat.answer(reply)[: sampling.max_new_tokens]
+        return [(ids, [0.0] * len(ids)) for _ in prompts]
+
+    monkeypatch.setattr(train.samplers.Transformers, "generate", generate)
+    summary = stage(
+        "train", task=LEVER, model=base, sft_steps=0, episodes=2, max_new_tokens=40, guidance=how, out=tmp_path
+    )
+    assert (summary["iteration"], summary["format_rate"], summary["skipped_steps"]) == (2, 0, 0)

@@ -1,0 +1,59 @@
+"""One contract for every task."""
+
+import json
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import envs
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.text("0123456789+-*/()= "),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+OBJECTS = st.dictionaries(st.sampled_from(["cards", "formula", "thoughts", "action"]), VALUES).map(json.dumps)
+REPLIES = st.text() | OBJECTS | st.tuples(st.text(), OBJECTS, st.integers(0, 99)).map(lambda t: t[0] + t[1][: t[2]])
+
+
+@pytest.fixture(scope="module", params=list(envs.TASKS))
+def env(request):
+    return envs.make(request.param)
+
+
+def episode(env, seed, reply):
+    """What was seen and paid, when each turn gets reply()."""
+    observation, seen = env.reset(seed=seed)[0], []
+    for _ in range(env.max_turns):
+        action = env.parse(reply())[0]
+        following, reward, terminated, truncated, info = env.step(action)
+        seen.append((observation.text, [picture.tobytes() for picture in observation.pictures], action, reward))
+        if terminated or truncated:
+            assert "success" in info
+            return seen
+        observation = following
+    pytest.fail("the episode did not end")
+
+
+def test_seeds_repeat_and_demonstrations_parse(env):
+    played = [episode(env, seed, env.demonstrate) for seed in (0, 1, 2, 3, 0)]
+    assert played[0] == played[-1] and len(set(map(repr, played))) > 1
+    assert all(action is not None for turns in played for _, _, action, _ in turns)
+
+
+def test_episodes_end_whatever_is_said(env):
+    assert all(action is None for _, _, action, _ in episode(env, 0, lambda: ""))
+
+
+@given(REPLIES)
+@example('{"a":' * 5000 + '"action": 1}')
+@example('{"thoughts": "' + "9" * 5000 + '", "action": ' + "9" * 5000 + "}")
+@example('{"thoughts": "' + "(" * 5000 + '", "cards": [1e999, NaN], "action": "\\ud800"}')
+@example('{"thoughts": "٣+²", "action": "__import__(\'os\')"}')
+def test_any_string_is_a_safe_reply(env, reply):
+    env.reset(seed=0)
+    action, (start, end) = env.parse(reply)
+    assert 0 <= start <= end <= len(reply) and (action is None or isinstance(action, str))
+    assert all(isinstance(verdict, bool) for verdict in env.judge(reply).values())
+    assert isinstance(env.step(action)[1], float)
