@@ -218,10 +218,18 @@ def flags(stage: str, about: str | None = None, argv: list[str] | None = None) -
 
 def is_nano(model: str) -> bool:
     """Whether a model is nano or descends from it, which its config records. Only the choice of recipe asks."""
-    adapter, config = Path(model, "adapter_config.json"), Path(model, "config.json")
-    if adapter.is_file():
-        config = Path(read_json(adapter).get("base_model_name_or_path") or "", "config.json")
-    return model == "nano" or (config.is_file() and read_json(config).get("gtr_turbo_recipe") == "nano")
+    return model == "nano" or any(
+        read_json(folder / "config.json").get("gtr_turbo_recipe") == "nano" for folder in bases(Path(model))[:1]
+    )
+
+
+def bases(folder: Path) -> list[Path]:
+    """Where a model's config is. An adapter's is at the path it records or, if its run has moved, in base/."""
+    places = [folder]
+    if (adapter := folder / "adapter_config.json").is_file():
+        recorded = Path(read_json(adapter).get("base_model_name_or_path") or "-")
+        places = [recorded, *(parent / "base" for parent in folder.resolve().parents[:2] if recorded.is_absolute())]
+    return [place for place in places if (place / "config.json").is_file()]
 
 
 def read_json(path: Path) -> Any:

@@ -33,7 +33,7 @@ from envs.pool import Pool
 from episodes import Episode, Row, Turn, mean, rows_of, turns_of
 from model import Policy
 from sampler import Sampler
-from score import Sampling, Scores, annotate, review
+from score import Sampling, Scores, annotate, review, warn_if_off_policy
 
 TEACHER_TEMPERATURES = [min(0.2 * 1.1**retry, 0.9) for retry in range(4)]  # a malformed reply is tried again, hotter
 
@@ -166,10 +166,11 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         new, counts = corrector_guidance(endpoint, cfg.make_pool(train=True), agent.chat, episodes)
         targets, summary = targets + new, summary | counts
     else:
-        teacher = model.load_frozen(cfg.teacher, cfg)
+        teacher = model.load_teacher(cfg.teacher, cfg)
         check_teacher(dataclasses.replace(cfg, teacher=str(teacher.base.resolve())), agent.chat)
     if cfg.guidance == "kl":
         summary["logprob_gap"] = review(agent, None, episodes, cfg)
+        warn_if_off_policy(summary["logprob_gap"], agent)
         summary["teacher_kl"] = kl_guidance(agent, teacher, episodes, cfg)
     elif cfg.guidance == "sft":
         sampler = samplers.choose(cfg)(teacher, cfg)

@@ -120,23 +120,26 @@ class Stored:
 
 
 class Running:
-    """A history of fully tuned checkpoints, kept as sums whose size does not grow. They are sharded as the model is."""
+    """A history of fully tuned checkpoints, kept as sums whose size does not grow. They are split over the ranks."""
 
     def __init__(self, cfg: Config, base: Tensors) -> None:
         self.cfg = cfg
-        self.base = {name: tensor.detach().clone() for name, tensor in base}
+        self.base = {
+            name: (parallel.split(tensor.detach()) if cfg.shard else tensor.detach()).clone() for name, tensor in base
+        }
         self.sums = {name: Sums(tensor, cfg) for name, tensor in self.base.items()}
 
     def add(self, tensors: Tensors, saved: Path) -> None:
         for name, tensor in tensors:
-            delta = tensor.detach() - self.base[name]
+            delta = parallel.placed_like(tensor.detach(), self.base[name]) - self.base[name]
             self.sums[name].add(delta, trim_threshold(delta, self.cfg))
 
     @contextlib.contextmanager
     def worn_by(self, net: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
         """Give a twin the merged weights."""
         for name, sums in self.sums.items():
-            net.get_parameter(name).copy_(self.base[name] + sums.merged())
+            param = net.get_parameter(name)
+            param.copy_(parallel.placed_like(self.base[name] + sums.merged(), param))
         yield
 
     def state(self) -> dict[str, torch.Tensor]:

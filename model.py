@@ -55,6 +55,7 @@ class Policy:
         self.lora: Any = getattr(net, "peft_config", {}).get("default")
         self.softcap = getattr(chat.config.get_text_config(), "final_logit_softcapping", None)
         self.banned = torch.tensor([i for i in chat.banned if i < chat.vocab], dtype=torch.long, device=DEVICE)
+        self.checkpointed: list[nn.Module] = []
         self.version = 0  # updates so far
         self.features: dict[Picture, list[Any]] = {}  # a frozen vision tower's outputs, for one iteration
         self.rope_prefix = functools.lru_cache(maxsize=256)(self._rope_prefix)
@@ -123,6 +124,8 @@ class Policy:
 
     def hidden(self, ids: Tensor, positions: Tensor, pictures: list[Picture], **inputs: Any) -> Tensor:
         """The last hidden states, [rows, length, width]."""
+        for layer in self.checkpointed:  # they checkpoint in training mode only, and there they drop the KV cache
+            layer.training = torch.is_grad_enabled()
         with self.autocast():
             if pictures:
                 inputs["pixel_values"] = self.see(pictures)
@@ -224,6 +227,24 @@ def load_frozen(model: str | Path, cfg: Config) -> Policy:
     return policy
 
 
+def load_teacher(model: str | Path, cfg: Config) -> Policy:
+    """A frozen policy. In bf16 it keeps what rounding takes from an fp32 merge, which can be most of the delta."""
+    policy = load(model, cfg)
+    files, inside = policy.base_files, set(policy.net.get_decoder().modules())
+    for name, layer in list(policy.net.named_modules()):
+        stored = files.names.get(weights.canonical(f"{name}.weight"))
+        if (
+            stored
+            and layer in inside
+            and isinstance(layer, nn.Linear)
+            and files[stored].itemsize > layer.weight.itemsize
+        ):
+            policy.net.set_submodule(name, shifted := Shifted(layer))
+            shifted.delta = (files[stored] - layer.weight).to(policy.dtype)
+    policy.net.to(DEVICE)
+    return policy
+
+
 def load_trainable(model: str | Path, cfg: Config) -> Policy:
     """A policy whose trainable weights are fp32: an adapter's, if it has or is given one, or else its own."""
     policy = load(model, cfg, None if cfg.lora_rank else torch.float32)
@@ -250,8 +271,8 @@ def make_trainable(policy: Policy, cfg: Config) -> Policy:
     if parallel.GPU:
         net.gradient_checkpointing_enable({"use_reentrant": False})
         net.disable_input_require_grads()
-        for layer in net.modules():  # checkpointing needs the training mode, but dropout must stay off
-            layer.training = isinstance(layer, transformers.modeling_layers.GradientCheckpointingLayer)
+        kind = transformers.modeling_layers.GradientCheckpointingLayer
+        policy.checkpointed = [layer for layer in net.modules() if isinstance(layer, kind)]
     return place(policy, cfg)
 
 

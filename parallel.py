@@ -5,6 +5,7 @@ So statistics need no collective, and no collective depends on what a rank happe
 """
 
 import datetime
+import functools
 import json
 import os
 import signal
@@ -72,23 +73,32 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def placed_like(tensor: torch.Tensor, like: Any) -> torch.Tensor:
-    """A whole tensor on the device of another, and cut into the same shards."""
-    if not is_sharded(like):
-        return tensor.to(like.device)
-    from torch.distributed.tensor import distribute_tensor
+def placed_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A tensor on the device of another, and whole or in shards as that one is."""
+    return split(tensor.to(like.device)) if is_sharded(like) else whole(tensor).to(like.device)
 
-    return distribute_tensor(tensor.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
+
+def split(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor in shards over the ranks, if it is not in shards already."""
+    if WORLD == 1 or is_sharded(tensor):
+        return tensor
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    return distribute_tensor(tensor, mesh(), [Shard(0)], src_data_rank=None)
+
+
+@functools.cache
+def mesh() -> Any:
+    return dist.device_mesh.init_device_mesh(DEVICE.type, (WORLD,))
 
 
 def shard(layers: Iterable[torch.nn.Module], dtype: torch.dtype) -> None:
     """Shard decoder layers with FSDP2. The vision tower stays whole, so that a rank without pictures can skip it."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = dist.device_mesh.init_device_mesh(DEVICE.type, (WORLD,))
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for layer in layers:
-        fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+        fully_shard(layer, mesh=mesh(), mp_policy=precision, reshard_after_forward=True)
 
 
 def groups(params: Iterable[torch.Tensor]) -> list[dict[str, Any]]:

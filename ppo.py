@@ -30,7 +30,7 @@ from envs import UserError
 from episodes import Episode, Row, mean, rows_of, turns_of
 from model import Policy
 from parallel import DEVICE
-from score import GAP_LIMIT, Sampling, Scores, cross_entropy, micro_batches, review
+from score import Sampling, Scores, cross_entropy, micro_batches, review, warn_if_off_policy
 
 
 class Learner:
@@ -180,8 +180,9 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     if (saved := Path(cfg.model, "learner")).is_dir():
         weights.restore(learner.state(), saved)
     gap = review(learner.agent, learner.value_head, episodes, cfg)
-    if gap > GAP_LIMIT[learner.agent.dtype]:
-        config.say(f"warning: log-probs differ from the sampler's by up to {gap:.3g}; did --model play these rollouts?")
+    warn_if_off_policy(gap, learner.agent)
+    if not cfg.train:
+        config.say("warning: these rollouts follow the evaluation rules; rollout.py --train plays the training rules")
     stats = update(learner, episodes, targets, cfg, progress=0.0)
     with weights.atomic(cfg.out) as folder:
         learner.agent.write(folder)

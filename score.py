@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import parallel
-from config import Config
+from config import Config, say
 from episodes import Episode, Row, rows_of, turns_of
 from model import Policy
 from parallel import DEVICE
@@ -156,6 +156,11 @@ def review(agent: Policy, value_head: nn.Module | None, episodes: list[Episode],
     rows = rows_of(episodes)
     annotate("score", rows + [episode.last for episode in episodes if episode.last], cfg.token_budget, compute)
     return max((abs(a - b) for t in turns_of(rows) for a, b in zip(t.logprobs, t.sampled, strict=True)), default=0.0)
+
+
+def warn_if_off_policy(gap: float, agent: Policy) -> None:
+    if gap > GAP_LIMIT[agent.dtype]:
+        say(f"warning: log-probs differ from the sampler's by up to {gap:.3g}; did --model play these rollouts?")
 
 
 def cross_entropy(policy: Policy, rows: list[Row], budget: int) -> Iterator[Tensor]:

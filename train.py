@@ -57,7 +57,7 @@ class Trainer:
         self.teacher: Policy | None = None
         self.history: merge.Stored | merge.Running | None = None
         if cfg.guidance in ("kl", "sft"):
-            self.teacher = model.load_frozen(cfg.teacher, cfg) if cfg.outside_teacher else model.twin(agent, cfg)
+            self.teacher = model.load_teacher(cfg.teacher, cfg) if cfg.outside_teacher else model.twin(agent, cfg)
         if self.teacher and cfg.teacher == "merged":
             adapters = [Checkpoint(path) for path in run.finished("checkpoints") if agent.lora]
             self.history = merge.Stored(cfg, adapters) if agent.lora else merge.Running(cfg, agent.trainable().items())

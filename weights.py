@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 import parallel
-from config import read_json
+from config import bases, read_json
 from envs import UserError
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
@@ -94,13 +94,8 @@ class Checkpoint:
             return self.folder
         if not self.trained_on:
             return locate(self.lora.get("base_model_name_or_path") or f"named in {self.folder}/adapter_config.json")
-        folder = self.folder.resolve()  # one of ours: its run may have been moved
-        for place in (
-            Path(self.lora["base_model_name_or_path"]),
-            folder.parent / "base",
-            folder.parent.parent / "base",
-        ):
-            if (place / "config.json").is_file() and Checkpoint(place).fingerprint == self.trained_on:
+        for place in bases(self.folder):
+            if Checkpoint(place).fingerprint == self.trained_on:
                 return place
         raise UserError(
             f"the adapter {self.folder} needs its base, which is no longer at {self.lora['base_model_name_or_path']}"

@@ -33,6 +33,7 @@ import sampler
 import train
 from envs.points24 import Points24
 from envs.task import Step
+from model import Policy
 from score import GAP_LIMIT, review
 
 VISION = {"hidden_size": 1280, "intermediate_size": 3420, "depth": 32, "num_heads": 16}
@@ -83,6 +84,12 @@ def build(shape: str, folder: Path) -> None:
     torch.cuda.empty_cache()
 
 
+def shake(agent: Policy, scale: float) -> None:
+    for name, param in agent.trainable().items():
+        if "lora_B" in name:
+            torch.nn.init.normal_(param, std=scale)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="7b")
@@ -104,9 +111,7 @@ def main() -> None:
         build(args.shape, run.base)
         trainer = Measured(run, sampler.choose(cfg), None, cfg)
         agent = trainer.agent
-        for name, param in agent.trainable().items():  # an adapter that matters, as after some training
-            if "lora_B" in name:
-                torch.nn.init.normal_(param, std=1e-3)
+        shake(agent, 1e-3)  # an adapter that matters, as after some training
         assert isinstance(trainer.history, merge.Stored)
         trainer.history.checkpoints = [merge.Checkpoint(run.checkpoint(agent))] * (ITERATIONS // 2)
         with trainer.teaching():  # find their trim thresholds now, as the earlier iterations would have
@@ -115,9 +120,12 @@ def main() -> None:
 
         asleep = torch.cuda.mem_get_info()[0] / 1e9 if parallel.GPU else None
         few = dataclasses.replace(cfg, episodes=2, max_new_tokens=8)
-        with trainer.sampler.serving(agent):  # wake again, and load the updated adapter
+        shake(agent, 0.05)
+        with trainer.sampler.serving(agent):  # wake again, and load a very different adapter
             episodes = rollout.rollout(trainer.sampler, agent.chat, trainer.pool, few, 2)
         synced = review(agent, None, episodes, few)
+        shake(agent, 1e-3)
+        stale = review(agent, None, episodes, few)  # the gap that a failed sync would show
 
     seconds = trainer.seconds | {"update": trainer.seconds["update"] * EPOCHS}
     hours = sum(seconds.values()) / (line["episodes"] * line["turns"]) * 1024 * ITERATIONS / 3600
@@ -125,9 +133,14 @@ def main() -> None:
         note = f"  (one epoch, times {EPOCHS})" if stage == "update" else ""
         config.say(f"{stage:10}{spent:8.1f} s{trainer.peaks[stage]:8.1f} GB{note}")
     summary = {"shape": args.shape, "sampler": trainer.sampler.name, "projected_hours": hours, "seconds": seconds}
-    summary |= {"logprob_gap": line["logprob_gap"], "logprob_gap_after_sync": synced, "free_gb_while_asleep": asleep}
+    summary |= {
+        "logprob_gap": line["logprob_gap"],
+        "gap_after_sync": synced,
+        "gap_if_stale": stale,
+        "free_gb_while_asleep": asleep,
+    }
     print(json.dumps(summary | {"teacher_kl": line["teacher_kl"], "grad_norm": line["grad_norm"]}))
-    if max(line["logprob_gap"], synced) > GAP_LIMIT[torch.bfloat16]:
+    if line["logprob_gap"] > GAP_LIMIT[torch.bfloat16] or synced > stale / 3:
         sys.exit("error: sampler and trainer disagree by more than bf16 explains")
 
 

@@ -34,7 +34,7 @@ def budget(shape: str, lora: bool, gpus: int, card: float, cfg: Config) -> dict[
         host = gpus * (2 * frozen + 2 * decoder + adapter) + cfg.iterations * adapter  # vLLM, the trainer, the files
     else:
         tuned = 4 * (decoder / gpus + ends)
-        held = 9 * tuned + 6 * VISION  # weights, two moments, base, teacher and four sums
+        held = 4 * tuned + 5 * 4 * (decoder + ends) / gpus + 6 * VISION  # weights, moments, teacher; base, four sums
         stages = {"rollout": engine + held - (tuned if gpus == 1 else 0), "guidance": held + forward}
         stages["update"] = held + tuned + 4 * ends * (gpus > 1) + backward
         host = gpus * (frozen + 2 * frozen)  # vLLM asleep, and the fp32 model as it loads

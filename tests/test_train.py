@@ -87,3 +87,15 @@ def test_the_bf16_base_is_bit_identical_after_100_syncs_and_a_tiny_teacher_delta
     assert (merged[name] != before[name]).float().mean() == pytest.approx(0.8, abs=0.01)
     assert (merged[name].bfloat16() != before[name]).float().mean() < 0.5  # what folding would have kept
     assert teacher.net.lm_head.weight is agent.net.lm_head.weight
+
+    with history.worn_by(teacher.net, teacher.dtype):
+        teacher.save(tmp_path / "teacher")
+    reloaded = dict(model.load_teacher(tmp_path / "teacher", cfg).dense())[name]
+    assert (reloaded - merged[name]).norm() < 0.01 * (merged[name] - before[name]).norm()
+
+
+def test_a_moved_lora_run_keeps_its_base_and_its_recipe(base, tmp_path):
+    stage("train", task=LEVER, model=base, sft_steps=0, iterations=1, lora_rank=4, out=tmp_path / "run")
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    for name in ("agent", "checkpoints/0001"):
+        assert stage("rollout", task=LEVER, model=moved / name, out=tmp_path / "out" / name)["episodes"] == 12
