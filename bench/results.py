@@ -26,7 +26,7 @@ import report
 
 RUNS, KEPT = Path("runs/table"), ROOT / "bench" / "results"
 SEEDS, DEALS = [1, 2, 3], 2000
-AGGRESSIVE = {"lr": 2e-3, "final_lr": 2e-4}
+AGGRESSIVE = {"lr": 1e-3, "final_lr": 1.5e-4}  # five times the default
 METHODS: dict[str, tuple[str, dict[str, Any], list[int]]] = {  # a label, what differs from the default run, the seeds
     "warm": ("warm start alone", {}, SEEDS),
     "kl": ("GTR-Turbo KL (the default)", {}, SEEDS),
@@ -63,20 +63,20 @@ def run(name: str, seed: int) -> None:
 
     out, base, kept = RUNS / f"{name}-{seed}", RUNS / f"warm-{seed}" / "base", KEPT / f"{name}-{seed}"
     if not base.exists():
-        start = time.perf_counter()
         sft.main({"task": "points24", "model": "nano", "seed": seed, "out": str(base)})
-        base.with_name("seconds").write_text(str(time.perf_counter() - start))
     if (kept / "test.json").exists():
         return
     kept.mkdir(parents=True, exist_ok=True)
     if name == "warm":
-        result = {"agent": test(base, seed), "seconds": float(base.with_name("seconds").read_text())}
+        result: dict[str, Any] = {"agent": test(base, seed)}
     else:
         given = {"task": "points24", "model": str(base), "sft_steps": 0, "seed": seed, "out": str(out)}
+        wall, cpu = time.perf_counter(), time.process_time()
         train.main(given | {"eval_episodes": 0, "sampler": "transformers"} | METHODS[name][1])
-        merged = (out / "teacher").exists() and name != "static"
+        busy = (time.process_time() - cpu) / (time.perf_counter() - wall)  # so that other jobs do not count
+        merged = name in ("kl", "sft", "kl-aggressive", "linear", "ema")
         result = {part: test(out / part, seed) for part in ["agent", *["teacher"] * merged]}
-        result["seconds"] = sum(sum(line["seconds"].values()) for line in report.read_run(out)["lines"])
+        result["seconds"] = busy * sum(sum(line["seconds"].values()) for line in report.read_run(out)["lines"])
         for file in ("config.json", "metrics.jsonl"):
             shutil.copyfile(out / file, kept / file)
     (kept / "test.json").write_text(json.dumps(result) + "\n")
@@ -101,7 +101,7 @@ def difference(a: dict[int, Any], b: dict[int, Any], a_part: str = "agent") -> s
 
 def table() -> None:
     print(
-        "| method | success % | by seed | minus warm start | minus default | teacher minus agent | return | minutes |"
+        "| method | success % | by seed | minus warm start | minus default | teacher minus agent | return | core-minutes |"
     )
     print("|---" * 8 + "|")
     for name, (label, _, _) in METHODS.items():
@@ -111,7 +111,7 @@ def table() -> None:
             cells.append(", ".join(f"{100 * agent['success']:.1f}" for agent in agents))
             cells += ["" if name in ("warm", other) else difference(found, results(other)) for other in ("warm", "kl")]
             cells += [difference(found, found, "teacher"), f"{mean(agent['return'] for agent in agents):.2f}"]
-            print("| " + " | ".join([*cells, f"{mean(r['seconds'] for r in found.values()) / 60:.1f}"]) + " |")
+            print("| " + " | ".join([*cells, f"{mean(r.get('seconds', 0) for r in found.values()) / 60:.1f}"]) + " |")
 
 
 def plot() -> None:

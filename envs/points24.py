@@ -104,8 +104,7 @@ class Points24(Task):
         "task_option": {"size": "112x28"},  # one image token a card
         "sft_steps": 1500,
         "iterations": 10,
-        "episodes": 256,
-        "temperature": 0.5,
+        "episodes": 512,
         "max_new_tokens": 48,
     }
 

@@ -15,6 +15,7 @@ class Lever(Task):
     nano_recipe = {
         "sft_steps": 50, "sft_batch": 8, "sft_lr": 3e-3, "iterations": 2, "episodes": 12, "minibatches": 2, "lr": 1e-3,
         "temperature": 1.0, "max_new_tokens": 8, "eval_episodes": 0, "sampler": "transformers", "beta": 1.0,
+        "epochs": 1, "final_lr": 1e-5, "placement": "reward", "thought_weight": 0.5,
     }  # fmt: skip
 
     def __init__(self, train=False, words="xy"):
