@@ -7,6 +7,8 @@ import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+import weights
+
 SPECIAL = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
 SPECIAL += ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 TEMPLATE = (
@@ -65,5 +67,12 @@ def make_config(processor: Any, text: dict[str, Any], vision: dict[str, Any]) ->
 def create(folder: Path, phrases: list[str], seed: int) -> None:
     processor = make_processor(phrases)
     torch.manual_seed(seed)
-    transformers.Qwen2_5_VLForConditionalGeneration(make_config(processor, TEXT, VISION)).save_pretrained(folder)
-    processor.save_pretrained(folder)
+    net = transformers.Qwen2_5_VLForConditionalGeneration(make_config(processor, TEXT, VISION))
+    net.config.architectures = [type(net).__name__]
+    # The model's own save_pretrained would write on rank 0 only. The names are those of Qwen's files.
+    tensors = {
+        n.replace("model.visual", "visual").replace(".language_model", ""): t for n, t in net.state_dict().items()
+    }
+    weights.write(tensors, folder / "model.safetensors")
+    for part in (net.config, net.generation_config, processor):
+        part.save_pretrained(folder)

@@ -133,8 +133,22 @@ def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0) -> fl
     return norm.item()
 
 
+def explained(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]], again: str) -> dict[str, Any]:
+    """Run a stage, and turn what a user can act on into one message."""
+    try:
+        return main(config.flags(stage))
+    except (UserError, OSError) as error:
+        config.fail(f"error: {error}")
+    except torch.OutOfMemoryError:
+        config.fail("error: out of GPU memory. Lower --token-budget; if vLLM was awake, lower --vllm-memory.")
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+            raise
+        config.fail(f"error: rank {RANK} lost contact with another rank, which has stopped or died.{again}")
+
+
 def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    """Run a stage as a command: join the ranks, print its summary as the last line, and explain what stopped it."""
+    """Run a stage as a command: join the ranks, and print its summary as the last line."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     stdout = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever libraries print is progress
@@ -144,17 +158,10 @@ def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None
         dist.init_process_group("cpu:gloo,cuda:nccl" if GPU else "gloo", timeout=datetime.timedelta(minutes=60))
     again = " Run the same command to go on from the last finished iteration." if stage == "train" else ""
     try:
-        summary = main(config.flags(stage))
-    except (UserError, OSError) as error:
-        config.fail(f"error: {error}")
-    except torch.OutOfMemoryError:
-        config.fail("error: out of GPU memory. Lower --token-budget; if vLLM was awake, lower --vllm-memory.")
+        summary = explained(stage, main, again)
     except KeyboardInterrupt:
-        config.fail(f"\nstopped.{again}")
-    except RuntimeError as error:
-        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
-            raise
-        config.fail(f"error: rank {RANK} lost contact with another rank, which has probably died.{again}")
+        config.say(f"stopped.{again}")
+        sys.exit(130)
     if RANK == 0:
         print(json.dumps(summary), file=stdout, flush=True)
     if dist.is_initialized():  # a vLLM engine takes the group down with it

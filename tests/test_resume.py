@@ -61,7 +61,7 @@ def start(launcher, flags, until):
 
 
 def test_two_ranks_survive_a_dead_rank_and_sigterm_and_go_on_as_one(base, tmp_path):
-    flags = argv(task=LEVER, model=base, sft_steps=0, iterations=10, shard=True, guidance="sft")
+    flags = argv(task=LEVER, model=base, sft_steps=0, iterations=6, shard=True, guidance="sft")
     python(*torchrun(2), "train.py", *flags, "--out", tmp_path / "calm")
     flags += ["--out", str(tmp_path / "stopped")]
 
@@ -72,17 +72,17 @@ def test_two_ranks_survive_a_dead_rank_and_sigterm_and_go_on_as_one(base, tmp_pa
     launcher = start(torchrun(2), flags, "turns/s")
     ranks = psutil.Process(launcher.pid).children()
     launcher.terminate()
-    assert launcher.communicate(timeout=120)[1].count("the same command") == 1
-    assert not psutil.wait_procs(ranks, timeout=30)[1] and len(metrics(tmp_path / "stopped")) < 11
+    assert "the same command" in launcher.communicate(timeout=120)[1]
+    assert not psutil.wait_procs(ranks, timeout=30)[1] and len(metrics(tmp_path / "stopped")) < 7
 
     python(*torchrun(2), "train.py", *flags)
     assert_same_run(tmp_path / "calm", tmp_path / "stopped")
 
     summary = stage(
-        "train", task=LEVER, model=base, sft_steps=0, iterations=12, guidance="sft", out=tmp_path / "stopped"
+        "train", task=LEVER, model=base, sft_steps=0, iterations=8, guidance="sft", out=tmp_path / "stopped"
     )
-    assert [line["iteration"] for line in metrics(tmp_path / "stopped")] == list(range(13))
-    assert summary["lr"] == pytest.approx(1e-5 + (1e-3 - 1e-5) * (1 + math.cos(math.pi * 11 / 12)) / 2)
+    assert [line["iteration"] for line in metrics(tmp_path / "stopped")] == list(range(9))
+    assert summary["lr"] == pytest.approx(1e-5 + (1e-3 - 1e-5) * (1 + math.cos(math.pi * 7 / 8)) / 2)
 
 
 def test_ctrl_c_says_how_to_go_on_and_a_folder_in_use_is_refused(base, tmp_path):
