@@ -26,7 +26,7 @@ PAPER_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"
 NANO = {
     "lora_rank": 0, "shard": False, "context": 2048, "token_budget": 4096, "sft_lr": 2e-3, "sft_batch": 32,
     "temperature": 0.7, "eval_temperature": 0.0, "eval_episodes": 500, "beta": 10.0, "placement": "advantage",
-    "epochs": 2, "minibatches": 3, "lr": 2e-4, "final_lr": 3e-5, "clip": 0.2, "thought_weight": 1.0,
+    "epochs": 2, "minibatches": 3, "lr": 1e-4, "final_lr": 2e-5, "clip": 0.2, "thought_weight": 1.0,
     "gamma": 1.0, "gae_lambda": 1.0, "valid_reward": 0.0, "value_lr": 2e-3, "value_clip": 100.0, "detach_value": True,
 }  # fmt: skip
 

@@ -1,11 +1,11 @@
-"""The table of docs/results.md: every method on Points24 with nano, at equal episodes. It goes on where it stopped.
+"""The tables of docs/results.md: every method on Points24 with nano. It goes on where it stopped.
 
-    python bench/results.py                       everything, then the table and the plot
-    python bench/results.py --seeds 2 --only kl   a part; several processes can share the work this way
-    python bench/results.py --table               only the table and the plot, from bench/results/
+    python bench/results.py                                 everything, then the tables and the plot
+    python bench/results.py --only full-kl --seeds 2        a part; several processes can share the work this way
+    python bench/results.py --table                         only the tables and the plot, from bench/results/
 
-A seed's methods share one warm start. Each agent and teacher then plays 2,000 fresh deals, greedily. The recipe was
-tuned on seed 0, which is not used here.
+The `full` rows are the default run. The `small` rows compare all methods at equal episodes, on a smaller deck and
+budget. A deck's methods share each seed's warm start. Every agent then plays 2,000 fresh deals, greedily.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import math
 import shutil
 import sys
 import time
-from html import escape
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -25,33 +24,40 @@ sys.path.insert(0, str(ROOT))
 import report
 
 RUNS, KEPT = Path("runs/table"), ROOT / "bench" / "results"
-SEEDS, DEALS = [1, 2, 3], 2000
-AGGRESSIVE = {"lr": 1e-3, "final_lr": 1.5e-4}  # five times the default
+SEEDS, DEALS = [2, 3, 4], 2000  # the recipe was tuned on 0 and 1
+AGGRESSIVE = {"lr": 1e-3, "final_lr": 2e-4}  # ten times the default
+DECKS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "small": {"task_option": {"ranks": "7"}, "sft_steps": 700, "iterations": 8, "episodes": 256},
+}
 METHODS: dict[str, tuple[str, dict[str, Any], list[int]]] = {  # a label, what differs from the default run, the seeds
-    "warm": ("warm start alone", {}, SEEDS),
-    "kl": ("GTR-Turbo KL (the default)", {}, SEEDS),
-    "ppo": ("PPO alone", {"guidance": "none"}, SEEDS),
-    "corrector": ("GTR, solver as corrector", {"guidance": "corrector"}, SEEDS),
-    "sft": ("GTR-Turbo SFT", {"guidance": "sft"}, SEEDS),
-    "ppo-aggressive": ("PPO alone, aggressive rate", {"guidance": "none", **AGGRESSIVE}, [1]),
-    "kl-aggressive": ("KL, aggressive rate", AGGRESSIVE, [1]),
-    "static": ("KL, static teacher", {"teacher": "static"}, [1]),
-    "linear": ("KL, linear merge", {"method": "linear"}, [1]),
-    "ema": ("KL, EMA weights", {"weighting": "ema"}, [1]),
-    "reply": ("KL, whole reply", {"scope": "reply"}, [1]),
-    "raw": ("KL, `raw` estimator", {"estimator": "raw"}, [1]),
-    "token-clip": ("KL, `token-clip` estimator", {"estimator": "token-clip"}, [1]),
+    "full-warm": ("warm start alone", {}, SEEDS),
+    "full-kl": ("GTR-Turbo KL", {}, SEEDS),
+    "full-ppo": ("PPO alone", {"guidance": "none"}, SEEDS),
+    "small-warm": ("warm start alone", {}, SEEDS),
+    "small-kl": ("GTR-Turbo KL", {}, SEEDS),
+    "small-ppo": ("PPO alone", {"guidance": "none"}, SEEDS),
+    "small-corrector": ("GTR, solver as corrector", {"guidance": "corrector"}, SEEDS),
+    "small-sft": ("GTR-Turbo SFT", {"guidance": "sft"}, SEEDS),
+    "small-ppo-aggressive": ("PPO alone, aggressive rate", {"guidance": "none", **AGGRESSIVE}, SEEDS[:1]),
+    "small-kl-aggressive": ("KL, aggressive rate", AGGRESSIVE, SEEDS[:1]),
+    "small-static": ("KL, static teacher", {"teacher": "static"}, SEEDS[:1]),
+    "small-linear": ("KL, linear merge", {"method": "linear"}, SEEDS[:1]),
+    "small-ema": ("KL, EMA weights", {"weighting": "ema"}, SEEDS[:1]),
+    "small-reply": ("KL, whole reply", {"scope": "reply"}, SEEDS[:1]),
+    "small-raw": ("KL, `raw` estimator", {"estimator": "raw"}, SEEDS[:1]),
+    "small-token-clip": ("KL, `token-clip` estimator", {"estimator": "token-clip"}, SEEDS[:1]),
 }
 
 
-def test(model: Path, seed: int) -> dict[str, Any]:
+def test(model: Path, given: dict[str, Any]) -> dict[str, Any]:
     """Greedy play. `won` has a digit for each deal, so that two models can be compared deal by deal."""
     import rollout
 
     out = model.with_name(f"test-{model.name}")
     shutil.rmtree(out, ignore_errors=True)
-    given = {"task": "points24", "model": str(model), "out": str(out), "seed": seed, "sampler": "transformers"}
-    summary = rollout.main(given | {"episodes": DEALS, "live_episodes": DEALS, "temperature": 0.0})
+    deals = {"episodes": DEALS, "live_episodes": DEALS, "temperature": 0.0}
+    summary = rollout.main(given | deals | {"model": str(model), "out": str(out)})
     won = "".join(str(int(json.loads(line)["success"])) for line in (out / "episodes.jsonl").read_text().splitlines())
     shutil.rmtree(out)
     return {key: summary[key] for key in ("success", "return", "turns", "checks")} | {"won": won}
@@ -61,21 +67,22 @@ def run(name: str, seed: int) -> None:
     import sft
     import train
 
-    out, base, kept = RUNS / f"{name}-{seed}", RUNS / f"warm-{seed}" / "base", KEPT / f"{name}-{seed}"
-    if not base.exists():
-        sft.main({"task": "points24", "model": "nano", "seed": seed, "out": str(base)})
+    deck, _, method = name.partition("-")
+    out, base, kept = RUNS / f"{name}-{seed}", RUNS / f"{deck}-warm-{seed}" / "base", KEPT / f"{name}-{seed}"
+    given = {"task": "points24", "seed": seed, "sampler": "transformers", **DECKS[deck]}
     if (kept / "test.json").exists():
         return
+    if not base.exists():
+        sft.main(given | {"model": "nano", "out": str(base)})
     kept.mkdir(parents=True, exist_ok=True)
-    if name == "warm":
-        result: dict[str, Any] = {"agent": test(base, seed)}
+    if method == "warm":
+        result: dict[str, Any] = {"agent": test(base, given)}
     else:
-        given = {"task": "points24", "model": str(base), "sft_steps": 0, "seed": seed, "out": str(out)}
         wall, cpu = time.perf_counter(), time.process_time()
-        train.main(given | {"eval_episodes": 0, "sampler": "transformers"} | METHODS[name][1])
+        train.main(given | {"model": str(base), "sft_steps": 0, "eval_episodes": 0, "out": str(out)} | METHODS[name][1])
         busy = (time.process_time() - cpu) / (time.perf_counter() - wall)  # so that other jobs do not count
-        merged = name in ("kl", "sft", "kl-aggressive", "linear", "ema")
-        result = {part: test(out / part, seed) for part in ["agent", *["teacher"] * merged]}
+        merged = method in ("kl", "kl-aggressive", "linear", "ema")
+        result = {part: test(out / part, given) for part in ["agent", *["teacher"] * merged]}
         result["seconds"] = busy * sum(sum(line["seconds"].values()) for line in report.read_run(out)["lines"])
         for file in ("config.json", "metrics.jsonl"):
             shutil.copyfile(out / file, kept / file)
@@ -99,30 +106,30 @@ def difference(a: dict[int, Any], b: dict[int, Any], a_part: str = "agent") -> s
     return percent([int(x) - int(y) for pair in pairs for x, y in pair], "+") if pairs else ""
 
 
-def table() -> None:
-    print(
-        "| method | success % | by seed | minus warm start | minus default | teacher minus agent | return | core-minutes |"
-    )
-    print("|---" * 8 + "|")
+def table(deck: str) -> None:
+    columns = ["success %", "by seed", "minus warm start", "minus KL", "teacher minus agent", "return", "minutes"]
+    print(f"\n| {deck} deck | {' | '.join(columns)} |\n" + "|---" * 8 + "|")
     for name, (label, _, _) in METHODS.items():
-        if found := results(name):
-            agents = [result["agent"] for result in found.values()]
+        if name.startswith(deck) and (found := results(name)):
+            agents, trained = [result["agent"] for result in found.values()], name != f"{deck}-warm"
             cells = [label, percent([int(x) for agent in agents for x in agent["won"]])]
             cells.append(", ".join(f"{100 * agent['success']:.1f}" for agent in agents))
-            cells += ["" if name in ("warm", other) else difference(found, results(other)) for other in ("warm", "kl")]
+            for other in (f"{deck}-warm", f"{deck}-kl"):
+                cells.append(difference(found, results(other)) if trained and name != other else "")
             cells += [difference(found, found, "teacher"), f"{mean(agent['return'] for agent in agents):.2f}"]
-            print("| " + " | ".join([*cells, f"{mean(r.get('seconds', 0) for r in found.values()) / 60:.1f}"]) + " |")
+            cells.append(f"{mean(result['seconds'] for result in found.values()) / 60:.1f}" if trained else "")
+            print("| " + " | ".join(cells) + " |")
 
 
 def plot() -> None:
     curves, legend = [], ""
-    for i, name in enumerate(["kl", "ppo", "corrector", "sft", "kl-aggressive", "ppo-aggressive"]):
+    for i, name in enumerate(["full-kl", "full-ppo"]):
         runs = [report.read_run(KEPT / f"{name}-{seed}") for seed in results(name)]
-        curves.append((report.curve(runs, "success"), report.COLOURS[i], "aggressive" in name))
-        legend += f'<text x="360" y="{50 + 20 * i}" fill="{report.COLOURS[i]}">{escape(METHODS[name][0])}</text>'
-    svg = report.chart("Points24: success in sampled training episodes", "iteration", curves)
-    svg = svg.replace('viewBox="0 0 360 240"', 'viewBox="0 0 530 240" width="760" style="background:white"')
-    (ROOT / "docs" / "points24.svg").write_text(svg.replace("</svg>", legend + "</svg>\n"))
+        curves.append((report.curve(runs, "success"), report.COLOURS[i], False))
+        legend += f'<text x="250" y="{176 + 15 * i}" fill="{report.COLOURS[i]}">{METHODS[name][0]}</text>'
+    if svg := report.chart("Points24: success in sampled training episodes", "iteration", curves):
+        svg = svg.replace("viewBox", 'width="540" style="background:white" viewBox')
+        (ROOT / "docs" / "points24.svg").write_text(svg.replace("</svg>", legend + "</svg>\n"))
 
 
 if __name__ == "__main__":
@@ -134,6 +141,6 @@ if __name__ == "__main__":
     for name in [] if args.table else args.only:
         for seed in args.seeds or METHODS[name][2]:
             run(name, seed)
-    table()
-    if results("kl"):
-        plot()
+    for deck in DECKS:
+        table(deck)
+    plot()

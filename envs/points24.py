@@ -103,7 +103,8 @@ class Points24(Task):
     nano_recipe = {
         "task_option": {"size": "112x28"},  # one image token a card
         "sft_steps": 1500,
-        "iterations": 10,
+        "iterations": 30,
+        "eval_every": 10,
         "episodes": 512,
         "max_new_tokens": 48,
     }
