@@ -5,7 +5,7 @@
     python bench/results.py --table                         only the tables and the plot, from bench/results/
 
 The `full` rows are the default run. The `small` rows compare all methods at equal episodes, on a smaller deck and
-budget. A deck's methods share each seed's warm start. Every agent then plays 2,000 fresh deals, greedily.
+budget. A deck's methods share each seed's warm start. Every agent then plays fresh deals, greedily.
 """
 
 import argparse
@@ -24,7 +24,8 @@ sys.path.insert(0, str(ROOT))
 import report
 
 RUNS, KEPT = Path("runs/table"), ROOT / "bench" / "results"
-SEEDS, DEALS = [2, 3, 4], 2000  # the recipe was tuned on 0 and 1
+SEEDS = [2, 3, 4]  # the recipe was tuned on 0 and 1
+DEALS = {"full": 2000, "small": 1000}
 AGGRESSIVE = {"lr": 1e-3, "final_lr": 2e-4}  # ten times the default
 DECKS: dict[str, dict[str, Any]] = {
     "full": {},
@@ -50,13 +51,13 @@ METHODS: dict[str, tuple[str, dict[str, Any], list[int]]] = {  # a label, what d
 }
 
 
-def test(model: Path, given: dict[str, Any]) -> dict[str, Any]:
+def test(model: Path, given: dict[str, Any], count: int) -> dict[str, Any]:
     """Greedy play. `won` has a digit for each deal, so that two models can be compared deal by deal."""
     import rollout
 
     out = model.with_name(f"test-{model.name}")
     shutil.rmtree(out, ignore_errors=True)
-    deals = {"episodes": DEALS, "live_episodes": DEALS, "temperature": 0.0}
+    deals = {"episodes": count, "live_episodes": count, "temperature": 0.0}
     summary = rollout.main(given | deals | {"model": str(model), "out": str(out)})
     won = "".join(str(int(json.loads(line)["success"])) for line in (out / "episodes.jsonl").read_text().splitlines())
     shutil.rmtree(out)
@@ -76,13 +77,13 @@ def run(name: str, seed: int) -> None:
         sft.main(given | {"model": "nano", "out": str(base)})
     kept.mkdir(parents=True, exist_ok=True)
     if method == "warm":
-        result: dict[str, Any] = {"agent": test(base, given)}
+        result: dict[str, Any] = {"agent": test(base, given, DEALS[deck])}
     else:
         wall, cpu = time.perf_counter(), time.process_time()
         train.main(given | {"model": str(base), "sft_steps": 0, "eval_episodes": 0, "out": str(out)} | METHODS[name][1])
         busy = (time.process_time() - cpu) / (time.perf_counter() - wall)  # so that other jobs do not count
         merged = method in ("kl", "kl-aggressive", "linear", "ema")
-        result = {part: test(out / part, given) for part in ["agent", *["teacher"] * merged]}
+        result = {part: test(out / part, given, DEALS[deck]) for part in ["agent", *["teacher"] * merged]}
         result["seconds"] = busy * sum(sum(line["seconds"].values()) for line in report.read_run(out)["lines"])
         for file in ("config.json", "metrics.jsonl"):
             shutil.copyfile(out / file, kept / file)

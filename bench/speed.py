@@ -207,13 +207,13 @@ def bench_history(base: str) -> Figures:
 
 
 def bench_episodes(base: str) -> Figures:
-    """An iteration of 5,120 episodes against one of 512, each in a new process."""
+    """An iteration of 1,280 episodes against one of 128, the paper's count, each in a new process."""
     while True:
         seen = []
-        for episodes in (512, 5120):
+        for episodes in (128, 1280):
             with tempfile.TemporaryDirectory() as out:
                 seen.append((peak_mb(start_training(base, out, episodes, 1)), last_iteration(out)[0]))
-        yield {"time ratio": seen[1][1] / seen[0][1], "peak MB at 512": seen[0][0], "peak MB at 5,120": seen[1][0]}
+        yield {"time ratio": seen[1][1] / seen[0][1], "peak MB at 128": seen[0][0], "peak MB at 1,280": seen[1][0]}
 
 
 def bench_ranks(base: str) -> Figures:
