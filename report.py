@@ -101,7 +101,8 @@ def chart(title: str, x_name: str, curves: list[tuple[Curve, str, bool]]) -> str
         stroke = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{"5 4" if dashed else "none"}"'
         parts.append(f'<polygon points="{band}" fill="{colour}" opacity=".13"/>')
         parts.append(f'<polyline points="{path([(p[0], p[2]) for p in line])}" {stroke}/>')
-        parts += ['<circle cx="{}" cy="{}" r="2" fill="{}"/>'.format(*at(p[0], p[2]), colour) for p in line]
+        dot = f'r="2" stroke="{colour}" fill="{"white" if dashed else colour}"'
+        parts += ['<circle cx="{}" cy="{}" {}/>'.format(*at(p[0], p[2]), dot) for p in line]
     attributes = 'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 360 240" font-size="11" font-family="sans-serif"'
     return f"<svg {attributes}>{''.join(parts)}</svg>"
 
@@ -131,7 +132,7 @@ def page(runs: list[Run]) -> str:
         body.append(
             f'<li><b style="color:{colour}">{escape(label)}</b>: {escape(", ".join(run["name"] for run in group))}'
         )
-    body.append("</ul><h2>Evaluation</h2><p>The agent is solid, and its teacher dashed.</p>")
+    body.append("</ul><h2>Evaluation</h2><p>The agent is solid, and its teacher dashed and hollow.</p>")
     for x in ("iteration", "minutes"):
         both = [
             (curve(group, m, x), colour, m != "eval_success")
