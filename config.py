@@ -186,6 +186,8 @@ class Parser(argparse.ArgumentParser):
 
 def flags(stage: str, about: str | None = None, argv: list[str] | None = None) -> dict[str, Any]:
     """The settings that the command line gives. Scripts call this before their slow imports, so help comes at once."""
+    if about:  # Ctrl-C during those imports needs no traceback
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     parser = Parser(
         description=about, epilog="The defaults shown are the paper's; a task or the nano model may change them.",
         formatter_class=argparse.RawDescriptionHelpFormatter, argument_default=argparse.SUPPRESS, allow_abbrev=False,
@@ -239,6 +241,17 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON: {error}") from None
 
 
+def read_lines(path: Path) -> list[Any]:
+    """The values of a JSON Lines file that a stage wrote."""
+    values = []
+    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+        try:
+            values += [json.loads(line)] if line.strip() else []
+        except ValueError as error:
+            raise UserError(f"{path}, line {number}, is damaged: {error}") from None
+    return values
+
+
 def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | None = None) -> Config:
     """Lay the given settings over the recipes, or over stored settings, and refuse those that contradict each other."""
     layers = [stored or {}, given]
@@ -264,6 +277,8 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
         "method": merging,
         "weighting": merging,
         "estimator": (cfg.guidance == "kl", "--guidance kl"),
+        "beta": (cfg.guidance == "kl", "--guidance kl"),
+        "placement": (cfg.guidance == "kl", "--guidance kl"),
         "ema_alpha": (cfg.weighting == "ema", "--weighting ema"),
         "density": (cfg.method == "ties", "--method ties"),
         "demos": (cfg.sft_steps > 0, "--sft-steps above 0"),

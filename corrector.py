@@ -5,10 +5,11 @@ endpoint, which the `openai` client finds through OPENAI_BASE_URL and OPENAI_API
 """
 
 import base64
+import contextlib
 import io
 import json
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from PIL import Image
@@ -21,6 +22,7 @@ Correction = tuple[str, tuple[int, int]] | None  # a whole reply and the span of
 Case = tuple[str, list[Image.Image], str]  # the prompt, its pictures, and the agent's reply
 
 TOOL_ROUNDS, GIVE_UP_AFTER = 4, 8
+BAD_ANSWERS = (ValueError, TypeError, LookupError, AttributeError)  # the client does not validate responses
 INSTRUCTIONS = (
     "You check the reasoning of an agent. You get the task as the agent saw it, and then the start of the agent's "
     "reply, up to its action. Decide whether that reasoning reads the situation correctly and plans soundly. Answer "
@@ -72,14 +74,16 @@ class Endpoint:
             self.client = openai.OpenAI(timeout=cfg.corrector_timeout, max_retries=2)
         except openai.OpenAIError:
             raise UserError("--corrector MODEL needs the environment variable OPENAI_API_KEY") from None
-        try:
-            self.client.chat.completions.create(model=cfg.corrector, messages=[{"role": "user", "content": "Say ok."}])
+        first = task.reset(seed=0, options={})[0]
+        try:  # a real request, since a model may refuse pictures, tools or a temperature
+            with contextlib.suppress(*BAD_ANSWERS):
+                self.converse((first.text, first.pictures, task.demonstrate() or "Let me think."), Counter())
         except openai.APIError as error:
             raise self.dead(error) from None
 
     def dead(self, error: Exception) -> UserError:
-        cause = f"{type(error).__name__} {getattr(error, 'status_code', '')}"  # not the body, which may echo the key
-        return UserError(f"the corrector {self.cfg.corrector} at {self.client.base_url.host} fails: {cause.strip()}")
+        cause = f"{type(error).__name__}: {error}".replace(self.client.api_key or "\0", "KEY")[:300]
+        return UserError(f"the corrector {self.cfg.corrector} at {self.client.base_url.host} fails: {cause}")
 
     def converse(self, case: Case, used: Counter[str]) -> Correction:
         """Ask about one thought, answering tool calls on the way. A ValueError means a bad answer."""
@@ -107,7 +111,11 @@ class Endpoint:
         if answer.get("verdict") != "reject" or not isinstance(thought := answer.get("thought"), str) or not thought:
             raise ValueError("no verdict")
         thought = thought.encode(errors="replace").decode()  # JSON can spell lone surrogates, which no tokenizer takes
-        return reply[:start] + thought + reply[end:], (start, start + len(thought))
+        thought = thought[: self.task.parse(thought)[1][1]]  # it may have gone on to an action, which is never guided
+        corrected = reply[:start] + thought + reply[end:]
+        if self.task.parse(corrected)[0] is None and self.task.parse(reply)[0] is not None:
+            raise ValueError("the correction breaks the reply's format")
+        return corrected, (start, start + len(thought))
 
     def correct(self, cases: list[Case]) -> tuple[list[Correction], Counter[str]]:
         """All cases, concurrently. A bad answer or failed request skips its turn; a run of failures is fatal."""
@@ -116,7 +124,7 @@ class Endpoint:
             used: Counter[str] = Counter()
             try:
                 return self.converse(case, used), used, None
-            except (self.errors.APIError, ValueError, TypeError, LookupError, AttributeError) as error:
+            except (self.errors.APIError, *BAD_ANSWERS) as error:
                 return (
                     None,
                     used + Counter(corrector_skipped=1),
@@ -124,14 +132,13 @@ class Endpoint:
                 )
 
         corrections, counts, failures = [], Counter(corrector_tokens=0, corrector_skipped=0), 0
-        threads = ThreadPoolExecutor(self.cfg.corrector_concurrency)
-        try:
-            for correction, used, failure in threads.map(one, cases):
+        with ThreadPool(self.cfg.corrector_concurrency) as threads:  # daemon threads, so Ctrl-C waits for no request
+            for correction, used, failure in threads.imap(one, cases):
                 corrections.append(correction)
                 counts.update(used)
                 failures = failures + 1 if failure else 0
                 if failure and failures >= min(GIVE_UP_AFTER, len(cases)):
                     raise self.dead(failure)
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        if len(cases) >= GIVE_UP_AFTER and counts["corrector_skipped"] == len(cases):
+            raise UserError(f"the corrector {self.cfg.corrector} gave no usable answer for any of {len(cases)} turns")
         return corrections, counts

@@ -184,13 +184,8 @@ def load(folder: str | Path, tokenizer: str) -> tuple[list[Episode], list[Row]]:
         saved |= {"rows": [row(r) for r in saved["rows"]], "last": saved["last"] and row(saved["last"])}
         return Episode(**saved)
 
-    def read(name: str, record: Any) -> list[Any]:
-        records = []
-        for number, line in enumerate(Path(folder, name).read_bytes().splitlines(), start=1):
-            try:
-                records.append(record(json.loads(line)))
-            except (ValueError, KeyError, TypeError) as error:
-                raise UserError(f"{Path(folder, name)}, line {number}, is damaged: {error}") from None
-        return records
-
-    return read("episodes.jsonl", episode), read("targets.jsonl", row)
+    try:
+        episodes, targets = (config.read_lines(Path(folder, f"{name}.jsonl")) for name in ("episodes", "targets"))
+        return list(map(episode, episodes)), list(map(row, targets))
+    except (KeyError, TypeError) as error:
+        raise UserError(f"the rollouts in {folder} are damaged: {error!r}") from None

@@ -29,7 +29,7 @@ from chat import Chat
 from config import Config, seed_of
 from corrector import Endpoint, by_solver, connect
 from envs import Task, UserError
-from envs.pool import Pool
+from envs.pool import Fault, Pool
 from episodes import Episode, Row, Turn, mean, rows_of, turns_of
 from model import Policy
 from sampler import Sampler
@@ -111,41 +111,38 @@ def sft_guidance(
 
 
 def corrector_guidance(
-    endpoint: Endpoint | None, pool: Pool, chat: Chat, episodes: list[Episode]
+    endpoint: Endpoint | None, pool: Pool, chat: Chat, episodes: list[Episode], cfg: Config
 ) -> tuple[list[Row], dict[str, int]]:
-    """Targets for the thoughts that the corrector rejects, and what asking cost. No endpoint means the solver."""
+    """Targets for the thoughts that the corrector rejects, and counts. No endpoint means the task's solver."""
     mine = parallel.share(episodes)
-    turns = [[(row, turn) for row in episode.rows for turn in row.turns] for episode in mine]
-    prompts = [[row.prompt(turn) for row, turn in pairs] for pairs in turns]
-    replies = [[chat.decode(row.ids[turn.start : turn.end]) for row, turn in pairs] for pairs in turns]
-    counts: Counter[str] = Counter()
+    replies = [[chat.decode(row.ids[t.start : t.end]) for row in e.rows for t in row.turns] for e in mine]
+    prompts = [(e.index, row.prompt(turn)) for e in mine for row in e.rows for turn in row.turns]
+    counts = Counter(corrector_tokens=0, corrector_skipped=0)
     if endpoint:
-        pairs = zip(chain(*prompts), chain(*replies), strict=True)
-        cases = [(chat.decode(prompt.ids), [p.image for p in prompt.pictures], reply) for prompt, reply in pairs]
-        corrections, counts = endpoint.correct(cases)
+        seen = [(chat.decode(prompt.ids), [picture.image for picture in prompt.pictures]) for _, prompt in prompts]
+        corrections, counts = endpoint.correct([(*s, reply) for s, reply in zip(seen, chain(*replies), strict=True)])
     else:
-        replays = pool.run([(0, by_solver, (episode.seed, said)) for episode, said in zip(mine, replies, strict=True)])
-        corrections = [
-            c
-            for r, said in zip(replays, replies, strict=True)
-            for c in (r if isinstance(r, list) else [None] * len(said))
-        ]
-    order, found = [episode.index for episode, said in zip(mine, replies, strict=True) for _ in said], []
-    for index, prompt, correction in zip(order, chain(*prompts), corrections, strict=True):
-        if correction:
-            ids = chat.answer(correction[0])
+        corrections = []
+        replays = pool.run([(0, by_solver, (e.seed, said)) for e, said in zip(mine, replies, strict=True)])
+        for replay, said in zip(replays, replies, strict=True):
+            corrections += [None] * len(said) if isinstance(replay, Fault) else replay
+            counts["corrector_skipped"] += len(said) * isinstance(replay, Fault)
+    found = []
+    for (index, prompt), correction in zip(prompts, corrections, strict=True):
+        if correction and len(ids := chat.answer(correction[0])) > cfg.max_new_tokens:  # the agent could never say it
+            counts["corrector_skipped"] += 1
+        elif correction:
             start, end = (at and at + len(chat.lead) for at in correction[1])
             found.append((index, target(prompt, ids, chat.span(ids, (start, end)), "thought")))
-    targets = [row for _, row in sorted(parallel.gather(found), key=lambda pair: pair[0]) if row]
-    everyone = parallel.gather([counts])
-    return targets, {name: sum(count[name] for count in everyone) for name in counts}
+    totals = {name: sum(parallel.gather([count])) for name, count in counts.items()}
+    return [row for _, row in sorted(parallel.gather(found), key=lambda pair: pair[0]) if row], totals
 
 
 def check_teacher(cfg: Config, chat: Chat) -> None:
     """A teacher from outside scores the agent's ids, so it must read them alike."""
     if not cfg.outside_teacher:
         return
-    other = Chat(weights.Checkpoint(cfg.teacher).base(), cfg)
+    other = Chat(weights.verified(cfg.teacher)[1].folder, cfg)
     if other.fingerprint != chat.fingerprint:
         raise UserError(f"the teacher {cfg.teacher} has another tokenizer than the model")
     if chat.sees and not (
@@ -163,11 +160,11 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     episodes, targets = records.load(cfg.rollouts, agent.chat.fingerprint)
     summary: dict[str, Any] = {"teacher_kl": None, "turns": len(turns_of(rows_of(episodes))), "out": cfg.out}
     if cfg.guidance == "corrector":
-        new, counts = corrector_guidance(endpoint, cfg.make_pool(train=True), agent.chat, episodes)
+        new, counts = corrector_guidance(endpoint, cfg.make_pool(train=True), agent.chat, episodes, cfg)
         targets, summary = targets + new, summary | counts
     else:
+        check_teacher(dataclasses.replace(cfg, teacher=str(weights.locate(cfg.teacher).resolve())), agent.chat)
         teacher = model.load_teacher(cfg.teacher, cfg)
-        check_teacher(dataclasses.replace(cfg, teacher=str(teacher.base.resolve())), agent.chat)
     if cfg.guidance == "kl":
         summary["logprob_gap"] = review(agent, None, episodes, cfg)
         warn_if_off_policy(summary["logprob_gap"], agent)

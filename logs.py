@@ -48,6 +48,8 @@ def warnings(metrics: list[Line], gap_limit: float) -> Iterator[str]:
         return
     if line["logprob_gap"] > gap_limit:
         yield f"sampler and trainer have drifted apart, by {line['logprob_gap']:.3g} on a token's log-prob"
+    if line.get("corrector_skipped", 0) > line["episodes"] * line["turns"] / 10:
+        yield f"the corrector gave no usable answer for {line['corrector_skipped']} turns"
     if line["skipped_steps"]:
         yield f"{line['skipped_steps']} optimiser steps were skipped, as their gradient was not finite"
     first, now = (

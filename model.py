@@ -194,14 +194,8 @@ class Policy:
 
 def load(model: str | Path, cfg: Config, dtype: torch.dtype | None = None) -> Policy:
     """A frozen policy from a model folder, a hub name or an adapter. Its weights are on the CPU until `place`."""
-    files = Checkpoint(model)
-    base = Checkpoint(files.base())
+    files, base = weights.verified(model)
     chat = Chat(base.folder, cfg)
-    if files.lora is not None:
-        files.check_against(base)
-    for checkpoint in {files.folder: files, base.folder: base}.values():
-        for name in checkpoint.files:
-            checkpoint.finite(name)
     loader: Any = transformers.AutoModelForImageTextToText if chat.sees else transformers.AutoModelForCausalLM
     net, report = loader.from_pretrained(
         base.folder, dtype=dtype or compute_dtype(cfg), attn_implementation="sdpa", use_safetensors=True,

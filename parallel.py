@@ -149,7 +149,8 @@ def explained(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]], agai
 
 def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
     """Run a stage as a command: join the ranks, and print its summary as the last line."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
     stdout = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever libraries print is progress
     if GPU:

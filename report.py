@@ -33,23 +33,22 @@ def read_run(folder: Path) -> Run:
     if not (folder / "metrics.jsonl").is_file():
         raise UserError(f"{folder} holds no run: it has no metrics.jsonl")
     try:
-        lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-        settings = config.read_json(folder / "config.json")["settings"]
-    except (ValueError, KeyError) as error:
-        raise UserError(f"{folder}: metrics.jsonl or config.json is damaged: {error}") from None
-    for line, seconds in zip(lines, accumulate(sum(line["seconds"].values()) for line in lines), strict=True):
-        line |= {"minutes": seconds / 60} | {f"check: {name}": share for name, share in line.get("checks", {}).items()}
+        lines, settings = (
+            config.read_lines(folder / "metrics.jsonl"),
+            config.read_json(folder / "config.json")["settings"],
+        )
+        for line, seconds in zip(lines, accumulate(sum(line["seconds"].values()) for line in lines), strict=True):
+            line |= {"minutes": seconds / 60} | {f"check: {name}": x for name, x in line.get("checks", {}).items()}
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder}: metrics.jsonl or config.json is damaged: {error!r}") from None
     samples = {path.stem: config.read_json(path) for path in sorted(folder.glob("samples/*.json"))}
     return {"name": folder.resolve().name, "settings": settings, "lines": lines, "samples": samples}
 
 
 def grouped(runs: list[Run]) -> dict[str, list[Run]]:
-    """Runs by the settings in which they differ. The model is left out, since each seed may have its own warm start."""
-    names = [
-        name
-        for name, field in config.FIELDS.items()
-        if not field.metadata.get("free") and name not in ("seed", "model")
-    ]
+    """Runs by the settings in which they differ, but for the seed and what only concerns the machine."""
+    names = [name for name, field in config.FIELDS.items() if not field.metadata.get("free") and name != "seed"]
+    names += ["iterations", "eval_temperature"]
     differing = [name for name in names if len({str(run["settings"].get(name)) for run in runs}) > 1]
     groups: dict[str, list[Run]] = {}
     for run in runs:
@@ -163,7 +162,7 @@ def main() -> None:
     args = parser.parse_args()
     out = args.out or args.runs[0] / "report.html"
     try:
-        if out.exists() and GENERATOR.encode() not in out.read_bytes():
+        if out.exists() and (out.is_dir() or GENERATOR.encode() not in out.read_bytes()):
             raise UserError(f"--out {out} exists and is not a report, so it is not overwritten")
         text = page([read_run(folder) for folder in args.runs])
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -46,12 +46,19 @@ def check_settings(folder: Path, cfg: Config) -> None:
             raise UserError(f"--out {folder} holds files but no run, and is never overwritten; choose a new folder")
     elif saved["format"] > FORMAT:
         raise UserError(f"{path} has format {saved['format']}, newer than this code's {FORMAT}; update gtr-turbo")
-    elif (folder / "base").is_dir():
+    elif started(folder):
+        playing = (folder / "metrics.jsonl").exists()  # until then, only the warm start's settings have been used
         for name, now in dataclasses.asdict(cfg).items():
-            if (before := saved["settings"].get(name, now)) != now and not config.FIELDS[name].metadata.get("free"):
+            before, marks = saved["settings"].get(name, now), config.FIELDS[name].metadata
+            same = before == now or (isinstance(now, str) and Path(before).resolve() == Path(now).resolve())
+            if not (same or marks.get("free")) and (playing or "sft" in marks["stages"]):
                 raise UserError(
                     f"the run in {folder} has {config.dashed(name)} {before}, not {now}; a new run needs a new --out"
                 )
+
+
+def started(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("base", "metrics.jsonl", "state"))
 
 
 @contextlib.contextmanager
@@ -61,6 +68,8 @@ def claim(cfg: Config) -> Iterator["Run"]:
     with contextlib.ExitStack() as stack:
         if parallel.RANK == 0:
             made = [path for path in (folder, *folder.parents) if not path.exists()]
+            if folder.is_file():
+                raise UserError(f"--out {folder} is a file, and is never overwritten; choose a new folder")
             folder.mkdir(parents=True, exist_ok=True)
             check_settings(folder, cfg)
             try:
@@ -68,6 +77,7 @@ def claim(cfg: Config) -> Iterator["Run"]:
             except BlockingIOError:
                 raise UserError(f"another run is using {folder}") from None
             stack.callback(discard_if_unstarted, folder, made)
+            Run(folder, cfg).check_whole()
             installed = {
                 name: found.version for name in LIBRARIES for found in importlib.metadata.distributions(name=name)
             }
@@ -78,7 +88,7 @@ def claim(cfg: Config) -> Iterator["Run"]:
 
 
 def discard_if_unstarted(folder: Path, made: list[Path]) -> None:
-    if not (folder / "base").is_dir():
+    if not started(folder):
         shutil.rmtree(folder / "wandb", ignore_errors=True)
         for name in ("config.json", ".lock", ".wandb-id"):
             (folder / name).unlink(missing_ok=True)
@@ -90,10 +100,23 @@ def discard_if_unstarted(folder: Path, made: list[Path]) -> None:
 class Run:
     def __init__(self, folder: Path, cfg: Config) -> None:
         self.folder, self.cfg, self.base = folder, cfg, folder / "base"
-        path = folder / "metrics.jsonl"
-        self.metrics: list[dict[str, Any]] = (
-            [json.loads(line) for line in path.read_text().splitlines()] if path.is_file() else []
-        )
+        self.metrics = config.read_lines(folder / "metrics.jsonl") if (folder / "metrics.jsonl").exists() else []
+
+    def check_whole(self) -> None:
+        """Refuse a run that has lost a part, as going on would train something else, or overwrite the agent."""
+        cfg, done = self.cfg, range(1, self.iteration + 1)
+        if any(
+            path.name > self.path("state", max(self.iteration, 0) + 1).name for path in self.folder.glob("state/[0-9]*")
+        ):
+            raise UserError(f"{self.folder}/metrics.jsonl is missing or cut short: state/ holds a later iteration")
+        if cfg.iterations < self.iteration:
+            raise UserError(f"the run in {self.folder} is past --iterations {cfg.iterations}, at {self.iteration}")
+        needed = [self.base] * bool(self.metrics) + [self.path("state", i) for i in done[-1:]]
+        needed += [self.path("dagger", i) for i in done if self.metrics[i]["targets"]]
+        if cfg.lora_rank and cfg.guidance in ("kl", "sft") and cfg.teacher == "merged":
+            needed += [self.path("checkpoints", i) for i in done]
+        if missing := [path for path in needed if not path.is_dir()]:
+            raise UserError(f"the run cannot go on without {missing[0]}, which is missing")
 
     @property
     def iteration(self) -> int:

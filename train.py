@@ -90,6 +90,7 @@ class Trainer:
 
         with self.timed("save"):
             self.run.save(self.state, agent, targets)
+            agent.save(self.run.folder / "agent")
             self.run.keep_samples(iteration, logs.samples(episodes, agent.chat))
 
         return rollout.summarise(episodes) | guided | stats | {"logprob_gap": gap}
@@ -106,7 +107,7 @@ class Trainer:
             with self.teaching() as teacher, self.sampler.serving(teacher):
                 targets = guidance.sft_guidance(self.sampler, chat, self.pool.rules, episodes, cfg, iteration)
         elif cfg.guidance == "corrector":
-            targets, counts = guidance.corrector_guidance(self.endpoint, self.pool, chat, episodes)
+            targets, counts = guidance.corrector_guidance(self.endpoint, self.pool, chat, episodes, cfg)
         return targets, {"teacher_kl": kl, "targets": len(targets), **counts}
 
     @contextlib.contextmanager
@@ -119,7 +120,7 @@ class Trainer:
             yield self.teacher
 
     def evaluate(self, policy: Policy) -> dict[str, Any]:
-        """Play by the evaluation rules: the same problems every time, and none of them dealt in training."""
+        """Play by the evaluation rules: on the same seeds every time, which training never uses."""
         cfg = dataclasses.replace(self.cfg, episodes=self.cfg.eval_episodes, temperature=self.cfg.eval_temperature)
         with self.timed("evaluate"), self.sampler.serving(policy):
             return rollout.summarise(rollout.rollout(self.sampler, policy.chat, self.eval_pool, cfg, "evaluation"))
@@ -154,7 +155,6 @@ class Trainer:
         """Commit an iteration, and tell the user."""
         line, self.seconds = {"iteration": iteration, **line, "seconds": self.seconds}, {}
         self.run.finish(line)
-        self.agent.save(self.run.folder / "agent")
         for policy in filter(None, (self.agent, self.teacher)):
             policy.features.clear()
         say(logs.status(self.run.metrics, self.cfg))
@@ -176,12 +176,12 @@ def train(cfg: Config) -> dict[str, Any]:
         warm_start = time.perf_counter() - start
 
         trainer = Trainer(run, make_sampler, endpoint, cfg)
+        trainer.agent.save(run.folder / "agent")
         if run.iteration < 0:
             trainer.seconds["sft"] = warm_start
             dashboards.write(trainer.finish(0, trainer.first_line()))
         else:
             say(f"going on after iteration {run.iteration}")
-            trainer.agent.save(run.folder / "agent")
         for iteration in range(run.iteration + 1, cfg.iterations + 1):
             line = trainer.iterate(iteration)
             if cfg.eval_episodes and (iteration % cfg.eval_every == 0 or iteration == cfg.iterations):

@@ -148,6 +148,17 @@ class Checkpoint:
         return (self.lora["lora_alpha"] / (math.sqrt(rank) if self.lora.get("use_rslora") else rank) * b) @ a
 
 
+def verified(model: str | Path) -> tuple[Checkpoint, Checkpoint]:
+    """A model's files and, for an adapter, its base's (else the same), once they are known to fit and to be finite."""
+    files = Checkpoint(model)
+    base = files if files.lora is None else Checkpoint(files.base())
+    files.check_against(base)
+    for checkpoint in dict.fromkeys([files, base]):
+        for name in checkpoint.files:
+            checkpoint.finite(name)
+    return files, base
+
+
 def write(tensors: dict[str, torch.Tensor], path: Path, **metadata: str) -> None:
     try:
         save_file(tensors, path, {"format": "pt", **metadata})

@@ -5,6 +5,7 @@
 
 It plays 1,024 turns, runs one of the paper's four epochs, and merges 15 adapters, the mean over a run of 30 iterations.
 It prints seconds and peak memory by stage, the log-prob gap in bf16, and the hours projected for 30,720 turns.
+Those hours leave out the warm start and the evaluations.
 Where vLLM can start it is the sampler, so this also checks sleep, wake and sync.
 """
 
@@ -113,9 +114,10 @@ def main() -> None:
         agent = trainer.agent
         shake(agent, 1e-3)  # an adapter that matters, as after some training
         assert isinstance(trainer.history, merge.Stored)
-        trainer.history.checkpoints = [merge.Checkpoint(run.checkpoint(agent))] * (ITERATIONS // 2)
+        trainer.history.checkpoints = [merge.Checkpoint(run.checkpoint(agent))] * (ITERATIONS // 2 - 1)
         with trainer.teaching():  # find their trim thresholds now, as the earlier iterations would have
             pass
+        trainer.history.checkpoints.append(trainer.history.checkpoints[0])  # the newest one's are found in the timing
         line = trainer.iterate(1)
 
         asleep = torch.cuda.mem_get_info()[0] / 1e9 if parallel.GPU else None

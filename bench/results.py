@@ -1,11 +1,12 @@
 """The tables of docs/results.md: every method on Points24 with nano. It goes on where it stopped.
 
     python bench/results.py                                 everything, then the tables and the plot
-    python bench/results.py --only full-kl --seeds 2        a part; several processes can share the work this way
+    python bench/results.py --only full-kl --seeds 2        a part; processes can share the work by seed
     python bench/results.py --table                         only the tables and the plot, from bench/results/
 
 The `full` rows are the default run. The `small` rows compare all methods at equal episodes, on a smaller deck and
 budget. A deck's methods share each seed's warm start. Every agent then plays fresh deals, greedily.
+Finished runs are never repeated: after changing a recipe, delete bench/results and runs/table.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import shutil
 import sys
 import time
 from pathlib import Path
-from statistics import mean
+from statistics import mean, stdev
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -102,9 +103,16 @@ def percent(samples: list[int], sign: str = "") -> str:
 
 
 def difference(a: dict[int, Any], b: dict[int, Any], a_part: str = "agent") -> str:
-    """a minus b's agent, deal by deal, on the seeds that both have."""
-    pairs = [zip(a[s][a_part]["won"], b[s]["agent"]["won"], strict=True) for s in a if s in b and a_part in a[s]]
-    return percent([int(x) - int(y) for pair in pairs for x, y in pair], "+") if pairs else ""
+    """a minus b's agent, on the same deals. Over three seeds the interval is Student's, and so holds training noise.
+
+    With fewer it covers only the deals, and is marked with a star.
+    """
+    seeds = [s for s in a if s in b and a_part in a[s]]
+    gains = [[int(x) - int(y) for x, y in zip(a[s][a_part]["won"], b[s]["agent"]["won"], strict=True)] for s in seeds]
+    if len(gains) < 3:
+        return percent([x for gain in gains for x in gain], "+") + "\\*" if gains else ""
+    by_seed = [100 * mean(gain) for gain in gains]
+    return f"{mean(by_seed):+.1f} ± {4.303 * stdev(by_seed) / math.sqrt(3):.1f}"
 
 
 def table(deck: str) -> None:

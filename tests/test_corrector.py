@@ -29,7 +29,7 @@ def server(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            probe = len(body["messages"]) == 1
+            probe = httpd.probing
             httpd.requests += [] if probe else [body]
             answer = {"content": "ok"} if probe else httpd.answer(body)
             if self.path != "/v1/chat/completions" or self.headers["Authorization"] != f"Bearer {KEY}":
@@ -45,7 +45,15 @@ def server(monkeypatch):
             pass
 
     httpd = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    httpd.requests, httpd.handle_error = [], lambda *_: None
+    httpd.requests, httpd.probing, httpd.handle_error = [], False, lambda *_: None
+    connect = corrector.Endpoint.__init__
+
+    def probe(*arguments):
+        httpd.probing = True
+        connect(*arguments)
+        httpd.probing = False
+
+    monkeypatch.setattr(corrector.Endpoint, "__init__", probe)
     threading.Thread(target=httpd.serve_forever, daemon=True).start()
     monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{httpd.server_port}/v1")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
@@ -117,9 +125,17 @@ def test_requests_are_concurrent_and_bad_answers_are_skipped_and_counted(server)
     assert sum("#5" in json.dumps(request) for request in server.requests) == 3  # two retries
 
 
+def test_a_correction_never_brings_an_action_or_breaks_the_format(server):
+    server.answer = lambda body: says(verdict="reject", thought='{"thoughts": "new", "action": "4"}')
+    assert endpoint().correct([case()])[0] == [('{"thoughts": "new", "action": "7"}', (0, 20))]
+    server.answer = lambda body: says(verdict="reject", thought="just prose")
+    with pytest.raises(UserError, match="no usable answer for any of 8 turns"):
+        endpoint().correct([case()] * 8)
+
+
 def test_a_dead_endpoint_stops_the_run_with_a_message(server, monkeypatch, tmp_path):
     server.answer = lambda body: 503
-    with pytest.raises(UserError, match=r"the corrector a-model at 127.0.0.1 fails: InternalServerError 503"):
+    with pytest.raises(UserError, match=r"the corrector a-model at 127.0.0.1 fails: InternalServerError: .*503"):
         endpoint().correct([case()] * 50)
     monkeypatch.setenv("OPENAI_API_KEY", "wrong")
     with pytest.raises(UserError, match="AuthenticationError"):
@@ -134,7 +150,12 @@ def test_a_run_logs_the_tokens_used_and_never_stores_the_key(server, base, tmp_p
     server.answer = lambda body: says(verdict="reject", thought='{"thoughts": "z", ')
     stage("train", task=LEVER, model=base, sft_steps=0, guidance="corrector", corrector="m", out=tmp_path)
     for line in metrics(tmp_path)[1:]:
-        assert line["corrector_tokens"] == 10 * line["targets"] == 10 * round(line["turns"] * 12)
+        assert (
+            line["corrector_tokens"]
+            == 10 * (line["targets"] + line["corrector_skipped"])
+            == 10 * round(line["turns"] * 12)
+        )
+        assert line["targets"] > line["corrector_skipped"]
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
@@ -154,7 +175,7 @@ def test_solver_targets_hold_the_experts_thought_after_the_turns_own_prompt(base
     cfg = settings(base, guidance="corrector")
     policy = model.load(base, cfg)
     episodes = play(policy, cfg)
-    targets, _ = guidance.corrector_guidance(None, cfg.make_pool(True), policy.chat, episodes)
+    targets, _ = guidance.corrector_guidance(None, cfg.make_pool(True), policy.chat, episodes, cfg)
     prompts = [(row.ids[: row.turns[0].start], row.pictures) for row in rows_of(episodes)]
     assert 0 < len(targets) < len(prompts)
     for row in targets:

@@ -84,12 +84,21 @@ def test_wandb_offline_gets_every_number(base, tmp_path):
         ({}, None),
         ({"distinct_thoughts": 0.3}, "collapsing; since iteration 1: distinct_thoughts 80% -> 30%"),
         ({"checks": {"cards_read": 0.4}}, "cards_read 90% -> 40%"),
+        ({"corrector_skipped": 6}, "no usable answer for 6 turns"),
         ({"logprob_gap": 0.5}, "drifted apart"),
         ({"iteration": 0, "success": 0.04}, "less than 5%"),
     ],
 )
 def test_warnings(change, warning):
-    first = {"iteration": 1, "logprob_gap": 1e-5, "skipped_steps": 0, "distinct_thoughts": 0.8, "format_rate": 1}
+    first = {
+        "iteration": 1,
+        "episodes": 5,
+        "turns": 2,
+        "logprob_gap": 1e-5,
+        "skipped_steps": 0,
+        "distinct_thoughts": 0.8,
+        "format_rate": 1,
+    }
     first["checks"] = {"cards_read": 0.9}
     said = list(logs.warnings([{}, first, first | change], 0.01))
     assert said == [] if warning is None else warning in said[0]

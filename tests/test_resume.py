@@ -112,6 +112,18 @@ def test_a_changed_setting_is_refused_by_name(base, tmp_path, change):
         stage("train", **flags)
 
 
+@pytest.mark.parametrize("part", ["metrics.jsonl", "base", "state/0002", "checkpoints/0001", "dagger/0001"])
+def test_a_run_that_has_lost_a_part_is_refused_and_left_alone(base, tmp_path, part):
+    run = tmp_path / "run"
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "episodes": 4, "lora_rank": 4, "guidance": "sft", "out": run}
+    stage("train", **flags)
+    (run / part).rename(tmp_path / "lost")
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    with pytest.raises(UserError, match=part):
+        stage("train", **flags | {"model": f"{base}/"}, iterations=3)
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
+
+
 def test_a_failed_write_leaves_the_last_checkpoint_whole(base, tmp_path):
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "out": tmp_path / "run"}
     stage("train", **flags, iterations=1)
