@@ -78,6 +78,8 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
             row.reply(chat.answer(demo["reply"]))
             if len(row.ids) > cfg.context:
                 raise UserError(f"it takes {len(row.ids)} tokens, more than --context {cfg.context}")
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {number}: it is not one JSON object ({error.msg})") from None
         except (UserError, ValueError, TypeError) as error:
             raise UserError(f"{path}, line {number}: {error}") from None
         return row

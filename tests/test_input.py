@@ -114,7 +114,7 @@ GOOD = '{"picture": "a b.png", "prompt": "Pull é", "reply": "a"}'
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("{", "Expecting"),
+        ("{", "it is not one JSON object"),
         ('{"prompt": "p"}', 'it must be an object with the texts "prompt" and "reply"'),
         (GOOD.replace("a b", "gone"), "cannot read the picture"),
         (GOOD.replace('"picture"', '"image"'), "the key 'image'"),
