@@ -117,6 +117,7 @@ def test_reward_rises_and_falls_with_the_advantages_sign(base, tmp_path, monkeyp
         model=base,
         sft_steps=0,
         iterations=8,
+        gamma=0,
         minibatches=4,
         final_lr=1e-3,
         episodes=64,

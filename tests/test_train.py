@@ -16,7 +16,8 @@ from score import review
 def test_a_run_keeps_the_contract_and_exports_what_it_trained(base, tmp_path):
     run = tmp_path / "a run"
     summary = python(
-        "train.py", *argv(task=LEVER, model=base, sft_steps=0, eval_episodes=4, lora_rank=4, lr=3e-3, out=run)
+        "train.py",
+        *argv(task=LEVER, model=base, sft_steps=0, eval_episodes=4, lora_rank=4, lr=3e-3, estimator="abs", out=run),
     )
     assert summary["sampler"] == "transformers"
     lines = metrics(run)
