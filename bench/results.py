@@ -35,7 +35,7 @@ DECKS: dict[str, dict[str, Any]] = {
 METHODS: dict[str, tuple[str, dict[str, Any], list[int]]] = {  # a label, what differs from the default run, the seeds
     "full-warm": ("warm start alone", {}, SEEDS),
     "full-kl": ("GTR-Turbo KL", {}, SEEDS),
-    "full-ppo": ("PPO alone", {"guidance": "none"}, SEEDS),
+    "full-ppo": ("PPO alone", {"guidance": "none"}, SEEDS[:1]),
     "small-warm": ("warm start alone", {}, SEEDS),
     "small-kl": ("GTR-Turbo KL", {}, SEEDS),
     "small-ppo": ("PPO alone", {"guidance": "none"}, SEEDS),
