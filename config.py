@@ -48,6 +48,8 @@ class Config:
     # What to run
     task: str = flag("", PLAY, f"one of {', '.join(envs.TASKS)}, or path/to/file.py:Class")
     task_option: dict[str, str] = flag({}, PLAY, "an option of the task, such as size=224 or text=true; repeatable")
+    data: str = flag("", PLAY, "the task's data, for tasks that have any")
+    split: str = flag("", PLAY, "the split of that data to play; under train.py, the one to train on")
     model: str = flag("", MODEL, f"nano, a folder or a hub name (default: {PAPER_MODEL} with a GPU, else nano)")
     out: str = flag("", MODEL + " merge", "the folder to write (train.py's default: runs/TASK)", free=True)
     seed: int = flag(0, MODEL, "fixes weights, deals, samples and minibatches")
@@ -89,6 +91,8 @@ class Config:
     env_timeout: float = flag(
         120.0, "rollout", "seconds after which a stalled env loses its episode", positive=True, free=True
     )
+    env_workers: int = flag(0, PLAY, "processes on each rank that step slow envs; 0 uses none", high=256, free=True)
+    eval_split: str = flag("", "", "the split to evaluate on, if not the task's default", free=True)
     eval_episodes: int = flag(200, "", "episodes in an evaluation; 0 turns evaluation off", free=True)
     eval_every: int = flag(5, "", "iterations between evaluations; the last one is always evaluated", low=1, free=True)
     eval_temperature: float = flag(0.2, "", "sampling temperature in evaluations", high=2, free=True)
@@ -138,11 +142,18 @@ class Config:
     def outside_teacher(self) -> bool:
         return self.teacher not in ("merged", "static")
 
+    def env_options(self, train: bool) -> dict[str, Any]:
+        return (
+            {key: value for key, value in (("data", self.data), ("split", self.split)) if value}
+            | self.task_option
+            | {"train": train}
+        )
+
     def make_env(self, train: bool) -> envs.Task:
-        return envs.make(self.task, **{**self.task_option, "train": train})
+        return envs.make(self.task, **self.env_options(train))
 
     def make_pool(self, train: bool) -> Pool:
-        return Pool(self.task, {**self.task_option, "train": train}, self.env_timeout)
+        return Pool(self.task, self.env_options(train), self.env_timeout, self.env_workers)
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}

@@ -31,9 +31,9 @@ INSTRUCTIONS = (
 )
 
 
-def by_solver(env: Task, seed: int, replies: list[str]) -> list[Correction]:
+def by_solver(env: Task, seed: int, options: dict[str, Any], replies: list[str]) -> list[Correction]:
     """Replay an episode. The expert corrects each reply that fails a check or, with no checks, acts otherwise."""
-    env.reset(seed=seed)
+    env.reset(seed=seed, options=options)
     corrections: list[Correction] = []
     for reply in replies:
         action, expert, checks = env.parse(reply)[0], env.demonstrate() or "", env.judge(reply)
@@ -51,7 +51,7 @@ def connect(cfg: Config) -> "Endpoint | None":
     task = cfg.make_env(train=True)
     if cfg.corrector != "solver":
         return Endpoint(task, cfg)
-    task.reset(seed=0)
+    task.reset(seed=0, options={})
     if task.demonstrate() is None:
         raise UserError(f"the task {cfg.task} has no expert; name a model with --corrector")
     return None

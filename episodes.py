@@ -103,6 +103,7 @@ class Episode:
     seed: int  # the env's
     version: int  # of the weights that sampled it
     rows: list[Row] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)  # of the env's reset
     end: str = ""  # done (by the task), truncated (by a turn limit), overflow (of the context) or error (of the env)
     success: float = 0.0
     info: dict[str, Any] = field(default_factory=dict)  # the env's last
@@ -162,7 +163,9 @@ def settings(given: dict[str, Any]) -> Config:
             f"the rollouts in {given['rollouts']} are greedy; training needs rollout.py --temperature above 0"
         )
     of_the_machine = [
-        name for name, field in config.FIELDS.items() if field.metadata.get("free") and name != "token_budget"
+        name
+        for name, field in config.FIELDS.items()
+        if field.metadata.get("free") and name not in ("token_budget", "env_workers")
     ]
     return config.resolve(given, stored={name: value for name, value in stored.items() if name not in of_the_machine})
 

@@ -122,8 +122,8 @@ def corrector_guidance(
         seen = [(chat.decode(prompt.ids), [picture.image for picture in prompt.pictures]) for _, prompt in prompts]
         corrections, counts = endpoint.correct([(*s, reply) for s, reply in zip(seen, chain(*replies), strict=True)])
     else:
-        corrections = []
-        replays = pool.run([(0, by_solver, (e.seed, said)) for e, said in zip(mine, replies, strict=True)])
+        slots, corrections = len(pool.workers) or 1, []
+        replays = pool.run([(i % slots, by_solver, (e.seed, e.options, replies[i])) for i, e in enumerate(mine)])
         for replay, said in zip(replays, replies, strict=True):
             corrections += [None] * len(said) if isinstance(replay, Fault) else replay
             counts["corrector_skipped"] += len(said) * isinstance(replay, Fault)

@@ -13,6 +13,7 @@ if __name__ == "__main__":
 
 import dataclasses
 import math
+import random
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -61,7 +62,7 @@ def play(
         wave[slot].rows, wave[slot].end, wave[slot].info = [], "error", {"error": fault.message}
         tick()
 
-    for slot, first in enumerate(pool.run([(slot, pools.start, (e.seed,)) for slot, e in enumerate(wave)])):
+    for slot, first in enumerate(pool.run([(slot, pools.start, (e.seed, e.options)) for slot, e in enumerate(wave)])):
         if isinstance(first, Fault):
             lose(slot, first)
         else:
@@ -98,6 +99,9 @@ def play(
 def rollout(sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: object) -> list[Episode]:
     """Play cfg.episodes episodes over all ranks, and give all of them to each. `stream` names the problems dealt."""
     everyone = [Episode(i, i, seed_of(cfg.seed, stream, i), sampler.version) for i in range(cfg.episodes)]
+    if pool.rules.problems and not pool.options["train"]:  # evaluation plays a finite split once, in a seeded order
+        order = random.Random(seed_of(cfg.seed, "order")).sample(range(pool.rules.problems), pool.rules.problems)
+        everyone = [dataclasses.replace(e, options={"problem": i}) for e, i in zip(everyone, order, strict=False)]
     mine = list(parallel.share(everyone))
     with parallel.progress("rollout", total=len(mine)) as bar:
         for start in range(0, len(mine), cfg.live_episodes):
@@ -124,6 +128,7 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
     pairs = [(row, turn) for row in records.rows_of(episodes) for turn in row.turns]
     turns = [turn for _, turn in pairs]
     thoughts = {tuple(row.ids[turn.start + turn.thought[0] : turn.start + turn.thought[1]]) for row, turn in pairs}
+    kinds = sorted({episode.info["kind"] for episode in episodes if "kind" in episode.info})
     checks = dict.fromkeys(name for turn in turns for name in turn.checks)
     return {
         "episodes": len(episodes),
@@ -134,6 +139,7 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
         "format_rate": mean(turn.action is not None for turn in turns),
         "distinct_thoughts": len(thoughts) / len(turns),
         "checks": {name: mean(turn.checks[name] for turn in turns if name in turn.checks) for name in checks},
+        "by_kind": {kind: mean(e.success for e in episodes if e.info.get("kind") == kind) for kind in kinds},
         "ends": dict(sorted(ends.items())),
     }
 
@@ -142,6 +148,8 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = config.resolve(given)
     weights.check_new(cfg.out)
     pool, make_sampler = cfg.make_pool(cfg.train), samplers.choose(cfg)
+    if pool.rules.problems and not cfg.train and "episodes" not in given:
+        cfg.episodes = pool.rules.problems
     policy = model.load_frozen(cfg.model, cfg)
     sampler = make_sampler(policy, cfg)
     with sampler.serving(policy):

@@ -31,6 +31,8 @@ import weights
 from chat import Chat
 from config import Config, seed_of
 from envs import Observation, Task, UserError
+from envs import pool as pools
+from envs.pool import Fault, Pool
 from episodes import Row, open_picture
 from model import Policy
 from score import cross_entropy
@@ -38,26 +40,44 @@ from score import cross_entropy
 SHUFFLED_STEPS = 64  # demonstrations are made, and shuffled, this many batches at a time
 
 
-def demonstrations(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
-    """The expert's turns, on episodes that no later stage is dealt."""
-    for index in itertools.count():
-        observation, _ = env.reset(seed=seed_of(cfg.seed, "sft", index))
-        rows: list[Row] = []
-        for _ in range(env.max_turns):
-            reply = env.demonstrate()
-            if reply is None:
-                return
-            row = chat.ask(env.system, observation, rows[-1] if env.conversation and rows else None)
-            row.reply(chat.answer(reply))
-            if len(row.ids) > cfg.context:
-                break
-            rows = [row] if env.conversation else [*rows, row]
-            observation, _, terminated, truncated, _ = env.step(env.parse(reply)[0])
-            if terminated or truncated:
-                break
+def demonstrations(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Row]:
+    """The expert's turns, on seeds that no later stage is dealt. Finite problems are played once, and reused."""
+    task, rng, width = pool.rules, random.Random(seed_of(cfg.seed, "problems")), min(32, cfg.live_episodes)
+    problems = rng.sample(range(task.problems), task.problems)
+    choices: Iterator[dict] = ({"problem": i} for i in problems) if problems else itertools.repeat({})
+    starts = ((seed_of(cfg.seed, "sft", i), options) for i, options in enumerate(choices))
+    kept: list[Row] = []
+    while wave := list(enumerate(itertools.islice(starts, width * parallel.WORLD))):
+        mine = parallel.share(wave)
+        played = pool.run([(slot, pools.demonstrate, start) for slot, (_, start) in enumerate(mine)])
+        episodes = [
+            turns for _, turns in sorted(parallel.gather([(i, p) for (i, _), p in zip(mine, played, strict=True)]))
+        ]
+        faults = [episode.message for episode in episodes if isinstance(episode, Fault)]
+        if len(faults) > len(episodes) / 2:
+            raise UserError(
+                f"the env failed in {len(faults)} of {len(episodes)} demonstrations, last with {faults[-1]}"
+            )
+        rows = [
+            row for turns in episodes if not isinstance(turns, Fault) for row in encoded(task, chat, turns, cfg.context)
+        ]
         if not rows:
-            raise UserError(f"the task's first turn takes {len(row.ids)} tokens, more than --context {cfg.context}")
+            return
+        kept += rows if problems else []
         yield from rows
+    yield from itertools.cycle(kept)
+
+
+def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], context: int) -> list[Row]:
+    """An episode's rows, up to the first turn that does not fit."""
+    rows: list[Row] = []
+    for observation, reply in turns:
+        row = chat.ask(task.system, observation, rows[-1] if task.conversation and rows else None)
+        row.reply(chat.answer(reply))
+        if len(row.ids) > context:
+            break
+        rows = [row] if task.conversation else [*rows, row]
+    return rows
 
 
 def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
@@ -98,9 +118,11 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
 def batches(rows: Iterator[Row], cfg: Config) -> Iterator[list[Row]]:
     rng = random.Random(seed_of(cfg.seed, "sft"))
     for start in range(0, cfg.sft_steps, SHUFFLED_STEPS):
-        pool = list(itertools.islice(rows, min(SHUFFLED_STEPS, cfg.sft_steps - start) * cfg.sft_batch))
-        rng.shuffle(pool)
-        yield from (pool[i : i + cfg.sft_batch] for i in range(0, len(pool), cfg.sft_batch))
+        window = list(itertools.islice(rows, min(SHUFFLED_STEPS, cfg.sft_steps - start) * cfg.sft_batch))
+        if not window:
+            return
+        rng.shuffle(window)
+        yield from (window[i : i + cfg.sft_batch] for i in range(0, len(window), cfg.sft_batch))
 
 
 def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> list[float]:
@@ -136,17 +158,23 @@ def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
 
 def warm_start(cfg: Config, out: Path, check: Callable[[Chat], object] = bool) -> dict[str, Any]:
     """Tune cfg.model, and save it to `out` as a whole model. `check` may refuse the model before the work starts."""
-    env = cfg.make_env(train=True)
+    pool = cfg.make_pool(train=True)
+    env, (first,) = pool.rules, pool.run([(0, pools.start, (0, {}))])
+    if isinstance(first, Fault):
+        raise UserError(f"the task {cfg.task} cannot start an episode: {first.message}")
+    pool.run([(0, pools.play, ("",))])  # a broken interface shows now, not after the warm start
     with tempfile.TemporaryDirectory() as scratch:
         if cfg.model == "nano":
             nano.create(Path(scratch), env.phrases(), cfg.seed)
         tuning = dataclasses.replace(cfg, freeze_vision=False)  # nano has yet to learn to see
         policy = model.load_trainable(scratch if cfg.model == "nano" else cfg.model, tuning)
         set_processor_options(policy.chat, cfg.processor_option)
-        prompt = policy.chat.ask(env.system, env.reset(seed=0)[0])  # the model must be able to read the task
+        prompt = policy.chat.ask(env.system, first)  # the model must be able to read the task
         policy.chat.check_room(prompt, cfg)
         check(policy.chat)
-        losses = fit(policy, (user_demos if cfg.demos else demonstrations)(env, policy.chat, cfg), cfg)
+        losses = fit(
+            policy, user_demos(env, policy.chat, cfg) if cfg.demos else demonstrations(pool, policy.chat, cfg), cfg
+        )
         if cfg.sft_steps and not losses:
             config.say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
         policy.fold()

@@ -41,6 +41,14 @@ from score import GAP_LIMIT, review
 from weights import Checkpoint
 
 
+def for_evaluation(cfg: Config) -> Config:
+    return dataclasses.replace(cfg, episodes=cfg.eval_episodes, temperature=cfg.eval_temperature, split=cfg.eval_split)
+
+
+def evaluation_metrics(played: dict[str, Any]) -> dict[str, Any]:
+    return {f"eval_{name}": played[name] for name in ("success", "return", "checks", "by_kind")}
+
+
 class Trainer:
     """Everything that lives from one iteration to the next."""
 
@@ -51,7 +59,7 @@ class Trainer:
         self.agent = agent = model.load_trainable(run.base, cfg)
         self.sampler = make_sampler(agent, cfg)
         self.learner = ppo.Learner(agent, cfg)
-        self.pool, self.eval_pool = cfg.make_pool(train=True), cfg.make_pool(train=False)
+        self.pool, self.eval_pool = cfg.make_pool(train=True), for_evaluation(cfg).make_pool(train=False)
         self.seconds: dict[str, float] = {}
 
         self.teacher: Policy | None = None
@@ -121,13 +129,12 @@ class Trainer:
 
     def evaluate(self, policy: Policy) -> dict[str, Any]:
         """Play by the evaluation rules: on the same seeds every time, which training never uses."""
-        cfg = dataclasses.replace(self.cfg, episodes=self.cfg.eval_episodes, temperature=self.cfg.eval_temperature)
+        cfg = for_evaluation(self.cfg)
         with self.timed("evaluate"), self.sampler.serving(policy):
             return rollout.summarise(rollout.rollout(self.sampler, policy.chat, self.eval_pool, cfg, "evaluation"))
 
     def evaluations(self) -> dict[str, Any]:
-        played = self.evaluate(self.agent)
-        line = {"eval_success": played["success"], "eval_return": played["return"], "eval_checks": played["checks"]}
+        line = evaluation_metrics(self.evaluate(self.agent))
         if self.teacher:
             with self.teaching() as teacher:
                 line["teacher_success"] = self.evaluate(teacher)["success"]
@@ -138,7 +145,7 @@ class Trainer:
         line: dict[str, Any] = dict.fromkeys(["success", "return", "turns", "teacher_kl", "logprob_gap"])
         if self.cfg.eval_episodes:
             line |= self.evaluate(self.agent)
-            line |= {"eval_success": line["success"], "eval_return": line["return"], "eval_checks": line["checks"]}
+            line |= evaluation_metrics(line)
             if self.teacher:
                 line["teacher_success"] = (self.evaluate(self.teacher) if self.cfg.outside_teacher else line)["success"]
         return line
@@ -167,6 +174,7 @@ def train(cfg: Config) -> dict[str, Any]:
     if cfg.temperature == 0:
         raise UserError("--temperature 0 is greedy, and training needs to sample; see --eval-temperature")
     cfg.make_env(train=True)  # whatever can be refused is refused before the warm start
+    for_evaluation(cfg).make_env(train=False)
     make_sampler, endpoint = samplers.choose(cfg), corrector.connect(cfg)
     with runs.claim(cfg) as run, contextlib.closing(logs.Dashboards(cfg)) as dashboards:
         say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")

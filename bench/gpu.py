@@ -55,11 +55,11 @@ EPOCHS, ITERATIONS = 4, 30
 
 
 class EightTurns(Points24):
-    """Points24's prompts and pictures. Whatever the reply, an episode takes eight turns, and pays for its length."""
+    """Points24's prompts and pictures. Whatever the reply, an episode takes eight turns."""
 
     def step(self, action: str | None) -> Step:
         self.turn += 1
-        return self.observe(), float(sum(self.ranks) % 3), self.turn == 8, False, {}
+        return self.observe(), float(sum(self.ranks) % 3), self.turn == 8, False, {"success": False}
 
 
 class Measured(train.Trainer):

@@ -13,6 +13,12 @@ __all__ = ["TASKS", "Observation", "Task", "UserError", "find", "make"]
 
 TASKS = {
     "points24": "points24:Points24",
+    "ezpoints": "ezpoints:EZPoints",
+    "numberline": "numberline:NumberLine",
+    "blackjack": "blackjack:Blackjack",
+    "alfworld": "alfworld:Alfworld",
+    "alfworld-text": "alfworld:AlfworldText",
+    "gym": "gym:Gym",
 }
 
 
@@ -26,13 +32,23 @@ def find(name: str) -> type[Task]:
         raise UserError(f"unknown task {name!r}; choose one of {', '.join(TASKS)}, or give path/to/file.py:Class")
     if not Path(source).is_file():
         raise UserError(f"the task file {source} does not exist")
-    task = runpy.run_path(source).get(attribute)
+    try:
+        task = runpy.run_path(source).get(attribute)
+    except (ImportError, SyntaxError) as error:
+        raise UserError(f"cannot load {source}: {error}") from None
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise UserError(f"{source} has no subclass of envs.Task named {attribute}")
+    for method, form in (("reset", {"seed": 0, "options": {}}), ("step", {})):
+        try:
+            inspect.signature(getattr(task, method)).bind(*[None] * (1 if form else 2), **form)
+        except TypeError:
+            raise UserError(f"{attribute}.{method} must take what Task.{method} takes") from None
+        if getattr(task, method) is getattr(Task, method):
+            raise UserError(f"{attribute} in {source} must define {method}")
     return task
 
 
-def make(name: str, **options: Any) -> Task:
+def make(name: str, train: bool = False, **options: Any) -> Task:
     """An env under the evaluation rules, or the training rules with train=True.
 
     An option given as text, as on the command line, is read as the type of its default.
@@ -50,4 +66,4 @@ def make(name: str, **options: Any) -> Task:
             except (KeyError, ValueError):
                 wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
                 raise UserError(f"the option {key}={given} of the task {name} must be {wanted}") from None
-    return task(**options)
+    return task(**options | ({"train": train} if "train" in known else {}))

@@ -47,10 +47,10 @@ def face(card: Card, width: int, height: int) -> Image.Image:
     return image.resize((width, height), Image.Resampling.LANCZOS)
 
 
-def table(rows: list[list[Card]], size: tuple[int, int]) -> Image.Image:
+def table(rows: list[list[Card]], size: tuple[int, int], columns: int = 1) -> Image.Image:
     """Rows of cards, in equal cells that fill the picture."""
     image = Image.new("RGB", size, FELT)
-    width, height = size[0] // max(map(len, rows)), size[1] // len(rows)
+    width, height = size[0] // max(columns, *map(len, rows)), size[1] // len(rows)
     for y, row in enumerate(rows):
         for x, card in enumerate(row):
             image.paste(face(card, width, height), (x * width, y * height))

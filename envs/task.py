@@ -1,5 +1,6 @@
 """What a task is. Tasks know pictures and text, never tokens or torch."""
 
+import importlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -24,25 +25,23 @@ class Observation:
 class Task:
     """An environment with Gymnasium's `reset` and `step`, whose actions are strings.
 
-    The keyword arguments of `__init__` are the task's options; `train` selects the training rules.
+    The keyword arguments of `__init__` are the task's options; `train`, if it is one, selects the training rules.
     """
 
     system: str = ""  # the system prompt, if any
     conversation: bool = False  # True: turns grow one conversation. False: each observation restates everything
     max_turns: int = 50
+    problems: int = 0  # how many there are, if finite: reset's options={"problem": i} then picks one
     tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form
     recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
     nano_recipe: ClassVar[dict[str, Any]] = {}  # and those that differ again for the nano model
-
-    def __init__(self, train: bool = False) -> None:
-        self.train = train
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         """Start an episode. The seed fixes all of it."""
         raise NotImplementedError
 
     def step(self, action: str | None) -> Step:
-        """Play an action; None stands for a reply that did not parse. The last info holds `success`."""
+        """Play an action, or None for a reply that did not parse. The last info holds `success`, and maybe `kind`."""
         raise NotImplementedError
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
@@ -69,6 +68,19 @@ class Task:
     def phrases(self) -> list[str]:
         """Fixed pieces of prompts and replies. Nano's tokenizer makes one token of each."""
         return []
+
+    def close(self) -> None:
+        """Free a simulator. It is called when an env is given up after a fault."""
+
+
+def require(module: str, extra: str) -> Any:
+    """Import a heavy task's library, or say what to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"this task needs more packages ({error}); in a checkout, run: pip install '.[{extra}]'"
+        ) from None
 
 
 def read_json(reply: str) -> dict[str, Any]:

@@ -1,7 +1,10 @@
 import pytest
 import torch
+import transformers
 from helpers import LEVER, stage
 from hypothesis import settings
+
+import nano
 
 torch.set_num_threads(1)
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=150)
@@ -14,4 +17,15 @@ def base(tmp_path_factory):
     """nano, warm-started on the lever task."""
     out = tmp_path_factory.mktemp("lever") / "base"
     stage("sft", task=LEVER, model="nano", out=out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    """A small random Llama, with nano's tokenizer."""
+    out, processor = tmp_path_factory.mktemp("llama"), nano.make_processor([])
+    processor.tokenizer.chat_template = processor.chat_template
+    processor.tokenizer.save_pretrained(out)
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**nano.TEXT, vocab_size=272)).save_pretrained(out)
     return out

@@ -166,7 +166,7 @@ def test_the_solver_corrects_only_wrong_thoughts_and_follows_the_agents_own_acti
     env.step(env.parse(good)[0])
     wanted = env.demonstrate()
     misread = json.dumps(json.loads(wanted) | {"cards": [1, 1, 1, 1], "action": ")"})
-    first, second, third = corrector.by_solver(env, seed, [good, misread, good])
+    first, second, third = corrector.by_solver(env, seed, {}, [good, misread, good])
     assert first is None and second == (wanted, (0, wanted.index('"action"')))
     assert json.loads(third[0])["formula"].endswith(")") and "no solution" in third[0]
 

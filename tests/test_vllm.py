@@ -55,3 +55,29 @@ def test_smolvlm_with_lora(env, tmp_path, how):
     assert all(line["logprob_gap"] < 1e-3 for line in lines)
     assert lines[1]["teacher_kl"] != 0 if how == "kl" else all(line["targets"] > 0 for line in lines)
     assert all(t.abs().max() > 0 for t in tensors(tmp_path / "agent").values())
+
+
+def test_a_text_only_model_in_a_growing_conversation(text_model, env, tmp_path):
+    (tmp_path / "task.py").write_text(
+        f"{(ROOT / 'tests/toy.py').read_text()}\nTalk.observe = lambda _: Observation('Pull.' * 20)"
+    )
+    sizes = {
+        "sft_steps": 0,
+        "lora_rank": 0,
+        "lr": 1e-3,
+        "iterations": 2,
+        "episodes": 4,
+        "eval_episodes": 0,
+        "max_new_tokens": 8,
+    }
+    flags = argv(
+        task=f"{tmp_path}/task.py:Talk",
+        model=text_model,
+        context=1024,
+        dtype="float32",
+        sampler="vllm",
+        out=tmp_path / "run",
+        **sizes,
+    )
+    assert python("train.py", *flags, **env)["turns"] == 4
+    assert all(line["logprob_gap"] < 1e-3 for line in metrics(tmp_path / "run")[1:])

@@ -63,3 +63,18 @@ class Describe(Task):
 
     def demonstrate(self):
         return "It is red."
+
+
+class Talk(Lever):
+    """Four pulls in one growing conversation."""
+
+    conversation, max_turns = True, 4
+
+    def reset(self, *, seed=None, options=None):
+        first = super().reset(seed=seed)
+        self.left = 4
+        return first
+
+
+def call(env, function, argument):
+    return function(argument)

@@ -1,0 +1,27 @@
+"""EZPoints: make 12 from two cards, with + and * only. The rules are RL4VLM's."""
+
+import random
+
+from . import cards
+from .points24 import NUMBERS, Points24
+
+
+class EZPoints(Points24):
+    target, hand, signs, max_turns = 12, 2, "+*", 7
+    actions = [*NUMBERS, *"+*="]
+    nano_recipe = {
+        "task_option": {"size": "56x28"},
+        "sft_steps": 150,
+        "iterations": 20,
+        "episodes": 256,
+        "minibatches": 6,
+        "max_new_tokens": 24,
+    }
+
+    def __init__(self, train: bool = False, size: str = "300", text: bool = False) -> None:
+        super().__init__(train, size, text=text)
+
+    def deal(self, rng: random.Random) -> list[int]:
+        first = rng.randint(2, 13)
+        value = cards.value(first)
+        return [first, 12 // value if 12 % value == 0 and rng.random() < 0.5 else 12 - value]

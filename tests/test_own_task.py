@@ -1,0 +1,104 @@
+"""A user's own task, growing conversations, text-only models and worker processes."""
+
+import dataclasses
+import os
+import time
+
+import pytest
+import torch
+import toy
+from helpers import LEVER, ROOT, metrics, nudge, play, settings, stage
+
+import model
+from envs import UserError
+from envs.pool import Fault, Pool, start
+from episodes import Row
+from score import Sampling, Scores, review
+
+EXAMPLE = ROOT / "examples" / "taller.py"
+
+
+def test_the_example_trains(tmp_path):
+    stage("train", task=f"{EXAMPLE}:Taller", model="nano", sampler="transformers", out=tmp_path)
+    assert metrics(tmp_path)[-1]["eval_success"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[picture]), {}", "[picture])", r"Taller.reset must return \(Observation, dict\), not Observation"),
+        ("[picture])", "picture)", "a list of PIL images"),
+        ("True, False, {", "True, {", r"Taller.step must return \(Observation, reward, terminated"),
+        ('{"success": right}', "{}", 'must put "success"'),
+        ("def step(", "def stop(", "must define step"),
+        (", options: dict | None = None", "", "Taller.reset must take"),
+        ('"action": self.answer', '"act": self.answer', "demonstrate gave a reply that its parse rejects"),
+        ("Taller(Task)", "Taller", "no subclass of envs.Task named Taller"),
+        ('"sft_steps"', '"sft_stops"', "unknown setting 'sft_stops'"),
+        ("left, right = ", "left, right = 1 / 0 + ", "cannot start an episode: ZeroDivisionError"),
+    ],
+)
+def test_a_task_that_breaks_the_interface_is_told_how(tmp_path, old, new, message):
+    assert old in EXAMPLE.read_text()
+    (tmp_path / "task.py").write_text(EXAMPLE.read_text().replace(old, new))
+    with pytest.raises(UserError, match=message):
+        stage("train", task=f"{tmp_path}/task.py:Taller", model="nano", sampler="transformers", out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_conversation_scored_as_one_row_equals_scoring_turn_by_turn(base):
+    cfg = settings(base, task=LEVER.replace("Lever", "Talk"), repetition_penalty=1.2)
+    policy = nudge(model.load_trainable(base, cfg))
+    episodes, sampling = play(policy, cfg), Sampling.of(cfg)
+    assert all(len(e.rows) == 1 and len(e.turns) == 4 for e in episodes) and review(policy, None, episodes, cfg) < 1e-3
+    for (row,) in (episode.rows for episode in episodes):
+        alone = [Row(row.ids[: turn.end], row.pictures[: turn.pictures], [turn]) for turn in row.turns]
+        wanted = torch.cat([Scores(policy, [one], sampling).logprobs() for one in alone])
+        torch.testing.assert_close(Scores(policy, [row], sampling).logprobs(), wanted, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("how", ["kl", "sft", "corrector"])
+def test_conversations_train(base, tmp_path, how):
+    summary = stage("train", task=LEVER.replace("Lever", "Talk"), model=base, sft_steps=20, guidance=how, out=tmp_path)
+    assert summary["turns"] == 4 and summary["logprob_gap"] < 1e-3 and (summary["teacher_kl"] or summary["targets"]) > 0
+
+
+@pytest.mark.parametrize("task", ["points24", "ezpoints", "numberline", "blackjack"])
+def test_a_text_only_model_trains_on_the_text_form(text_model, tmp_path, task):
+    flags = {
+        "sft_steps": 2,
+        "sft_batch": 2,
+        "lora_rank": 4,
+        "iterations": 1,
+        "episodes": 2,
+        "eval_episodes": 0,
+        "max_new_tokens": 4,
+    }
+    summary = stage(
+        "train",
+        task=task,
+        task_option={"text": True},
+        model=text_model,
+        epochs=1,
+        context=1024,
+        sampler="transformers",
+        out=tmp_path,
+        **flags,
+    )
+    assert summary["logprob_gap"] < 1e-3
+
+
+def test_workers_play_the_same_episodes(base):
+    cfg = settings(base)
+    policy = model.load(base, cfg)
+    assert play(policy, dataclasses.replace(cfg, env_workers=3)) == play(policy, cfg)
+
+
+def test_a_worker_that_dies_or_stalls_loses_only_its_own_episodes(monkeypatch):
+    pool = Pool(LEVER, {}, 2.0, workers=2)
+    reset = [(slot, start, (0, {})) for slot in range(3)]
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    dead, fine, lost = pool.run([(0, toy.call, (os._exit, 1)), *reset[1:]])
+    assert isinstance(dead, Fault) and isinstance(lost, Fault) and fine.text.startswith("Pull.")
+    stalled, *others = pool.run([(0, toy.call, (time.sleep, 60)), *reset[1:]])
+    assert "TimeoutError" in stalled.message and others == [fine, fine]
