@@ -4,9 +4,7 @@
 endpoint, which the `openai` client finds through OPENAI_BASE_URL and OPENAI_API_KEY. The key is never stored.
 """
 
-import base64
 import contextlib
-import io
 import json
 from collections import Counter
 from multiprocessing.pool import ThreadPool
@@ -17,6 +15,7 @@ from PIL import Image
 from config import Config
 from envs import Task, UserError
 from envs.task import read_json
+from episodes import png_base64
 
 Correction = tuple[str, tuple[int, int]] | None  # a whole reply and the span of its thought; None accepts the agent's
 Case = tuple[str, list[Image.Image], str]  # the prompt, its pictures, and the agent's reply
@@ -58,11 +57,7 @@ def connect(cfg: Config) -> "Endpoint | None":
 
 
 def picture_part(image: Image.Image) -> dict[str, Any]:
-    image.save(png := io.BytesIO(), "PNG")
-    return {
-        "type": "image_url",
-        "image_url": {"url": "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()},
-    }
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png_base64(image)}"}}
 
 
 class Endpoint:

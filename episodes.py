@@ -4,8 +4,10 @@ A row is one token sequence with its pictures. A turn is a reply's span in a row
 one row a turn if its task restates each turn, or one row in all if the task grows a conversation.
 """
 
+import base64
 import dataclasses
 import hashlib
+import io
 import json
 import weakref
 from collections.abc import Iterable
@@ -41,6 +43,11 @@ class Picture:
 
     def __reduce__(self) -> tuple:
         return Picture, (self.image,)
+
+
+def png_base64(image: Image.Image) -> str:
+    image.save(png := io.BytesIO(), "PNG")
+    return base64.b64encode(png.getvalue()).decode()
 
 
 def open_picture(path: Path) -> Picture:

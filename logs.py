@@ -1,8 +1,6 @@
 """What a run tells its user: a line an iteration, warnings, dashboards, and sample episodes for report.py."""
 
-import base64
 import datetime
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ import parallel
 from chat import Chat
 from config import Config
 from envs import UserError
-from episodes import Episode, Picture, Row, Turn, mean
+from episodes import Episode, Picture, Row, Turn, mean, png_base64
 
 Line = dict[str, Any]
 SHOWN = {
@@ -109,8 +107,7 @@ def samples(episodes: list[Episode], chat: Chat, count: int = 4) -> list[dict[st
     def thumbnail(picture: Picture) -> str:
         image = picture.image.copy()
         image.thumbnail((300, 300))
-        image.save(png := io.BytesIO(), "PNG")
-        return base64.b64encode(png.getvalue()).decode()
+        return png_base64(image)
 
     def shown(row: Row, turn: Turn) -> dict[str, Any]:
         tokens = [chat.decode([token]) for token in row.ids[turn.start : turn.end]]

@@ -34,6 +34,11 @@ def compute_dtype(cfg: Config) -> torch.dtype:
     return torch.bfloat16 if cfg.dtype == "bfloat16" or (cfg.dtype == "auto" and parallel.GPU) else torch.float32
 
 
+def decoder_linears(net: Any) -> dict[str, nn.Linear]:
+    inside = set(net.get_decoder().modules())
+    return {name: layer for name, layer in net.named_modules() if layer in inside and isinstance(layer, nn.Linear)}
+
+
 class Shifted(nn.Module):
     """A frozen linear layer plus a dense delta, kept apart because rounding their sum to bf16 would lose the delta."""
 
@@ -224,15 +229,10 @@ def load_frozen(model: str | Path, cfg: Config) -> Policy:
 def load_teacher(model: str | Path, cfg: Config) -> Policy:
     """A frozen policy. In bf16 it keeps what rounding takes from an fp32 merge, which can be most of the delta."""
     policy = load(model, cfg)
-    files, inside = policy.base_files, set(policy.net.get_decoder().modules())
-    for name, layer in list(policy.net.named_modules()):
+    files = policy.base_files
+    for name, layer in decoder_linears(policy.net).items():
         stored = files.names.get(weights.canonical(f"{name}.weight"))
-        if (
-            stored
-            and layer in inside
-            and isinstance(layer, nn.Linear)
-            and files[stored].itemsize > layer.weight.itemsize
-        ):
+        if stored and files[stored].itemsize > layer.weight.itemsize:
             policy.net.set_submodule(name, shifted := Shifted(layer))
             shifted.delta = (files[stored] - layer.weight).to(policy.dtype)
     policy.net.to(DEVICE)
@@ -250,8 +250,7 @@ def make_trainable(policy: Policy, cfg: Config) -> Policy:
     if cfg.lora_rank and not policy.lora:
         import peft
 
-        inside = set(net.get_decoder().modules())
-        layers = [name for name, layer in net.named_modules() if layer in inside and isinstance(layer, nn.Linear)]
+        layers = decoder_linears(net)
         pattern = "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in layers}))
         torch.manual_seed(seed_of(cfg.seed, "lora"))
         peft.inject_adapter_in_model(
