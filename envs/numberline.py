@@ -21,10 +21,11 @@ THOUGHTS = {"+": "The target is higher", "-": "The target is lower"}
 
 @functools.cache
 def draw(position: int, target: int, size: tuple[int, int]) -> Image.Image:
-    image = Image.new("RGB", size, "white")
+    image = Image.new("RGB", size, "gray")
     font = ImageFont.load_default(min(size[0] // 2, size[1]) * 0.9)
-    for i, (number, ink) in enumerate([(position, "navy"), (target, "darkred")]):
-        ImageDraw.Draw(image).text((size[0] * (0.25 + i / 2), size[1] / 2), str(number), ink, font, anchor="mm")
+    for i, (number, ink) in enumerate([(position, "white"), (target, "yellow")]):
+        centre = (size[0] * (0.25 + i / 2), size[1] / 2)
+        ImageDraw.Draw(image).text(centre, str(number), ink, font, anchor="mm", stroke_width=1)
     return image
 
 
