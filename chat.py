@@ -11,8 +11,9 @@ from typing import Any
 from PIL import Image
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
-from config import Config, read_json
+from config import Config
 from envs import Observation, UserError
+from envs.files import load_json
 from episodes import Picture, Row
 
 MARK = "@@reply@@"  # stands for a reply while the chat template is rendered
@@ -20,7 +21,7 @@ MARK = "@@reply@@"  # stands for a reply while the chat template is rendered
 
 class Chat:
     def __init__(self, folder: Path, cfg: Config) -> None:
-        if "auto_map" in read_json(folder / "config.json") and not cfg.trust_remote_code:
+        if "auto_map" in load_json(folder / "config.json") and not cfg.trust_remote_code:
             raise UserError(f"{folder} comes with its own Python code, which runs only with --trust-remote-code")
         try:
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=cfg.trust_remote_code)
@@ -34,15 +35,14 @@ class Chat:
         self.tokenizer = self.processor.tokenizer if self.sees else self.processor
         self.backend = self.tokenizer.backend_tokenizer
         self.placeholder = self.backend.token_to_id(self.processor.image_token) if self.sees else None
-        self.fingerprint = hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()[
-            :16
-        ]
+        vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
+        self.fingerprint = hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
         self.render = functools.lru_cache(maxsize=64)(self._render)
         self.layout = functools.cache(self._layout)
 
         special = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         self.special = re.compile("|".join(map(re.escape, special.values())))
-        asked, (before, after) = self.render("", 0, True).replace("{text}", "."), self.render("", 0, False).split(MARK)
+        asked, (before, after) = self.render("", True).replace("{text}", "."), self.render("", False).split(MARK)
         self.lead = before[len(asked) :] if before.startswith(asked) else ""  # what the template opens a reply with
         self.stop = self.encode(after)[0]  # and what it closes it with
         if self.stop not in special:
@@ -61,18 +61,29 @@ class Chat:
         """Break any special token that a text spells out with a zero-width space, so that it stays text."""
         return self.special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
-    def _render(self, system: str, pictures: int, first: bool) -> str:
+    def _render(self, system: str, first: bool, preface: str = "", pictures: int = 0) -> str:
         """The template around an observation's text, which is {text}: from the start, or from an earlier reply."""
 
-        def message(role: str, text: str, pictures: int = 0) -> dict[str, Any]:
-            parts = [*[{"type": "image"}] * pictures, {"type": "text", "text": text}]
-            return {"role": role, "content": parts if self.sees else text}
+        def message(role: str, text: str, preface: str = "", pictures: int = 0) -> dict[str, Any]:
+            parts = [{"type": "text", "text": preface}] * bool(preface) + [{"type": "image"}] * pictures
+            return {"role": role, "content": [*parts, {"type": "text", "text": text}] if self.sees else preface + text}
 
-        before = [] if first else [message("user", "."), message("assistant", MARK)]
-        messages = (
-            [message("system", self.plain(system))] * bool(system) + before + [message("user", "{text}", pictures)]
-        )
+        messages = [message("system", self.plain(system))] if system else []
+        messages += [] if first else [message("user", "."), message("assistant", MARK)]
+        messages.append(message("user", "{text}", self.plain(preface), pictures))
         return self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+    @property
+    def grid(self) -> dict[str, int]:
+        """The pictures that the processor leaves as they are: sides are multiples of `step`, and the area is bounded.
+
+        It is empty for a processor that cuts every picture into tiles of one size.
+        """
+        pictures: Any = getattr(self.processor, "image_processor", None)
+        if not hasattr(pictures, "merge_size"):
+            return {}
+        step, area = pictures.patch_size * pictures.merge_size, pictures.size
+        return {"step": step, "least": area["shortest_edge"], "most": area["longest_edge"]}
 
     def _layout(self, size: tuple[int, int]) -> dict[str, Any]:
         """What the processor makes of any picture of this size: `input_ids` and, for M-RoPE, `image_grid_thw`."""
@@ -89,7 +100,8 @@ class Chat:
         pictures = [Picture(image) for image in observation.pictures]
         if pictures and not self.sees:
             raise UserError("the task shows pictures, but the model reads only text; add --task-option text=true")
-        head, _, tail = self.render(system, len(pictures), after is None).rpartition("{text}")
+        head, _, tail = self.render(system, after is None, observation.preface, len(pictures)).rpartition("{text}")
+        tail += observation.prefill and self.lead + self.plain(observation.prefill)
         ids = self.encode((head if after is None else head.rpartition(MARK)[2]) + self.plain(observation.text) + tail)
         if after is not None and after.ids[-1] == ids[0] == self.stop:  # the model closed its reply by itself
             ids = ids[1:]
@@ -109,9 +121,9 @@ class Chat:
             sizes = f"{len(prompt.ids)} tokens, and a reply up to {cfg.max_new_tokens}"
             raise UserError(f"the task's first prompt takes {sizes}: more than --context {cfg.context}")
 
-    def answer(self, reply: str) -> list[int]:
+    def answer(self, reply: str, prefilled: bool = False) -> list[int]:
         """A written reply as the model would have to sample it."""
-        return [*self.encode(self.lead + self.plain(reply)), self.stop]
+        return [*self.encode(("" if prefilled else self.lead) + self.plain(reply)), self.stop]
 
     def collapsed(self, row: Row) -> list[int]:
         """A row's ids with one placeholder for each picture, as vLLM takes them."""

@@ -1,14 +1,13 @@
 """The settings, which are also the command line of every stage.
 
-A value comes from the last of these that sets it: the default below (the paper's Points24 recipe), the task's recipe,
-NANO and the task's nano recipe if the model is nano, and the flags. Importing this file is quick: it needs no torch.
+A value comes from the last of these that sets it: the default below (the paper's Points24 recipe), the algorithm's
+constants, the task's recipe, the nano recipes if the model is nano, and the flags. This file needs no torch.
 """
 
 import argparse
 import dataclasses
 import hashlib
 import importlib.util
-import json
 import math
 import os
 import signal
@@ -20,9 +19,18 @@ from typing import Any, NoReturn
 
 import envs
 from envs import UserError
+from envs.files import load_json
 from envs.pool import Pool
 
 PAPER_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"
+ALGORITHMS: dict[str, dict[str, Any]] = {
+    "ppo": {},
+    "grpo": {
+        "guidance": "none", "group_size": 8, "temperature": 1.0, "epochs": 1, "minibatches": 2, "clip": 0.2,
+        "clip_high": 0.28, "dual_clip": 3.0, "reference_weight": 0.01, "final_lr": 1.0, "warm_up": 0.05,
+        "weight_decay": 0.01, "grad_clip": 0.2,
+    },
+}  # fmt: skip
 NANO = {
     "lora_rank": 0, "shard": False, "context": 2048, "token_budget": 4096, "sft_lr": 2e-3, "sft_batch": 32,
     "temperature": 0.7, "eval_temperature": 0.0, "eval_episodes": 500, "beta": 10.0, "placement": "advantage",
@@ -50,6 +58,8 @@ class Config:
     task_option: dict[str, str] = flag({}, PLAY, "an option of the task, such as size=224 or text=true; repeatable")
     data: str = flag("", PLAY, "the task's data, for tasks that have any")
     split: str = flag("", PLAY, "the split of that data to play; under train.py, the one to train on")
+    ablation: str = flag("", PLAY, "vstar's option of that name: what a call of the tool gives back")
+    algo: str = flag("ppo", "rollout", "the algorithm; the stages after rollout.py follow it", *ALGORITHMS)
     model: str = flag("", MODEL, f"nano, a folder or a hub name (default: {PAPER_MODEL} with a GPU, else nano)")
     out: str = flag("", MODEL + " merge", "the folder to write (train.py's default: runs/TASK)", free=True)
     seed: int = flag(0, MODEL, "fixes weights, deals, samples and minibatches")
@@ -64,6 +74,7 @@ class Config:
     freeze_vision: bool = flag(True, "ppo", "after the warm start, tune the language model only, as LoRA always does")
     shard: bool = flag(True, "sft ppo", "shard a fully tuned model over the ranks, with FSDP2", free=True)
     processor_option: dict[str, str] = flag({}, "sft", "a setting of the image processor, saved with the warm start")
+    nano_spread: float = flag(0.02, "sft", "standard deviation of nano's first weights", positive=True)
     dtype: str = flag("auto", MODEL, "what to compute in; auto is bfloat16 on a GPU", "auto", "float32", "bfloat16")
     context: int = flag(4096, MODEL, "the most tokens in a row, reply included", low=16, high=2**20)
     token_budget: int = flag(16384, MODEL, "tokens in a micro-batch on each rank; lower saves memory", low=1, free=True)
@@ -77,6 +88,7 @@ class Config:
 
     # Rollouts
     episodes: int = flag(128, "rollout", "episodes an iteration, over all ranks", low=1)
+    group_size: int = flag(1, "rollout", "training episodes that share a problem; grpo's default is 8", low=1)
     train: bool = flag(False, "rollout", "play by the training rules, not the evaluation rules", alone=True)
     temperature: float = flag(0.2, "rollout", "sampling temperature; 0 is greedy, and serves only to evaluate", high=2)
     repetition_penalty: float = flag(1.0, "rollout", "applied by sampler and scorer; GTR uses 1.2", low=1, high=2)
@@ -87,11 +99,13 @@ class Config:
     vllm_memory: float = flag(
         0.6, "rollout guidance", "vLLM's share of a GPU while awake", high=1, positive=True, free=True
     )
+    prefix_caching: bool = flag(True, "rollout guidance", "let vLLM reuse what prompts have in common", free=True)
     live_episodes: int = flag(512, "rollout", "episodes that a rank plays at once", low=1, free=True)
     env_timeout: float = flag(
         120.0, "rollout", "seconds after which a stalled env loses its episode", positive=True, free=True
     )
     env_workers: int = flag(0, PLAY, "processes on each rank that step slow envs; 0 uses none", high=256, free=True)
+    eval_data: str = flag("", "", "the data to evaluate on, if not --data", free=True)
     eval_split: str = flag("", "", "the split to evaluate on, if not the task's default", free=True)
     eval_episodes: int = flag(200, "", "episodes in an evaluation; 0 turns evaluation off", free=True)
     eval_every: int = flag(5, "", "iterations between evaluations; the last one is always evaluated", low=1, free=True)
@@ -121,17 +135,22 @@ class Config:
     keep_every: int = flag(0, "", "keep every n-th checkpoint for merge.py; LoRA keeps them all", free=True)
 
     # The update
-    algo: str = flag("ppo", "", "the algorithm", "ppo")
     epochs: int = flag(4, "ppo", "passes over an iteration's episodes", low=1)
     minibatches: int = flag(8, "ppo", "optimiser steps in an epoch", low=1)
     lr: float = flag(1e-5, "ppo", "learning rate of the first iteration")
-    final_lr: float = flag(1e-9, "", "learning rate at the end of the cosine schedule")
+    final_lr: float = flag(1e-9, "", "learning rate at the end of the cosine; at or above --lr, the rate stays")
+    warm_up: float = flag(0.0, "", "share of the iterations over which the rate rises from zero", high=1)
+    weight_decay: float = flag(0.0, "ppo", "AdamW's weight decay")
     value_lr: float = flag(1e-5, "ppo", "learning rate of the value head; it follows the same schedule")
     detach_value: bool = flag(False, "ppo", "keep the value loss from training the backbone")
     gamma: float = flag(0.9, "ppo", "discount a turn", high=1)
     gae_lambda: float = flag(0.95, "ppo", "GAE's lambda", high=1)
     thought_weight: float = flag(0.5, "ppo", "weight of thought tokens in a turn's log-probability")
     clip: float = flag(0.1, "ppo", "clip of the policy ratio", positive=True)
+    clip_high: float = flag(0.0, "ppo", "its clip from above, if not 0 and so the same")
+    dual_clip: float = flag(0.0, "ppo", "cap on the loss at a negative advantage A, in units of |A|; 0 is none")
+    reference_weight: float = flag(0.0, "ppo", "weight of the KL to the warm start, in grpo's loss")
+    reference: str = flag("", "ppo", "that warm start, if not --model", alone=True)
     value_clip: float = flag(0.1, "ppo", "clip of the value's change", positive=True)
     value_weight: float = flag(0.5, "ppo", "weight of the value loss")
     valid_reward: float = flag(3.0, "ppo", "format reward of a reply that parses", low=-math.inf)
@@ -142,12 +161,13 @@ class Config:
     def outside_teacher(self) -> bool:
         return self.teacher not in ("merged", "static")
 
+    def check_groups(self) -> None:
+        if self.episodes % self.group_size:
+            raise UserError(f"--episodes {self.episodes} must be a multiple of --group-size {self.group_size}")
+
     def env_options(self, train: bool) -> dict[str, Any]:
-        return (
-            {key: value for key, value in (("data", self.data), ("split", self.split)) if value}
-            | self.task_option
-            | {"train": train}
-        )
+        named = {key: getattr(self, key) for key in ("data", "split", "ablation") if getattr(self, key)}
+        return named | self.task_option | {"train": train}
 
     def make_env(self, train: bool) -> envs.Task:
         return envs.make(self.task, **self.env_options(train))
@@ -157,6 +177,7 @@ class Config:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+PPO_ONLY = "value_lr detach_value gamma gae_lambda thought_weight value_clip value_weight valid_reward invalid_reward"
 REQUIRED = {
     "train": ["task"],
     "sft": ["task", "out"],
@@ -232,7 +253,7 @@ def flags(stage: str, about: str | None = None, argv: list[str] | None = None) -
 def is_nano(model: str) -> bool:
     """Whether a model is nano or descends from it, which its config records. Only the choice of recipe asks."""
     return model == "nano" or any(
-        read_json(folder / "config.json").get("gtr_turbo_recipe") == "nano" for folder in bases(Path(model))[:1]
+        load_json(folder / "config.json").get("gtr_turbo_recipe") == "nano" for folder in bases(Path(model))[:1]
     )
 
 
@@ -240,27 +261,9 @@ def bases(folder: Path) -> list[Path]:
     """Where a model's config is. An adapter's is at the path it records or, if its run has moved, in base/."""
     places = [folder]
     if (adapter := folder / "adapter_config.json").is_file():
-        recorded = Path(read_json(adapter).get("base_model_name_or_path") or "-")
+        recorded = Path(load_json(adapter).get("base_model_name_or_path") or "-")
         places = [recorded, *(parent / "base" for parent in folder.resolve().parents[:2] if recorded.is_absolute())]
     return [place for place in places if (place / "config.json").is_file()]
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from None
-
-
-def read_lines(path: Path) -> list[Any]:
-    """The values of a JSON Lines file that a stage wrote."""
-    values = []
-    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
-        try:
-            values += [json.loads(line)] if line.strip() else []
-        except ValueError as error:
-            raise UserError(f"{path}, line {number}, is damaged: {error}") from None
-    return values
 
 
 def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | None = None) -> Config:
@@ -268,10 +271,11 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
     layers = [stored or {}, given]
     if "task" in given:
         task = envs.find(given["task"])
-        model = given.get("model") or (PAPER_MODEL if gpu else "nano")
-        name = given["task"].rpartition(":")[2].lower()
-        small = [NANO, task.nano_recipe] if is_nano(model) else []
-        layers = [{"model": model, "out": f"runs/{name}"}, task.recipe, *small, given]
+        model = given.get("model") or (task.recipe.get("model", PAPER_MODEL) if gpu else "nano")
+        constants = ALGORITHMS[given.get("algo") or task.recipe.get("algo", "ppo")]
+        small = [{name: NANO[name] for name in NANO if name not in constants}, task.nano_recipe] * is_nano(model)
+        out = "runs/" + given["task"].rpartition(":")[2].lower()
+        layers = [constants, task.recipe, *small, {"model": model, "out": out}, given]
     cfg = Config()
     for layer in layers:
         for name, value in layer.items():
@@ -289,7 +293,9 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
         "weighting": merging,
         "estimator": (cfg.guidance == "kl", "--guidance kl"),
         "beta": (cfg.guidance == "kl", "--guidance kl"),
-        "placement": (cfg.guidance == "kl", "--guidance kl"),
+        "placement": (cfg.guidance == "kl" and cfg.algo == "ppo", "--guidance kl and --algo ppo"),
+        **dict.fromkeys(PPO_ONLY.split(), (cfg.algo == "ppo", "--algo ppo")),
+        **dict.fromkeys(["reference", "reference_weight"], (cfg.algo == "grpo", "--algo grpo")),
         "ema_alpha": (cfg.weighting == "ema", "--weighting ema"),
         "density": (cfg.method == "ties", "--method ties"),
         "demos": (cfg.sft_steps > 0, "--sft-steps above 0"),
@@ -302,6 +308,10 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
             raise UserError(f"{dashed(name)} {getattr(cfg, name)} needs a package: pip install {package}")
     if cfg.lora_rank and not cfg.freeze_vision:
         raise UserError("--no-freeze-vision needs --lora-rank 0: LoRA covers the language model only")
+    if 0 < cfg.dual_clip <= 1:
+        raise UserError("--dual-clip must be 0 or above 1")
+    if cfg.algo == "grpo" and cfg.group_size < 2:
+        raise UserError("--algo grpo compares the episodes of a group, and needs a --group-size of at least 2")
     if cfg.max_new_tokens >= cfg.context:
         raise UserError(f"--max-new-tokens {cfg.max_new_tokens} leaves no room for a prompt in --context {cfg.context}")
     if 0 < cfg.temperature < 0.01 or 0 < cfg.eval_temperature < 0.01:

@@ -15,14 +15,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 import config
-from config import Config, read_json
+from config import Config
 from envs import UserError
+from envs.files import flattened, load_json, load_lines, load_picture
 
 FORMAT = 1
-MAX_PIXELS = 8192 * 8192
 
 
 class Picture:
@@ -33,9 +33,7 @@ class Picture:
     image: Image.Image
 
     def __new__(cls, image: Image.Image) -> "Picture":
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB")  # a copy, so a task may go on drawing on its own
+        image = flattened(image)  # a copy, so a task may go on drawing on its own
         key = hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:24]
         self = cls.alive.setdefault(key, super().__new__(cls))
         self.key, self.image = key, image
@@ -50,18 +48,6 @@ def png_base64(image: Image.Image) -> str:
     return base64.b64encode(png.getvalue()).decode()
 
 
-def open_picture(path: Path) -> Picture:
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UserError(
-                    f"the picture {path} is {image.width} x {image.height}; the limit is {MAX_PIXELS:,} pixels"
-                )
-            return Picture(ImageOps.exif_transpose(image))
-    except (OSError, Image.DecompressionBombError) as error:
-        raise UserError(f"cannot read the picture {path}: {error}") from None
-
-
 @dataclass
 class Turn:
     start: int  # the reply is row.ids[start:end]
@@ -71,6 +57,7 @@ class Turn:
     # from the rollout
     action: str | None = None
     reward: float = 0.0
+    cut: bool = False  # by --max-new-tokens
     checks: dict[str, bool] = field(default_factory=dict)  # the task's verdicts on the thought
     sampled: list[float] = field(default_factory=list)  # the sampler's log-probs, which only measure the gap
     # from the trainer's pass before the update
@@ -82,6 +69,7 @@ class Turn:
     token_kl: list[float] = field(default_factory=list)  # over the guided span
     # from the advantage estimator
     advantage: float = 0.0
+    weight: float = 1.0  # in the loss, of each of its ratios
     value_target: float = 0.0
 
 
@@ -120,6 +108,11 @@ class Episode:
     def turns(self) -> list[Turn]:
         return turns_of(self.rows)
 
+    @property
+    def cut(self) -> bool:
+        """Whether it ran out of tokens: in a reply, or in the context."""
+        return self.end == "overflow" or any(turn.cut for turn in self.turns)
+
 
 def rows_of(episodes: Iterable[Episode]) -> list[Row]:
     return [row for episode in episodes for row in episode.rows]
@@ -156,7 +149,7 @@ def save(folder: Path | None, header: dict[str, Any], episodes: list[Episode], t
 def read_header(folder: str | Path) -> dict[str, Any]:
     if not (path := Path(folder, "rollouts.json")).is_file():
         raise UserError(f"{folder} holds no rollouts: {path} does not exist")
-    header = read_json(path)
+    header = load_json(path)
     if header["format"] > FORMAT:
         raise UserError(f"{path} has format {header['format']}, newer than this code's {FORMAT}; update gtr-turbo")
     return header
@@ -182,20 +175,19 @@ def load(folder: str | Path, tokenizer: str) -> tuple[list[Episode], list[Row]]:
     if read_header(folder)["tokenizer"] != tokenizer:
         raise UserError(f"the rollouts in {folder} come from another tokenizer than the model's")
 
+    def picture(key: str) -> Picture:
+        return Picture.alive.get(key) or Picture(load_picture(Path(folder, "pictures", f"{key}.png")))
+
     def row(saved: dict[str, Any]) -> Row:
-        pictures = [
-            Picture.alive.get(key) or open_picture(Path(folder, "pictures", f"{key}.png")) for key in saved["pictures"]
-        ]
-        return Row(
-            saved["ids"], pictures, [Turn(**turn | {"thought": tuple(turn["thought"])}) for turn in saved["turns"]]
-        )
+        turns = [Turn(**turn | {"thought": tuple(turn["thought"])}) for turn in saved["turns"]]
+        return Row(saved["ids"], list(map(picture, saved["pictures"])), turns)
 
     def episode(saved: dict[str, Any]) -> Episode:
         saved |= {"rows": [row(r) for r in saved["rows"]], "last": saved["last"] and row(saved["last"])}
         return Episode(**saved)
 
     try:
-        episodes, targets = (config.read_lines(Path(folder, f"{name}.jsonl")) for name in ("episodes", "targets"))
+        episodes, targets = (load_lines(Path(folder, f"{name}.jsonl")).values() for name in ("episodes", "targets"))
         return list(map(episode, episodes)), list(map(row, targets))
     except (KeyError, TypeError) as error:
         raise UserError(f"the rollouts in {folder} are damaged: {error!r}") from None

@@ -33,14 +33,9 @@ from envs.pool import Fault, Pool
 from episodes import Episode, Row, Turn, mean, rows_of, turns_of
 from model import Policy
 from sampler import Sampler
-from score import Sampling, Scores, annotate, review, warn_if_off_policy
+from score import Sampling, Scores, annotate, reverse_kl, review, warn_if_off_policy
 
 TEACHER_TEMPERATURES = [min(0.2 * 1.1**retry, 0.9) for retry in range(4)]  # a malformed reply is tried again, hotter
-
-
-def reverse_kl(agent: Tensor, teacher: Tensor) -> Tensor:
-    """KL(agent || teacher) = sum_v p_agent (log p_agent - log p_teacher), from log-probs of shape [tokens, vocab]."""
-    return (agent.exp() * (agent - teacher)).sum(-1)
 
 
 def token_kl(estimator: str, x: Tensor) -> Tensor:
@@ -72,8 +67,7 @@ def kl_guidance(agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Co
             left, right = (ours, theirs) if cfg.estimator == "exact" else (theirs, ours)
             terms = left.reduce(lambda logp, part: reverse_kl(logp, right.log_softmax(part)))
         else:
-            old = torch.tensor([logprob for turn in theirs.turns for logprob in turn.logprobs], device=parallel.DEVICE)
-            terms = token_kl(cfg.estimator, old - theirs.logprobs())
+            terms = token_kl(cfg.estimator, theirs.old_logprobs() - theirs.logprobs())
         guided = theirs.in_thought | (cfg.scope == "reply")
         terms = torch.where(guided, terms, 0)
         average = theirs.by_turn(terms) / theirs.by_turn(guided.float()).clamp(min=1)  # 0 for an empty thought
@@ -140,8 +134,6 @@ def corrector_guidance(
 
 def check_teacher(cfg: Config, chat: Chat) -> None:
     """A teacher from outside scores the agent's ids, so it must read them alike."""
-    if not cfg.outside_teacher:
-        return
     other = Chat(weights.verified(cfg.teacher)[1].folder, cfg)
     if other.fingerprint != chat.fingerprint:
         raise UserError(f"the teacher {cfg.teacher} has another tokenizer than the model")
@@ -163,7 +155,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         new, counts = corrector_guidance(endpoint, cfg.make_pool(train=True), agent.chat, episodes, cfg)
         targets, summary = targets + new, summary | counts
     else:
-        check_teacher(dataclasses.replace(cfg, teacher=str(weights.locate(cfg.teacher).resolve())), agent.chat)
+        check_teacher(cfg, agent.chat)
         teacher = model.load_teacher(cfg.teacher, cfg)
     if cfg.guidance == "kl":
         summary["logprob_gap"] = review(agent, None, episodes, cfg)

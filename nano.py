@@ -64,10 +64,11 @@ def make_config(processor: Any, text: dict[str, Any], vision: dict[str, Any]) ->
     )
 
 
-def create(folder: Path, phrases: list[str], seed: int) -> None:
+def create(folder: Path, phrases: list[str], seed: int, spread: float = 0.02) -> None:
     processor = make_processor(phrases)
     torch.manual_seed(seed)
-    net = transformers.Qwen2_5_VLForConditionalGeneration(make_config(processor, TEXT, VISION))
+    text, vision = (sizes | {"initializer_range": spread} for sizes in (TEXT, VISION))
+    net = transformers.Qwen2_5_VLForConditionalGeneration(make_config(processor, text, vision))
     net.config.architectures = [type(net).__name__]
     # The model's own save_pretrained would write on rank 0 only. The names are those of Qwen's files.
     tensors = {

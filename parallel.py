@@ -48,6 +48,12 @@ def gather(mine: list[T]) -> list[T]:
     return [item for part in parts for item in part]
 
 
+def unshare(mine: list[T]) -> list[T]:
+    """The inverse of `share`: all ranks' results, in the order of the items that they came from."""
+    parts = gather([mine])
+    return [parts[i % WORLD][i // WORLD] for i in range(sum(map(len, parts)))]
+
+
 def total(tensor: torch.Tensor) -> torch.Tensor:
     """Sum a tensor over ranks, in place."""
     if WORLD > 1:

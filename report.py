@@ -17,6 +17,7 @@ from typing import Any
 
 import config
 from envs import UserError
+from envs.files import load_json, load_lines
 
 Run = dict[str, Any]
 Curve = list[tuple[float, float, float, float]]  # x, and the lowest, mean and highest y over seeds
@@ -33,15 +34,13 @@ def read_run(folder: Path) -> Run:
     if not (folder / "metrics.jsonl").is_file():
         raise UserError(f"{folder} holds no run: it has no metrics.jsonl")
     try:
-        lines, settings = (
-            config.read_lines(folder / "metrics.jsonl"),
-            config.read_json(folder / "config.json")["settings"],
-        )
+        lines = list(load_lines(folder / "metrics.jsonl").values())
+        settings = load_json(folder / "config.json")["settings"]
         for line, seconds in zip(lines, accumulate(sum(line["seconds"].values()) for line in lines), strict=True):
             line |= {"minutes": seconds / 60} | {f"check: {name}": x for name, x in line.get("checks", {}).items()}
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder}: metrics.jsonl or config.json is damaged: {error!r}") from None
-    samples = {path.stem: config.read_json(path) for path in sorted(folder.glob("samples/*.json"))}
+    samples = {path.stem: load_json(path) for path in sorted(folder.glob("samples/*.json"))}
     return {"name": folder.resolve().name, "settings": settings, "lines": lines, "samples": samples}
 
 

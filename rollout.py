@@ -25,7 +25,7 @@ import sampler as samplers
 import weights
 from chat import Chat
 from config import Config, seed_of
-from envs import Observation, UserError
+from envs import Observation, Task
 from envs import pool as pools
 from envs.pool import Fault, Pool
 from episodes import Episode, Row, mean
@@ -68,50 +68,46 @@ def play(
         else:
             show(slot, first)
 
-    for turn in range(task.max_turns):
+    for depth in range(task.max_turns):
         slots, rows = list(prompts), list(prompts.values())
         if not slots:
             break
         prompts.clear()
-        replies = sampler.generate(rows, [seed_of(wave[s].seed, wave[s].index, turn) for s in slots], sampling)
-        results = pool.run(
-            [(slot, pools.play, (chat.decode(ids),)) for slot, (ids, _) in zip(slots, replies, strict=True)]
-        )
-        for slot, row, (ids, logprobs), played in zip(slots, rows, replies, results, strict=True):
+        replies = sampler.generate(rows, [seed_of(wave[s].seed, wave[s].index, depth) for s in slots], sampling)
+        calls = [(slot, pools.play, (chat.decode(ids),)) for slot, (ids, _) in zip(slots, replies, strict=True)]
+        for slot, row, (ids, logprobs), played in zip(slots, rows, replies, pool.run(calls), strict=True):
             if isinstance(played, Fault):
                 lose(slot, played)
                 continue
-            episode, thought = wave[slot], chat.span(ids, played.thought)
-            row.reply(
-                ids,
-                thought=thought,
-                action=played.action,
-                reward=float(played.reward),
-                checks=played.checks,
-                sampled=logprobs,
-            )
+            episode, turn = wave[slot], row.reply(ids, sampled=logprobs, cut=ids[-1] != chat.stop)
+            turn.thought, turn.action = chat.span(ids, played.thought), played.action
+            turn.reward, turn.checks = float(played.reward), played.checks
             episode.rows = [row] if task.conversation else [*episode.rows, row]
             episode.info, episode.success = played.info, float(played.info.get("success", 0))
-            out_of_turns = played.truncated or turn + 1 == task.max_turns
+            out_of_turns = played.truncated or depth + 1 == task.max_turns
             show(slot, played.observation, "done" if played.terminated else "truncated" if out_of_turns else "")
+
+
+def deal(task: Task, chat: Chat, cfg: Config, train: bool, stream: object, version: int) -> list[Episode]:
+    """Unplayed episodes. In training, those of a group share the env's seed. Evaluation plays a finite split once."""
+    groups = [i // cfg.group_size if train else i for i in range(cfg.episodes)]
+    grid = {"grid": chat.grid} if task.points else {}
+    episodes = [Episode(i, g, seed_of(cfg.seed, stream, g), version, options=grid) for i, g in enumerate(groups)]
+    if train or not task.problems:
+        return episodes
+    order = random.Random(seed_of(cfg.seed, "order")).sample(range(task.problems), task.problems)
+    return [dataclasses.replace(e, options=grid | {"problem": i}) for e, i in zip(episodes, order, strict=False)]
 
 
 def rollout(sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: object) -> list[Episode]:
     """Play cfg.episodes episodes over all ranks, and give all of them to each. `stream` names the problems dealt."""
-    everyone = [Episode(i, i, seed_of(cfg.seed, stream, i), sampler.version) for i in range(cfg.episodes)]
-    if pool.rules.problems and not pool.options["train"]:  # evaluation plays a finite split once, in a seeded order
-        order = random.Random(seed_of(cfg.seed, "order")).sample(range(pool.rules.problems), pool.rules.problems)
-        everyone = [dataclasses.replace(e, options={"problem": i}) for e, i in zip(everyone, order, strict=False)]
-    mine = list(parallel.share(everyone))
+    mine = list(parallel.share(deal(pool.rules, chat, cfg, pool.options["train"], stream, sampler.version)))
     with parallel.progress("rollout", total=len(mine)) as bar:
         for start in range(0, len(mine), cfg.live_episodes):
             play(sampler, chat, pool, mine[start : start + cfg.live_episodes], cfg, bar.update)
-    episodes = sorted(parallel.gather(mine), key=lambda episode: episode.index)
-    errors = [episode.info["error"] for episode in episodes if episode.end == "error"]
-    if len(errors) > len(episodes) / 2:
-        raise UserError(f"the env failed in {len(errors)} of {len(episodes)} episodes, last with {errors[-1]}")
-    if errors:
-        config.say(f"warning: the env failed in {len(errors)} of {len(episodes)} episodes, last with {errors[-1]}")
+    episodes = parallel.unshare(mine)
+    if warning := pools.tolerate([e.info["error"] for e in episodes if e.end == "error"], len(episodes), "episodes"):
+        config.say(f"warning: {warning}")
     return episodes
 
 
@@ -119,6 +115,11 @@ def wilson(share: float, n: int, z: float = 1.96) -> tuple[float, float]:
     """Wilson's 95% interval for a share of n trials."""
     centre, half = share + z * z / (2 * n), z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n))
     return max(0.0, (centre - half) / (1 + z * z / n)), min(1.0, (centre + half) / (1 + z * z / n))
+
+
+def means(records: list[dict[str, Any]]) -> dict[str, float]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: mean(float(record[name]) for record in records if name in record) for name in names}
 
 
 def summarise(episodes: list[Episode]) -> dict[str, Any]:
@@ -129,7 +130,7 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
     turns = [turn for _, turn in pairs]
     thoughts = {tuple(row.ids[turn.start + turn.thought[0] : turn.start + turn.thought[1]]) for row, turn in pairs}
     kinds = sorted({episode.info["kind"] for episode in episodes if "kind" in episode.info})
-    checks = dict.fromkeys(name for turn in turns for name in turn.checks)
+    by_kind = {kind: [episode for episode in episodes if episode.info.get("kind") == kind] for kind in kinds}
     return {
         "episodes": len(episodes),
         "success": mean(episode.success for episode in episodes),
@@ -138,14 +139,18 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
         "reply_tokens": mean(turn.end - turn.start for turn in turns),
         "format_rate": mean(turn.action is not None for turn in turns),
         "distinct_thoughts": len(thoughts) / len(turns),
-        "checks": {name: mean(turn.checks[name] for turn in turns if name in turn.checks) for name in checks},
-        "by_kind": {kind: mean(e.success for e in episodes if e.info.get("kind") == kind) for kind in kinds},
+        "checks": means([turn.checks for turn in turns]),
+        "scores": means([episode.info.get("scores", {}) for episode in episodes]),
+        "by_kind": {kind: mean(e.success for e in some) for kind, some in by_kind.items()},
+        "scores_by_kind": {kind: means([e.info.get("scores", {}) for e in some]) for kind, some in by_kind.items()},
         "ends": dict(sorted(ends.items())),
     }
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = config.resolve(given)
+    if cfg.train:
+        cfg.check_groups()
     weights.check_new(cfg.out)
     pool, make_sampler = cfg.make_pool(cfg.train), samplers.choose(cfg)
     if pool.rules.problems and not cfg.train and "episodes" not in given:

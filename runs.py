@@ -22,6 +22,7 @@ import parallel
 import weights
 from config import Config
 from envs import UserError
+from envs.files import load_json, load_lines
 from episodes import Row
 from model import Policy
 
@@ -40,7 +41,7 @@ def replace(path: Path, text: str) -> None:
 def check_settings(folder: Path, cfg: Config) -> None:
     """Refuse a folder that holds something other than this run."""
     path = folder / "config.json"
-    saved = config.read_json(path) if path.is_file() else {}
+    saved = load_json(path) if path.is_file() else {}
     if "settings" not in saved:
         if any(not entry.name.startswith(".") for entry in folder.iterdir()):
             raise UserError(f"--out {folder} holds files but no run, and is never overwritten; choose a new folder")
@@ -100,7 +101,7 @@ def discard_if_unstarted(folder: Path, made: list[Path]) -> None:
 class Run:
     def __init__(self, folder: Path, cfg: Config) -> None:
         self.folder, self.cfg, self.base = folder, cfg, folder / "base"
-        self.metrics = config.read_lines(folder / "metrics.jsonl") if (folder / "metrics.jsonl").exists() else []
+        self.metrics = list(load_lines(path).values()) if (path := folder / "metrics.jsonl").exists() else []
 
     def check_whole(self) -> None:
         """Refuse a run that has lost a part, as going on would train something else, or overwrite the agent."""

@@ -133,7 +133,7 @@ class VLLM:
             self.llm = LLM(
                 str(agent.base), dtype=str(agent.dtype).removeprefix("torch."), max_model_len=cfg.context,  # type: ignore[arg-type]
                 distributed_executor_backend="external_launcher", seed=0, trust_remote_code=cfg.trust_remote_code,
-                generation_config="vllm", logprobs_mode="processed_logprobs", enable_prefix_caching=True,
+                generation_config="vllm", logprobs_mode="processed_logprobs", enable_prefix_caching=cfg.prefix_caching,
                 max_num_seqs=256, disable_log_stats=True, **options,
             )  # fmt: skip
             self.sleep()

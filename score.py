@@ -45,6 +45,11 @@ def log_softmax(policy: Policy, hidden: Tensor, sampling: Sampling, seen: Tensor
     return (logits / (sampling.temperature or 1.0)).log_softmax(-1)
 
 
+def reverse_kl(agent: Tensor, teacher: Tensor) -> Tensor:
+    """KL(agent || teacher) = sum_v p_agent (log p_agent - log p_teacher), from log-probs of shape [tokens, vocab]."""
+    return (agent.exp() * (agent - teacher)).sum(-1)
+
+
 def first_seen(rows: list[Row], vocab: int) -> Tensor:
     """[rows, vocab]: where each id first occurs in each row."""
     first = np.full((len(rows), vocab), np.iinfo(np.int32).max, dtype=np.int32)
@@ -60,9 +65,8 @@ class Scores:
     def __init__(self, policy: Policy, rows: list[Row], sampling: Sampling) -> None:
         self.policy, self.sampling, self.turns = policy, sampling, turns_of(rows)
         length = max(len(row.ids) for row in rows)  # padding is on the right, where causal attention never sees it
-        ids = torch.from_numpy(np.array([row.ids + [policy.chat.stop] * (length - len(row.ids)) for row in rows])).to(
-            DEVICE
-        )
+        padded = np.array([row.ids + [policy.chat.stop] * (length - len(row.ids)) for row in rows])
+        ids = torch.from_numpy(padded).to(DEVICE)
         pictures = [picture for row in rows for picture in row.pictures]
         hidden = policy.hidden(ids, policy.positions(rows, length), pictures, use_cache=False)
 
@@ -75,9 +79,7 @@ class Scores:
         self.in_thought = (thought_start[self.turn] <= offset) & (offset < thought_end[self.turn])
         self.row, self.at = row[self.turn], start[self.turn] + offset
         self.ids = ids[self.row, self.at]
-        self.hidden = hidden.flatten(0, 1).index_select(
-            0, self.row * length + self.at - 1
-        )  # the states that predict them
+        self.hidden = hidden.flatten(0, 1).index_select(0, self.row * length + self.at - 1)  # what predicts them
         self.first_seen = first_seen(rows, policy.chat.vocab) if sampling.repetition_penalty != 1 else None
 
     def log_softmax(self, part: slice) -> Tensor:
@@ -100,6 +102,14 @@ class Scores:
 
     def logprobs(self) -> Tensor:
         return self.reduce(self.pick)
+
+    def old_logprobs(self) -> Tensor:
+        """Those that `review` stored."""
+        return torch.tensor([logprob for turn in self.turns for logprob in turn.logprobs], device=DEVICE)
+
+    def field(self, name: str) -> Tensor:
+        """A number from each turn's record."""
+        return torch.tensor([getattr(turn, name) for turn in self.turns], dtype=torch.float32, device=DEVICE)
 
     def by_turn(self, per_token: Tensor) -> Tensor:
         """Sum over each turn's tokens."""
@@ -154,7 +164,7 @@ def review(agent: Policy, value_head: nn.Module | None, episodes: list[Episode],
         return fields | ({"value": value_head(scores.hidden[scores.first].float()).tolist()} if value_head else {})
 
     rows = rows_of(episodes)
-    annotate("score", rows + [episode.last for episode in episodes if episode.last], cfg.token_budget, compute)
+    annotate("score", rows + [e.last for e in episodes if e.last and value_head], cfg.token_budget, compute)
     return max((abs(a - b) for t in turns_of(rows) for a, b in zip(t.logprobs, t.sampled, strict=True)), default=0.0)
 
 

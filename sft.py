@@ -32,8 +32,9 @@ from chat import Chat
 from config import Config, seed_of
 from envs import Observation, Task, UserError
 from envs import pool as pools
+from envs.files import load_lines, load_picture
 from envs.pool import Fault, Pool
-from episodes import Row, open_picture
+from episodes import Row
 from model import Policy
 from score import cross_entropy
 
@@ -45,22 +46,14 @@ def demonstrations(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Row]:
     task, rng, width = pool.rules, random.Random(seed_of(cfg.seed, "problems")), min(32, cfg.live_episodes)
     problems = rng.sample(range(task.problems), task.problems)
     choices: Iterator[dict] = ({"problem": i} for i in problems) if problems else itertools.repeat({})
-    starts = ((seed_of(cfg.seed, "sft", i), options) for i, options in enumerate(choices))
+    grid = {"grid": chat.grid} if task.points else {}
+    starts = ((seed_of(cfg.seed, "sft", i), options | grid) for i, options in enumerate(choices))
     kept: list[Row] = []
-    while wave := list(enumerate(itertools.islice(starts, width * parallel.WORLD))):
-        mine = parallel.share(wave)
-        played = pool.run([(slot, pools.demonstrate, start) for slot, (_, start) in enumerate(mine)])
-        episodes = [
-            turns for _, turns in sorted(parallel.gather([(i, p) for (i, _), p in zip(mine, played, strict=True)]))
-        ]
-        faults = [episode.message for episode in episodes if isinstance(episode, Fault)]
-        if len(faults) > len(episodes) / 2:
-            raise UserError(
-                f"the env failed in {len(faults)} of {len(episodes)} demonstrations, last with {faults[-1]}"
-            )
-        rows = [
-            row for turns in episodes if not isinstance(turns, Fault) for row in encoded(task, chat, turns, cfg.context)
-        ]
+    while wave := list(itertools.islice(starts, width * parallel.WORLD)):
+        calls = [(slot, pools.demonstrate, start) for slot, start in enumerate(parallel.share(wave))]
+        played = parallel.unshare(pool.run(calls))
+        pools.tolerate([fault.message for fault in played if isinstance(fault, Fault)], len(played), "demonstrations")
+        rows = [row for turns in played if not isinstance(turns, Fault) for row in encoded(task, chat, turns, cfg)]
         if not rows:
             return
         kept += rows if problems else []
@@ -68,13 +61,13 @@ def demonstrations(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Row]:
     yield from itertools.cycle(kept)
 
 
-def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], context: int) -> list[Row]:
+def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: Config) -> list[Row]:
     """An episode's rows, up to the first turn that does not fit."""
     rows: list[Row] = []
     for observation, reply in turns:
         row = chat.ask(task.system, observation, rows[-1] if task.conversation and rows else None)
-        row.reply(chat.answer(reply))
-        if len(row.ids) > context:
+        row.reply(chat.answer(reply, bool(observation.prefill)))
+        if len(row.ids) > cfg.context:
             break
         rows = [row] if task.conversation else [*rows, row]
     return rows
@@ -84,28 +77,23 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
     """The lines of --demos, in a new order each epoch. All are checked before the first is used."""
     path = Path(cfg.demos)
 
-    def row_of(number: int, line: bytes) -> Row:
+    def row_of(place: str, demo: dict[str, Any]) -> Row:
         try:
-            demo = json.loads(line)
-            if not (isinstance(demo, dict) and all(isinstance(demo.get(key), str) for key in ("prompt", "reply"))):
+            if not all(isinstance(demo.get(key), str) for key in ("prompt", "reply")):
                 raise UserError('it must be an object with the texts "prompt" and "reply"')
-            if unknown := [
-                key for key in demo if key.strip().lower() in ("image", "images", "picture") and key != "picture"
-            ]:
-                raise UserError(f'the key {unknown[0]!r} must be named "picture"')
-            pictures = [open_picture(path.parent / str(demo["picture"])).image] if demo.get("picture") else []
+            for key in demo.keys() - {"picture"}:
+                if key.strip().lower() in ("image", "images", "picture"):
+                    raise UserError(f'the key {key!r} must be named "picture"')
+            pictures = [load_picture(path.parent / str(demo["picture"]))] if demo.get("picture") else []
             row = chat.ask(env.system, Observation(demo["prompt"], pictures))
             row.reply(chat.answer(demo["reply"]))
             if len(row.ids) > cfg.context:
                 raise UserError(f"it takes {len(row.ids)} tokens, more than --context {cfg.context}")
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {number}: it is not one JSON object ({error.msg})") from None
         except (UserError, ValueError, TypeError) as error:
-            raise UserError(f"{path}, line {number}: {error}") from None
+            raise UserError(f"{place}: {error}") from None
         return row
 
-    text = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-    lines = [(number, line) for number, line in enumerate(text.splitlines(), start=1) if line.strip()]
+    lines = list(load_lines(path).items())
     if not lines:
         raise UserError(f"{path} holds no demonstrations")
     for line in parallel.progress("check demos", lines):
@@ -165,16 +153,15 @@ def warm_start(cfg: Config, out: Path, check: Callable[[Chat], object] = bool) -
     pool.run([(0, pools.play, ("",))])  # a broken interface shows now, not after the warm start
     with tempfile.TemporaryDirectory() as scratch:
         if cfg.model == "nano":
-            nano.create(Path(scratch), env.phrases(), cfg.seed)
+            nano.create(Path(scratch), env.phrases(), cfg.seed, cfg.nano_spread)
         tuning = dataclasses.replace(cfg, freeze_vision=False)  # nano has yet to learn to see
         policy = model.load_trainable(scratch if cfg.model == "nano" else cfg.model, tuning)
         set_processor_options(policy.chat, cfg.processor_option)
         prompt = policy.chat.ask(env.system, first)  # the model must be able to read the task
         policy.chat.check_room(prompt, cfg)
         check(policy.chat)
-        losses = fit(
-            policy, user_demos(env, policy.chat, cfg) if cfg.demos else demonstrations(pool, policy.chat, cfg), cfg
-        )
+        rows = user_demos(env, policy.chat, cfg) if cfg.demos else demonstrations(pool, policy.chat, cfg)
+        losses = fit(policy, rows, cfg)
         if cfg.sft_steps and not losses:
             config.say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
         policy.fold()

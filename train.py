@@ -15,6 +15,7 @@ if __name__ == "__main__":
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -42,11 +43,14 @@ from weights import Checkpoint
 
 
 def for_evaluation(cfg: Config) -> Config:
-    return dataclasses.replace(cfg, episodes=cfg.eval_episodes, temperature=cfg.eval_temperature, split=cfg.eval_split)
+    problems: dict[str, Any] = {"data": cfg.eval_data or cfg.data, "split": cfg.eval_split}
+    return dataclasses.replace(cfg, episodes=cfg.eval_episodes, temperature=cfg.eval_temperature, **problems)
 
 
 def evaluation_metrics(played: dict[str, Any]) -> dict[str, Any]:
-    return {f"eval_{name}": played[name] for name in ("success", "return", "checks", "by_kind")}
+    return {
+        f"eval_{name}": played[name] for name in ("success", "return", "checks", "scores", "by_kind", "scores_by_kind")
+    }
 
 
 class Trainer:
@@ -62,6 +66,7 @@ class Trainer:
         self.pool, self.eval_pool = cfg.make_pool(train=True), for_evaluation(cfg).make_pool(train=False)
         self.seconds: dict[str, float] = {}
 
+        self.reference = model.twin(agent, cfg) if cfg.reference_weight else None  # it stays the warm start
         self.teacher: Policy | None = None
         self.history: merge.Stored | merge.Running | None = None
         if cfg.guidance in ("kl", "sft"):
@@ -89,7 +94,7 @@ class Trainer:
             self.dagger += targets
 
         with self.timed("update"):
-            stats = ppo.update(self.learner, episodes, self.dagger, cfg, progress=(iteration - 1) / cfg.iterations)
+            stats = ppo.update(self.learner, self.reference, episodes, self.dagger, cfg, ppo.rate(cfg, iteration))
 
         with self.timed("merge"):
             saved = self.run.checkpoint(agent)
@@ -162,7 +167,7 @@ class Trainer:
         """Commit an iteration, and tell the user."""
         line, self.seconds = {"iteration": iteration, **line, "seconds": self.seconds}, {}
         self.run.finish(line)
-        for policy in filter(None, (self.agent, self.teacher)):
+        for policy in filter(None, (self.agent, self.teacher, self.reference)):
             policy.features.clear()
         say(logs.status(self.run.metrics, self.cfg))
         for warning in logs.warnings(self.run.metrics, GAP_LIMIT[self.agent.dtype]):
@@ -173,14 +178,17 @@ class Trainer:
 def train(cfg: Config) -> dict[str, Any]:
     if cfg.temperature == 0:
         raise UserError("--temperature 0 is greedy, and training needs to sample; see --eval-temperature")
-    cfg.make_env(train=True)  # whatever can be refused is refused before the warm start
+    cfg.check_groups()  # whatever can be refused is refused before the warm start
+    cfg.make_env(train=True)
     for_evaluation(cfg).make_env(train=False)
     make_sampler, endpoint = samplers.choose(cfg), corrector.connect(cfg)
     with runs.claim(cfg) as run, contextlib.closing(logs.Dashboards(cfg)) as dashboards:
         say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")
         start = time.perf_counter()
         if not run.base.is_dir():
-            sft.warm_start(cfg, run.base, lambda chat: guidance.check_teacher(cfg, chat))
+            sft.warm_start(
+                cfg, run.base, lambda chat: cfg.outside_teacher and guidance.check_teacher(cfg.teacher, chat, cfg)
+            )
         warm_start = time.perf_counter() - start
 
         trainer = Trainer(run, make_sampler, endpoint, cfg)

@@ -17,8 +17,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 import parallel
-from config import bases, read_json
+from config import bases
 from envs import UserError
+from envs.files import load_json
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 2**30
@@ -56,9 +57,9 @@ class Checkpoint:
     def __init__(self, model: str | Path) -> None:
         self.folder = locate(model)
         adapter, index = self.folder / "adapter_config.json", self.folder / "model.safetensors.index.json"
-        self.lora = read_json(adapter) if adapter.is_file() else None
+        self.lora = load_json(adapter) if adapter.is_file() else None
         if self.lora is None and index.is_file():
-            files = sorted(set(read_json(index)["weight_map"].values()))
+            files = sorted(set(load_json(index)["weight_map"].values()))
         else:
             files = ["model.safetensors" if self.lora is None else "adapter_model.safetensors"]
         self.files: dict[str, Path] = {}
@@ -205,7 +206,7 @@ def copy_side_files(source: Path, folder: Path, dtype: str) -> None:
     """Copy all of a model but its weights, and record the dtype of the new ones."""
     for path in (path for pattern in SIDE_FILES for path in source.glob(pattern) if ".index." not in path.name):
         shutil.copyfile(path, folder / path.name)
-    settings = read_json(folder / "config.json")
+    settings = load_json(folder / "config.json")
     for part in (settings, *(part for part in settings.values() if isinstance(part, dict))):
         part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
     (folder / "config.json").write_text(json.dumps(settings, indent=2))

@@ -8,6 +8,7 @@ The two sides take turns, and every process has one thread. The first use warm-s
 """
 
 import argparse
+import dataclasses
 import json
 import os
 import statistics
@@ -23,6 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import peer
 import psutil
 import torch
 import transformers
@@ -32,6 +34,7 @@ import config
 import merge
 import model
 import ppo
+import report
 import rollout
 import sampler
 import sft
@@ -150,7 +153,7 @@ def bench_update(base: str) -> Figures:
     layers = sum(p.numel() for p in agent.net.get_decoder().layers.parameters())
     flop = 6 * layers * sum(len(row.ids) for row in rows_of(episodes)) * cfg.epochs
     while True:
-        ours = flop / timed(ppo.update, learner, episodes, [], cfg, 0.0)[0]
+        ours = flop / timed(ppo.update, learner, None, episodes, [], cfg)[0]
         peak = 2 * 2048**3 / min(timed(torch.mm, square, square)[0] for _ in range(5))
         yield {"share of matmul": ours / peak, "update GFLOP/s": ours / 1e9, "matmul GFLOP/s": peak / 1e9}
 
@@ -182,11 +185,11 @@ def bench_merge(base: str) -> Figures:
                 theirs = [peers / "bin" / "mergekit-yaml", f"{folder}/ties.yaml", f"{out}/peer", "--no-copy-tokenizer"]
                 one = peak_mb(start(*ours, paths[1], "--out", f"{out}/one"))
                 seconds, ten = timed(peak_mb, start(*ours, *paths[1:], "--out", f"{out}/ten"))
-                peer_seconds, peer = timed(peak_mb, start(*theirs))
+                peer_seconds, peer_mb = timed(peak_mb, start(*theirs))
                 a, b = (merge.Checkpoint(f"{out}/{name}") for name in ("ten", "peer"))
                 differing = sum(int(((a[name] - b[name]).abs() > 1e-6).sum()) for name in a.files)
             times = {"speed-up": peer_seconds / seconds, "our seconds": seconds, "mergekit's seconds": peer_seconds}
-            memory = {"memory, ten over one": ten / one, "our MB": ten, "mergekit's MB": peer}
+            memory = {"memory, ten over one": ten / one, "our MB": ten, "mergekit's MB": peer_mb}
             yield times | memory | {"entries that differ": differing}
 
 
@@ -227,6 +230,25 @@ def bench_ranks(base: str) -> Figures:
                 turns / seconds for seconds, turns in (last_iteration(f"{out}/{n}") for n in ("ranks", "a", "b"))
             )
         yield {"share of the joint rate": ranks / (a + b), "turns a second": ranks}
+
+
+def bench_grpo(base: str) -> Figures:
+    """A GRPO step of 32 pictures x 8 replies in two minibatches, against TRL's. Each side plays four steps."""
+    task = f"{ROOT}/bench/peer.py:FirstMove"
+    cfg = settings(base, task=task, algo="grpo", episodes=256, iterations=4, lr=1e-6)
+    while True:
+        with tempfile.TemporaryDirectory() as out:
+            train.train(dataclasses.replace(cfg, out=f"{out}/ours"))
+            lines = report.read_run(Path(out, "ours"))["lines"][1:]
+            ours = statistics.mean(sum(line["seconds"].values()) for line in lines)  # saving included
+            trainer = peer.trl_trainer(cfg, model.load_frozen(base, cfg).chat.banned, f"{out}/trl")
+            trainer.log = lambda *_: None
+            theirs = timed(trainer.train)[0] / cfg.iterations
+        times = {"speed-up": theirs / ours, "our seconds": ours, "TRL's seconds": theirs}
+        yield times | {
+            "our tokens a reply": statistics.mean(line["reply_tokens"] for line in lines),
+            "TRL's tokens a reply": statistics.mean(trainer._metrics["train"]["completions/mean_length"]),
+        }
 
 
 def main() -> None:

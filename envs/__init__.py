@@ -18,6 +18,7 @@ TASKS = {
     "blackjack": "blackjack:Blackjack",
     "alfworld": "alfworld:Alfworld",
     "alfworld-text": "alfworld:AlfworldText",
+    "vstar": "vstar:VStar",
     "gym": "gym:Gym",
 }
 

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -75,7 +75,7 @@ def demonstrate(env: Task, seed: int, options: dict[str, Any]) -> list[tuple[Obs
     """An episode of the expert's; empty if the task has none."""
     observation, turns = start(env, seed, options), list[tuple[Observation, str]]()
     while len(turns) < env.max_turns and (reply := env.demonstrate()) is not None:
-        turns.append((Observation(observation.text, [picture.copy() for picture in observation.pictures]), reply))
+        turns.append((replace(observation, pictures=[picture.copy() for picture in observation.pictures]), reply))
         action = env.parse(reply)[0]
         if action is None:
             raise UserError(f"{type(env).__name__}.demonstrate gave a reply that its parse rejects: {reply[:200]!r}")
@@ -83,6 +83,14 @@ def demonstrate(env: Task, seed: int, options: dict[str, Any]) -> list[tuple[Obs
         if terminated or truncated:
             break
     return turns
+
+
+def tolerate(errors: list[str], total: int, what: str) -> str:
+    """A warning about the episodes that an env lost, if any. Over half of them is an error."""
+    message = f"the env failed in {len(errors)} of {total} {what}, last with {errors[-1]}" if errors else ""
+    if len(errors) > total / 2:
+        raise UserError(message)
+    return message
 
 
 def stalled(*_: object) -> None:

@@ -18,8 +18,12 @@ class UserError(Exception):
 
 @dataclass
 class Observation:
+    """The model reads the preface, the pictures and the text, in that order."""
+
     text: str
     pictures: list[Image.Image] = field(default_factory=list)
+    preface: str = ""
+    prefill: str = ""  # the start of the reply, written for the model. It is never trained on, nor part of `reply`
 
 
 class Task:
@@ -32,6 +36,7 @@ class Task:
     conversation: bool = False  # True: turns grow one conversation. False: each observation restates everything
     max_turns: int = 50
     problems: int = 0  # how many there are, if finite: reset's options={"problem": i} then picks one
+    points: bool = False  # True: replies name pixels, so reset's options["grid"] tells which sizes are not resized
     tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form
     recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
     nano_recipe: ClassVar[dict[str, Any]] = {}  # and those that differ again for the nano model
@@ -41,7 +46,7 @@ class Task:
         raise NotImplementedError
 
     def step(self, action: str | None) -> Step:
-        """Play an action, or None for a reply that did not parse. The last info holds `success`, and maybe `kind`."""
+        """Play an action, or None for a reply that did not parse. The last info holds `success`."""
         raise NotImplementedError
 
     def parse(self, reply: str) -> tuple[str | None, Span]:

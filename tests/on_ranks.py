@@ -23,7 +23,7 @@ def gradient(base, shard, count):
     rows = rows_of(episodes)
     if count:  # so few that one rank has no picture, or no row at all
         rows = [next(r for r in rows if r.pictures), next(r for r in rows if not r.pictures)][:count]
-    ppo.backward(learner, rows, rows[:3], cfg)
+    ppo.backward(learner, None, rows, rows[:3], cfg)
     parallel.step(learner.optimiser, cfg.grad_clip)
     return {name: 10 * t for name, t in learner.state().items() if name.endswith("exp_avg")}  # Adam keeps a tenth of it
 

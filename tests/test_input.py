@@ -12,10 +12,10 @@ from helpers import LEVER, ROOT, SMOLLM, settings, stage
 from PIL import Image
 
 import config
-import episodes as records
 import sft
 from chat import Chat
 from envs import UserError
+from envs.files import load_picture
 
 STAGES = ["train", "sft", "rollout", "guidance", "ppo", "merge", "report"]
 
@@ -148,10 +148,10 @@ def test_grey_palette_transparent_and_rotated_pictures_read_as_they_look(tmp_pat
     looks.rotate(90, expand=True).save(tmp_path / "rotated.png", exif=exif)
     for image in (looks.convert("L"), looks.convert("P"), clear):
         image.save(tmp_path / f"{image.mode}.png")
-    assert [records.open_picture(path).image.tobytes() for path in tmp_path.iterdir()] == [looks.tobytes()] * 4
+    assert [load_picture(path).tobytes() for path in tmp_path.iterdir()] == [looks.tobytes()] * 4
     Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
     with pytest.raises(UserError, match="9000 x 9000; the limit"):
-        records.open_picture(tmp_path / "huge.png")
+        load_picture(tmp_path / "huge.png")
 
 
 def test_a_mistake_ends_the_command_with_one_line_and_no_traceback(tmp_path):

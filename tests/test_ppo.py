@@ -46,7 +46,7 @@ def test_advantages_by_hand(placement, targets, raw):
 
 def test_clipping_by_hand():
     ratios, advantages = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.05]), torch.tensor([2.0, -2, 2, -2, 1])
-    assert ppo.surrogate(ratios.log(), advantages, 0.1).tolist() == pytest.approx([-2.2, 3, -1, 1.8, -1.05])
+    assert ppo.surrogate(ratios.log(), advantages, 0.1, 0.1).tolist() == pytest.approx([-2.2, 3, -1, 1.8, -1.05])
     values, old, targets = torch.tensor([[1.0, -1], [0, 0], [2, 2]])
     assert ppo.value_loss(values, old, targets, 0.1).tolist() == pytest.approx([1.9**2 / 2, 4.5])
 
@@ -64,7 +64,7 @@ def prepared(base, **changes):
 
 def test_the_first_ratio_is_1_despite_noise_in_the_samplers_logprobs(base):
     learner, episodes, cfg, gap = prepared(base, clip=1e-4)
-    parts = ppo.losses(learner, rows_of(episodes), cfg)
+    parts = ppo.losses(learner, None, rows_of(episodes), cfg)
     assert gap > 0.3 and parts["clip_fraction"] == 0 and parts["approx_kl"] < 1e-6
 
 
@@ -79,7 +79,7 @@ def test_the_loss_equals_a_naive_loop_over_turns(base):
         prompt = row.prompt(turn)
         state = agent.hidden(torch.tensor([prompt.ids]), agent.positions([prompt], turn.start), prompt.pictures)[:, -1]
         value += (learner.value_head(state).item() - turn.value_target) ** 2 / 2
-    parts = ppo.losses(learner, rows_of(episodes), cfg)
+    parts = ppo.losses(learner, None, rows_of(episodes), cfg)
     assert parts["clip_fraction"] > 0
     assert (parts["policy_loss"].item(), parts["value_loss"].item()) == pytest.approx((policy, value), abs=1e-3)
 
@@ -88,7 +88,7 @@ def test_the_gradient_does_not_depend_on_the_micro_batches(base):
     learner, episodes, cfg, _ = prepared(base, freeze_vision=False, detach_value=False)
     rows, gradients = rows_of(episodes), []
     for budget in (1, 50, 10_000):
-        ppo.backward(learner, rows, rows[:5], dataclasses.replace(cfg, token_budget=budget))
+        ppo.backward(learner, None, rows, rows[:5], dataclasses.replace(cfg, token_budget=budget))
         gradients.append({name: param.grad for name, param in learner.params.items()})
         learner.optimiser.zero_grad()
     for other in gradients[1:]:
@@ -99,7 +99,7 @@ def test_the_gradient_does_not_depend_on_the_micro_batches(base):
 def test_small_updates_survive_bf16(base, lora_rank):
     learner, episodes, cfg, _ = prepared(base, dtype="bfloat16", lora_rank=lora_rank, lr=1e-6)
     before = {name: param.detach().clone() for name, param in learner.agent.trainable().items()}
-    ppo.update(learner, episodes, [], cfg, 0.0)
+    ppo.update(learner, None, episodes, [], cfg)
     assert {t.dtype for t in [*learner.params.values(), *learner.state().values()]} == {torch.float32}
     assert {p.dtype for p in learner.agent.vision()} == {torch.bfloat16}
     assert mean((param != before[name]).float().mean() for name, param in learner.agent.trainable().items()) > 0.5

@@ -166,14 +166,14 @@ def test_a_non_finite_gradient_never_reaches_the_weights(base, monkeypatch):
     episodes = play(learner.agent, cfg)
     review(learner.agent, learner.value_head, episodes, cfg)
     episodes[0].turns[0].logprobs[0] = math.nan
-    assert ppo.update(learner, episodes, [], cfg, 0.0)["skipped_steps"] == 1
+    assert ppo.update(learner, None, episodes, [], cfg)["skipped_steps"] == 1
     before = {name: tensor.clone() for name, tensor in (learner.params | learner.state()).items()}
     assert all(tensor.isfinite().all() for tensor in before.values())
 
     monkeypatch.setattr(ppo, "value_loss", lambda value, *_: value.detach() + math.inf)  # its gradient stays finite
     episodes[0].turns[0].logprobs[0] = 0.0
     with pytest.raises(UserError, match="finite"):
-        ppo.update(learner, episodes, [], cfg, 0.0)
+        ppo.update(learner, None, episodes, [], cfg)
     torch.testing.assert_close(learner.params | learner.state(), before, atol=0, rtol=0)
 
 

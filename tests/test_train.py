@@ -60,9 +60,7 @@ def test_the_stages_chain_by_files(base, tmp_path, how):
 
 def test_the_dagger_store_keeps_the_targets_of_all_iterations(base, tmp_path, monkeypatch):
     sizes, update = [], train.ppo.update
-    monkeypatch.setattr(
-        train.ppo, "update", lambda a, b, targets, *c, **d: sizes.append(len(targets)) or update(a, b, targets, *c, **d)
-    )
+    monkeypatch.setattr(train.ppo, "update", lambda *given: sizes.append(len(given[3])) or update(*given))
     stage("train", task=LEVER, model=base, sft_steps=0, guidance="sft", out=tmp_path)
     first, second = (line["targets"] for line in metrics(tmp_path)[1:])
     assert sizes == [first, first + second] and first > 0

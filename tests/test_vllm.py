@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from helpers import LEVER, ROOT, SMOLVLM, argv, metrics, python, tensors, torchrun
+from helpers import LEVER, ROOT, SMOLVLM, argv, metrics, python, stage, tensors, torchrun
 
 import sampler
 
@@ -81,3 +81,12 @@ def test_a_text_only_model_in_a_growing_conversation(text_model, env, tmp_path):
     )
     assert python("train.py", *flags, **env)["turns"] == 4
     assert all(line["logprob_gap"] < 1e-3 for line in metrics(tmp_path / "run")[1:])
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_four_appended_crops_with_and_without_prefix_caching(env, tmp_path, caching):
+    stage("sft", task="vstar", model="nano", sft_steps=0, out=tmp_path / "base")
+    found = python("tests/on_vllm_crops.py", tmp_path / "base", caching, **env)
+    print(found)
+    assert found["gap"] < 1e-3 and found["wrong_crops"] > 0.01
+    assert found["cached_blocks"] >= 5 if caching else found["cached_blocks"] == 0

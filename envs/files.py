@@ -1,0 +1,59 @@
+"""Reading the files that users and stages write, with errors that name the place."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps
+
+from .task import UserError
+
+MAX_PIXELS = 8192 * 8192
+
+
+def load_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def load_lines(path: Path) -> dict[str, dict[str, Any]]:
+    """The objects of a JSON Lines file, each under its place, such as "demos.jsonl, line 3"."""
+    records = {}
+    for number, line in enumerate(path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines(), start=1):
+        if line.strip():
+            place = f"{path}, line {number}"
+            try:
+                records[place] = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise UserError(f"{place}: it is not one JSON object ({getattr(error, 'msg', error)})") from None
+            if not isinstance(records[place], dict):
+                raise UserError(f"{place}: it is not one JSON object")
+    return records
+
+
+def load_records(path: Path) -> dict[str, dict[str, Any]]:
+    """The objects of a JSON list or of JSON Lines, each under its place."""
+    with open(path, "rb") as file:
+        if not file.read(1024).strip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
+            return load_lines(path)
+    return {f"{path}, item {number}": record for number, record in enumerate(load_json(path), start=1)}
+
+
+def flattened(image: Image.Image) -> Image.Image:
+    """An RGB copy, with white behind anything transparent."""
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def load_picture(path: Path) -> Image.Image:
+    """A picture as a viewer shows it."""
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UserError(f"the picture {path} is {image.width} x {image.height}; at most {MAX_PIXELS:,} pixels")
+            return flattened(ImageOps.exif_transpose(image))
+    except (OSError, Image.DecompressionBombError) as error:
+        raise UserError(f"cannot read the picture {path}: {error}") from None

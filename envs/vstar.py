@@ -1,0 +1,235 @@
+"""Visual search, as in ViGoRL: answer a question about a large picture, with a tool that zooms in on a point."""
+
+import functools
+import math
+import random
+import re
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from . import questions, scenes
+from .files import load_picture
+from .questions import LETTERS, Question
+from .task import Observation, Span, Step, Task, UserError, read_json
+
+Point = tuple[int, int]
+ABLATIONS = ["baseline", "no_crop", "black_image", "no2_noviz", "no23_multi_round", "no123_rethink"]
+ROUNDS = 4  # observations, after which the answer is forced
+CALL = '<tool_call>{{"name": "search_coordinate", "arguments": {{"coordinate": [{}, {}]}}}}</tool_call>'
+RULES = "Answer the multiple-choice question about the picture. Begin each reply by thinking, in <think></think>. "
+ANSWER = "give the letter of one option, as in <answer>A</answer>."
+SYSTEM = f"{RULES}Then either zoom in on a pixel of the first picture with {CALL.format('x', 'y')}, or {ANSWER}"
+SYSTEM_WITHOUT_TOOL = f"{RULES}Then {ANSWER}"
+FORCED = "<think>I have no rounds left, so I answer from what I know.</think>\n<answer>"
+NOTES = {
+    "no2_noviz": "Your point is noted.",
+    "no23_multi_round": "\nThis is the picture again. Build on your thoughts above.",
+    "no123_rethink": "Think about the question once more.",
+    "malformed": "That reply held neither a valid call nor an answer.",
+    "outside": "That point is outside the picture.",
+}
+INSIDE = r"(?:(?!</?(?:think|tool_call|answer|observation)>).)*"  # any text without a tag
+GRAMMAR = re.compile(rf"<think>{INSIDE}</think>\s*<(tool_call|answer)>{INSIDE}</\1>", re.DOTALL)
+
+open_recent = functools.lru_cache(maxsize=8)(load_picture)  # the episodes of a group start one after another
+
+
+def answer_in(reply: str) -> str:
+    return found[1].strip() if (found := re.search(rf"<answer>({INSIDE})</answer>", reply, re.DOTALL)) else ""
+
+
+def point_in(reply: str) -> Point | None:
+    found = re.search(rf"<tool_call>\s*(\{{{INSIDE}\}})\s*</tool_call>", reply, re.DOTALL)
+    match read_json(found[1] if found else ""):
+        case {"name": "search_coordinate", "arguments": {"coordinate": [x, y]}} if type(x) is type(y) is int:
+            return x, y
+    return None
+
+
+def format_reward(well_formed: bool, points: list[Point]) -> float:
+    """0, or 1 + 0.2 (d - 1) for d >= 1 points that are at least 10 pixels from each one counted before."""
+    counted: list[Point] = []
+    for x, y in points:
+        if all((x - a) ** 2 + (y - b) ** 2 >= 100 for a, b in counted):
+            counted.append((x, y))
+    return well_formed * (1 + 0.2 * max(0, len(counted) - 1))
+
+
+def names_option(answer: str, options: list[str], index: int) -> bool:
+    """The letter-aware match: an option's letter, its whole text, or both. A part of the text never counts."""
+
+    def plain(text: str) -> str:
+        return " ".join(text.casefold().split()).rstrip(".")
+
+    said, letter, text = plain(answer), LETTERS[index].lower(), re.escape(plain(options[index]))
+    if said in list(LETTERS[: len(options)].lower()):  # a letter, even if it is also an option's text
+        return said == letter
+    return bool(re.fullmatch(rf"{text}|\(?{letter}[).:]? {text}|\(?{letter}[).:]", said))
+
+
+def overview_size(size: tuple[int, int], pixels: int, grid: dict[str, int]) -> tuple[int, int]:
+    """A size of about this shape and at most `pixels`, which the model's processor will not change."""
+    step, least, most = grid.get("step", 1), grid.get("least", 1), min(pixels, grid.get("most", pixels))
+    scale = min(1, math.sqrt(most / math.prod(size)))
+    sides = [max(step, int(side * scale + 1e-6) // step * step) for side in size]
+    while math.prod(sides) < least:
+        sides[sides[0] * size[1] > sides[1] * size[0]] += step
+    return sides[0], sides[1]
+
+
+class VStar(Task):
+    conversation, points, max_turns = True, True, ROUNDS + 1
+    recipe = {
+        "model": "Qwen/Qwen2.5-VL-3B-Instruct", "algo": "grpo", "lora_rank": 0, "lr": 1e-6, "iterations": 500,
+        "episodes": 1024, "context": 12288, "max_new_tokens": 512, "eval_temperature": 0.5, "eval_every": 25,
+        "sft_lr": 1e-6, "sft_batch": 32, "live_episodes": 128,
+    }  # fmt: skip
+    nano_recipe = {
+        "task_option": {"scene": "56", "offset": "28", "crop": "28"}, "max_new_tokens": 24, "live_episodes": 512,
+        "sft_steps": 400, "sft_batch": 16, "nano_spread": 0.1, "iterations": 20, "episodes": 128, "eval_every": 10,
+    }  # fmt: skip
+
+    def __init__(
+        self,
+        train: bool = False,
+        data: str = "",
+        ablation: str = "baseline",
+        offset: int = 182,  # a crop reaches this far from its point, in pixels of the full picture
+        crop: int = 672,  # and is stretched to this side
+        dot: bool = False,  # mark the point in the crop
+        pixels: int = 2048 * 2048,  # the most in the overview
+        scene: int = 448,  # the side of a generated scene's overview
+    ) -> None:
+        if ablation not in ABLATIONS:
+            raise UserError(f"unknown ablation {ablation!r}; choose one of {', '.join(ABLATIONS)}")
+        if not (1 <= offset <= 4096 and 28 <= crop <= 4096 and pixels >= 28 * 28):
+            raise UserError("vstar needs an offset from 1 to 4096, a crop from 28 to 4096, and pixels of at least 784")
+        if scene % 56 or not 0 < scene <= 2016:
+            raise UserError(f"the option scene={scene} must be a multiple of 56, up to 2016")
+        self.train, self.ablation, self.has_tool = train, ablation, ablation != "no123_rethink"
+        self.offset, self.crop, self.dot, self.pixels, self.scene = offset, crop, dot, pixels, scene
+        self.system = SYSTEM if self.has_tool else SYSTEM_WITHOUT_TOOL
+        self.questions = questions.load(data) if data else []
+        self.problems, self.prefill = len(self.questions), ""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+        rng, options = random.Random(seed), options or {}
+        if self.questions:
+            question = self.questions[options.get("problem", rng.randrange(self.problems))]
+            self.picture = source = open_recent(question.picture)
+        else:
+            self.picture, tags = scenes.scene(rng, self.scene)
+            source, prints = self.picture.reduce(scenes.SHRINK), list(scenes.PRINTS)
+            question = Question(f"What is printed on the {tags[0].colour} tag?", prints, prints.index(tags[0].print))
+            self.tour = tags[: rng.choice([0, 0, 0, 0, 0, 0, 1, 2, 3, 4])]  # the expert's
+        self.overview = source.resize(overview_size(source.size, self.pixels, options.get("grid", {})))
+        order = rng.sample(range(len(question.options)), len(question.options))
+        self.options, self.right = [question.options[i] for i in order], order.index(question.answer)
+        self.kind, self.turn, self.prefill, self.well_formed, self.calls = question.kind, 0, "", True, list[Point]()
+        listed = "".join(f"\n{LETTERS[i]}. {option}" for i, option in enumerate(self.options))
+        size = "The picture is {} x {} pixels.\n".format(*self.overview.size)
+        return Observation(size + question.text + listed, [self.overview]), {}
+
+    def parse(self, reply: str) -> tuple[str | None, Span]:
+        """The action is the whole reply, if it holds a call or an answer: its order is scored too."""
+        whole = (self.prefill + reply).strip()
+        usable = answer_in(whole) or (self.has_tool and point_in(whole))
+        action = re.search(r"<tool_call>|<answer>|\Z", reply)
+        return (whole if usable else None), (0, action.start() if action and not self.prefill else 0)
+
+    def step(self, action: str | None) -> Step:
+        self.turn += 1
+        answer, point = answer_in(action or ""), point_in(action or "")
+        self.well_formed &= bool((answer or point) and GRAMMAR.fullmatch(action or ""))
+        over = self.turn > ROUNDS or (bool(answer) and self.has_tool)
+        self.calls += [point] if point and self.has_tool and not over else []
+        raw, aware = answer == LETTERS[self.right], names_option(answer, self.options, self.right)
+        form = format_reward(self.well_formed and bool(answer), self.calls)
+        scores = {"raw_accuracy": over and raw, "accuracy": over and aware, "format": over * form}
+        info: dict[str, Any] = {"success": scores["raw_accuracy" if self.train else "accuracy"]}
+        info |= {"scores": scores | {"tool_calls": len(self.calls)}} | ({"kind": self.kind} if self.kind else {})
+        if over:
+            return Observation(""), 0.6 * raw + 0.4 * form, True, False, info
+        note, pictures = self.look(point)
+        self.prefill = FORCED if self.turn == ROUNDS else ""
+        return (
+            Observation(f"{note}\n</observation>", pictures, "<observation>\n", self.prefill),
+            0.0,
+            False,
+            False,
+            info,
+        )
+
+    def look(self, point: Point | None) -> tuple[str, list[Image.Image]]:
+        """What comes back from a call: a note, and pictures."""
+        side = (self.crop, self.crop)
+        if not self.has_tool:
+            return NOTES[self.ablation], []
+        if point is None:
+            return NOTES["malformed"], []
+        match self.ablation:
+            case "no_crop":
+                return "", [self.overview.resize(side)]
+            case "black_image":
+                return "", [Image.new("RGB", side)]
+            case "no2_noviz":
+                return NOTES[self.ablation], []
+            case "no23_multi_round":
+                return NOTES[self.ablation], [self.overview]
+        inside = all(0 <= at <= limit for at, limit in zip(point, self.overview.size, strict=True))
+        return ("", [self.zoom(point)]) if inside else (NOTES["outside"], [])
+
+    def zoom(self, point: Point) -> Image.Image:
+        """The square of the full picture around a point of the overview, clipped to the picture and stretched."""
+        width, height = self.picture.size
+        x, y = round(point[0] * width / self.overview.width), round(point[1] * height / self.overview.height)
+        left, top = max(0, x - self.offset), max(0, y - self.offset)
+        square = self.picture.crop((left, top, min(width, x + self.offset), min(height, y + self.offset)))
+        crop = square.resize((self.crop, self.crop))
+        if self.dot:
+            centre = ((x - left) * self.crop / square.width, (y - top) * self.crop / square.height)
+            ImageDraw.Draw(crop).circle(centre, max(1, self.crop / 96), fill="red")
+        return crop
+
+    def demonstrate(self) -> str | None:
+        """Generated scenes have an expert. It shows every depth: the right tag, and then perhaps others.
+
+        It is always right, but sees the full scene, and so mostly answers with no call. An imitator can only guess
+        then, and it is left to RL to find that zooming pays.
+        """
+        if self.questions:
+            return None
+        letter = LETTERS[self.right]
+        match = f"It matches\n{letter}. {self.options[self.right]}"
+        if self.prefill:
+            return f"{letter}</answer>"
+        if self.turn >= len(self.tour) or not self.has_tool:
+            return f"<think>{match}</think>\n<answer>{letter}</answer>"
+        tag, known = self.tour[self.turn], f"{match}\n" * (self.turn > 0)
+        point = (self.overview.width * at // 4 for at in scenes.PLACES[tag.place])
+        return f"<think>{known}I look at the {tag.colour} tag, {tag.place}</think>\n{CALL.format(*point)}"
+
+    def phrases(self) -> list[str]:
+        opening, _, closing = CALL.format("x", "y").partition("x, y")
+        fixed = [f"The picture is {self.scene} x {self.scene} pixels.\nWhat is printed on the ", " tag?", ", "]
+        fixed += [
+            "<think>I look at the ",
+            "\nI look at the ",
+            f"</think>\n{opening}",
+            closing,
+            "<think>It matches",
+            "</think>\n<answer>",
+        ]
+        fixed += ["</answer>", "<observation>\n", "\n</observation>", FORCED, SYSTEM, SYSTEM_WITHOUT_TOOL]
+        options = [f"\n{letter}. {option}" for letter in "ABCD" for option in scenes.PRINTS]
+        tags = [f"{colour} tag, {place}" for colour in scenes.COLOURS for place in scenes.PLACES]
+        return [
+            *fixed,
+            *NOTES.values(),
+            *scenes.COLOURS,
+            *options,
+            *tags,
+            str(self.scene // 4),
+            str(self.scene * 3 // 4),
+        ]
