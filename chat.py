@@ -11,6 +11,7 @@ from typing import Any
 from PIL import Image
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
+import weights
 from config import Config
 from envs import Observation, UserError
 from envs.files import load_json
@@ -144,3 +145,14 @@ class Chat:
 
         start = min(bisect.bisect_left(cuts, characters[0], key=length), cuts[-1]) if characters[0] else 0
         return start, max(start, bisect.bisect_right(cuts, characters[1], key=length) - 1)
+
+
+def check_teacher(cfg: Config, chat: Chat) -> None:
+    """A teacher from outside scores the agent's ids, so it must read them alike."""
+    other = Chat(weights.verified(cfg.teacher)[1].folder, cfg)
+    if other.fingerprint != chat.fingerprint:
+        raise UserError(f"the teacher {cfg.teacher} has another tokenizer than the model")
+    if chat.sees and not (
+        other.sees and all(other.layout(size) == chat.layout(size) for size in [(56, 56), (1000, 700)])
+    ):
+        raise UserError(f"the teacher {cfg.teacher} processes pictures differently from the model")

@@ -30,6 +30,10 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
         "clip_high": 0.28, "dual_clip": 3.0, "reference_weight": 0.01, "final_lr": 1.0, "warm_up": 0.05,
         "weight_decay": 0.01, "grad_clip": 0.2,
     },
+    "opd": {
+        "guidance": "none", "estimator": "topk", "schedule": "turnopd", "temperature": 1.0, "epochs": 1,
+        "minibatches": 1, "clip": 0.2, "final_lr": 1.0, "episodes": 64, "iterations": 100,
+    },
 }  # fmt: skip
 NANO = {
     "lora_rank": 0, "shard": False, "context": 2048, "token_budget": 4096, "sft_lr": 2e-3, "sft_batch": 32,
@@ -37,6 +41,8 @@ NANO = {
     "epochs": 2, "minibatches": 3, "lr": 1e-4, "final_lr": 2e-5, "clip": 0.2, "thought_weight": 1.0,
     "gamma": 1.0, "gae_lambda": 1.0, "valid_reward": 0.0, "value_lr": 2e-3, "value_clip": 100.0, "detach_value": True,
 }  # fmt: skip
+
+GUIDING = ["clip", "token-clip", "abs", "k3", "forward", "raw", "exact"]  # the estimators of KL guidance
 
 # Which stages take a flag, besides train.py, which takes all but those marked `alone`.
 PLAY, MODEL = "sft rollout", "sft rollout guidance ppo"
@@ -113,10 +119,10 @@ class Config:
 
     # Guidance
     guidance: str = flag("kl", "guidance", "how the teacher guides", "kl", "sft", "corrector", "none")
-    teacher: str = flag("merged", "guidance", "merged (the run's checkpoints), static (the warm start), or a model")
+    teacher: str = flag("merged", "guidance ppo", "merged (the run's checkpoints), static (the warm start), or a model")
     scope: str = flag("thought", "guidance", "the part of a reply that is guided", "thought", "reply")
     estimator: str = flag(
-        "clip", "guidance", "the KL estimator", "clip", "token-clip", "abs", "k3", "forward", "raw", "exact"
+        "clip", "guidance ppo", "the KL estimator; opd takes the last three", *GUIDING, "topk", "sampled"
     )
     beta: float = flag(1.0, "ppo", "weight of the KL penalty")
     placement: str = flag("reward", "ppo", "what the KL penalty is taken from", "reward", "advantage")
@@ -124,6 +130,15 @@ class Config:
     corrector: str = flag("solver", "guidance", "solver (the task's expert), or a model at OPENAI_BASE_URL")
     corrector_concurrency: int = flag(16, "guidance", "requests at once on each rank", low=1, high=1024, free=True)
     corrector_timeout: float = flag(60.0, "guidance", "seconds that a request may take", positive=True, free=True)
+
+    # Distillation
+    top_k: int = flag(50, "ppo", "how many of the student's likeliest ids --estimator topk compares", low=2)
+    schedule: str = flag(
+        "vanilla", "", "depth and turn weights; opd's default is turnopd", "vanilla", "tcod", "turnopd"
+    )
+    depth_control: bool = flag(True, "", "turnopd's cap on the turns of a training episode")
+    turn_weights: bool = flag(True, "", "turnopd's shift from equal weight a token to equal weight a turn")
+    tcod_eta: int = flag(6, "", "iterations after which tcod allows one more turn", low=1)
 
     # The merge
     base: str = flag("", "merge", "the model that deltas are measured from", alone=True)
@@ -156,6 +171,10 @@ class Config:
     valid_reward: float = flag(3.0, "ppo", "format reward of a reply that parses", low=-math.inf)
     invalid_reward: float = flag(-2.0, "ppo", "format reward of a reply that does not", low=-math.inf)
     grad_clip: float = flag(1.0, "sft ppo", "clip of the gradient's norm", positive=True)
+
+    @property
+    def teaching(self) -> bool:
+        return self.guidance in ("kl", "sft") or self.algo == "opd"
 
     @property
     def outside_teacher(self) -> bool:
@@ -267,7 +286,7 @@ def bases(folder: Path) -> list[Path]:
 
 
 def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | None = None) -> Config:
-    """Lay the given settings over the recipes, or over stored settings, and refuse those that contradict each other."""
+    """Lay the given settings over the recipes, or over stored settings."""
     layers = [stored or {}, given]
     if "task" in given:
         task = envs.find(given["task"])
@@ -283,15 +302,25 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
                 raise UserError(f"the task's recipe has an unknown setting {name!r}")
             setattr(cfg, name, getattr(cfg, name) | value if isinstance(value, dict) else value)
 
-    teaching = cfg.guidance in ("kl", "sft")
-    merging = (teaching and cfg.teacher == "merged", "--teacher merged, under --guidance kl or sft")
-    needs = {  # a flag that would do nothing is a mistake
-        "teacher": (teaching, "--guidance kl or sft"),
-        "scope": (teaching, "--guidance kl or sft"),
+    check(cfg, given)
+    return cfg
+
+
+def check(cfg: Config, given: dict[str, Any]) -> None:
+    """Refuse settings that contradict each other, and flags that would do nothing."""
+    distilling, teachers = cfg.algo == "opd", "--guidance kl or sft, or --algo opd"
+    merging = (cfg.teaching and cfg.teacher == "merged", f"--teacher merged, under {teachers}")
+    needs = {
+        "teacher": (cfg.teaching, teachers),
+        "scope": (cfg.guidance in ("kl", "sft"), "--guidance kl or sft"),
         "corrector": (cfg.guidance == "corrector", "--guidance corrector"),
         "method": merging,
         "weighting": merging,
-        "estimator": (cfg.guidance == "kl", "--guidance kl"),
+        "estimator": (cfg.guidance == "kl" or distilling, "--guidance kl or --algo opd"),
+        "top_k": (cfg.estimator == "topk", "--algo opd and --estimator topk"),
+        "schedule": (distilling, "--algo opd"),
+        "tcod_eta": (cfg.schedule == "tcod", "--schedule tcod"),
+        **dict.fromkeys(["depth_control", "turn_weights"], (cfg.schedule == "turnopd", "--schedule turnopd")),
         "beta": (cfg.guidance == "kl", "--guidance kl"),
         "placement": (cfg.guidance == "kl" and cfg.algo == "ppo", "--guidance kl and --algo ppo"),
         **dict.fromkeys(PPO_ONLY.split(), (cfg.algo == "ppo", "--algo ppo")),
@@ -308,6 +337,10 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
             raise UserError(f"{dashed(name)} {getattr(cfg, name)} needs a package: pip install {package}")
     if cfg.lora_rank and not cfg.freeze_vision:
         raise UserError("--no-freeze-vision needs --lora-rank 0: LoRA covers the language model only")
+    if cfg.estimator not in (["exact", "topk", "sampled"] if distilling else GUIDING):
+        raise UserError(f"--estimator {cfg.estimator} does not go with --algo {cfg.algo}")
+    if distilling and cfg.guidance == "kl":
+        raise UserError("--algo opd has no reward for --guidance kl to change; its loss is the KL already")
     if 0 < cfg.dual_clip <= 1:
         raise UserError("--dual-clip must be 0 or above 1")
     if cfg.algo == "grpo" and cfg.group_size < 2:
@@ -316,4 +349,3 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
         raise UserError(f"--max-new-tokens {cfg.max_new_tokens} leaves no room for a prompt in --context {cfg.context}")
     if 0 < cfg.temperature < 0.01 or 0 < cfg.eval_temperature < 0.01:
         raise UserError("a temperature must be 0 or at least 0.01, the least that vLLM samples at")
-    return cfg

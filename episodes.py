@@ -8,6 +8,7 @@ import base64
 import dataclasses
 import hashlib
 import io
+import itertools
 import json
 import weakref
 from collections.abc import Iterable
@@ -72,6 +73,10 @@ class Turn:
     weight: float = 1.0  # in the loss, of each of its ratios
     value_target: float = 0.0
 
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
+
 
 @dataclass
 class Row:
@@ -109,6 +114,10 @@ class Episode:
         return turns_of(self.rows)
 
     @property
+    def replies(self) -> list[list[int]]:
+        return [row.ids[turn.start : turn.end] for row in self.rows for turn in row.turns]
+
+    @property
     def cut(self) -> bool:
         """Whether it ran out of tokens: in a reply, or in the context."""
         return self.end == "overflow" or any(turn.cut for turn in self.turns)
@@ -120,6 +129,11 @@ def rows_of(episodes: Iterable[Episode]) -> list[Row]:
 
 def turns_of(rows: Iterable[Row]) -> list[Turn]:
     return [turn for row in rows for turn in row.turns]
+
+
+def by_depth(episodes: list[Episode]) -> list[list[Turn]]:
+    """All first turns, all second turns, and so on."""
+    return [list(filter(None, turns)) for turns in itertools.zip_longest(*(e.turns for e in episodes))]
 
 
 def mean(values: Iterable[float]) -> float:

@@ -25,7 +25,7 @@ import model
 import parallel
 import sampler as samplers
 import weights
-from chat import Chat
+from chat import Chat, check_teacher
 from config import Config, seed_of
 from corrector import Endpoint, by_solver, connect
 from envs import Task, UserError
@@ -33,7 +33,7 @@ from envs.pool import Fault, Pool
 from episodes import Episode, Row, Turn, mean, rows_of, turns_of
 from model import Policy
 from sampler import Sampler
-from score import Sampling, Scores, annotate, reverse_kl, review, warn_if_off_policy
+from score import Sampling, Scores, micro_batches, publish, reverse_kl, review, warn_if_off_policy
 
 TEACHER_TEMPERATURES = [min(0.2 * 1.1**retry, 0.9) for retry in range(4)]  # a malformed reply is tried again, hotter
 
@@ -53,28 +53,28 @@ def turn_kl(estimator: str, average: Tensor) -> Tensor:
     return average.clamp(min=0) if estimator == "clip" else average.abs() if estimator == "abs" else average
 
 
+@torch.no_grad()
 def kl_guidance(agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Config) -> float:
     """Fill in each turn's K, from one pass of the teacher over the agent's own tokens. Returns its mean.
 
     The agent's side comes from `review`. Only the estimators that need its whole distribution run it again.
     """
-    sampling = Sampling.of(cfg)
-
-    def compute(rows: list[Row]) -> dict[str, list]:
-        theirs = Scores(teacher, rows, sampling)
-        if cfg.estimator in ("exact", "forward"):
-            ours = Scores(agent, rows, sampling)
-            left, right = (ours, theirs) if cfg.estimator == "exact" else (theirs, ours)
-            terms = left.reduce(lambda logp, part: reverse_kl(logp, right.log_softmax(part)))
+    rows, sampling = rows_of(episodes), Sampling.of(cfg)
+    batches = micro_batches(rows, cfg.token_budget)
+    for batch, _ in parallel.progress("guide", batches):
+        theirs = Scores(teacher, batch, sampling)
+        if cfg.estimator == "exact":
+            terms = Scores(agent, batch, sampling).against(theirs, reverse_kl)
+        elif cfg.estimator == "forward":
+            terms = theirs.against(Scores(agent, batch, sampling), reverse_kl)
         else:
             terms = token_kl(cfg.estimator, theirs.old_logprobs() - theirs.logprobs())
         guided = theirs.in_thought | (cfg.scope == "reply")
         terms = torch.where(guided, terms, 0)
         average = theirs.by_turn(terms) / theirs.by_turn(guided.float()).clamp(min=1)  # 0 for an empty thought
-        return {"kl": turn_kl(cfg.estimator, average).tolist(), "token_kl": theirs.split(terms)}
-
-    annotate("guide", rows_of(episodes), cfg.token_budget, compute)
-    return mean(turn.kl for turn in turns_of(rows_of(episodes)))
+        theirs.record(kl=turn_kl(cfg.estimator, average).tolist(), token_kl=theirs.split(terms))
+    publish(rows, batches, "kl", "token_kl")
+    return mean(turn.kl for turn in turns_of(rows))
 
 
 def target(prompt: Row, reply: list[int], thought: tuple[int, int], scope: str) -> Row | None:
@@ -109,7 +109,7 @@ def corrector_guidance(
 ) -> tuple[list[Row], dict[str, int]]:
     """Targets for the thoughts that the corrector rejects, and counts. No endpoint means the task's solver."""
     mine = parallel.share(episodes)
-    replies = [[chat.decode(row.ids[t.start : t.end]) for row in e.rows for t in row.turns] for e in mine]
+    replies = [[chat.decode(ids) for ids in episode.replies] for episode in mine]
     prompts = [(e.index, row.prompt(turn)) for e in mine for row in e.rows for turn in row.turns]
     counts = Counter(corrector_tokens=0, corrector_skipped=0)
     if endpoint:
@@ -130,17 +130,6 @@ def corrector_guidance(
             found.append((index, target(prompt, ids, chat.span(ids, (start, end)), "thought")))
     totals = {name: sum(parallel.gather([count])) for name, count in counts.items()}
     return [row for _, row in sorted(parallel.gather(found), key=lambda pair: pair[0]) if row], totals
-
-
-def check_teacher(cfg: Config, chat: Chat) -> None:
-    """A teacher from outside scores the agent's ids, so it must read them alike."""
-    other = Chat(weights.verified(cfg.teacher)[1].folder, cfg)
-    if other.fingerprint != chat.fingerprint:
-        raise UserError(f"the teacher {cfg.teacher} has another tokenizer than the model")
-    if chat.sees and not (
-        other.sees and all(other.layout(size) == chat.layout(size) for size in [(56, 56), (1000, 700)])
-    ):
-        raise UserError(f"the teacher {cfg.teacher} processes pictures differently from the model")
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""The update: advantages, one loss and the optimiser steps of an iteration, for PPO over turns and for GRPO.
+"""The update: one loss, and the optimiser steps of an iteration, for PPO, GRPO and on-policy distillation.
 
     python ppo.py --rollouts guided --model agent --out updated
+    python ppo.py --rollouts played --model agent --teacher larger --out updated    # after rollout.py --algo opd
 
 The output is a model, or an adapter. Its folder learner/ holds the value head and the optimiser, and a later ppo.py
 on that model goes on from them.
@@ -11,6 +12,7 @@ import config
 if __name__ == "__main__":
     config.flags("ppo", __doc__)
 
+import functools
 import itertools
 import math
 import random
@@ -19,7 +21,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,12 +28,24 @@ import episodes as records
 import model
 import parallel
 import weights
+from advantages import grpo_advantages, ppo_advantages
+from chat import check_teacher
 from config import Config, seed_of
 from envs import UserError
 from episodes import Episode, Row, mean, rows_of, turns_of
 from model import Policy
 from parallel import DEVICE
-from score import Sampling, Scores, cross_entropy, micro_batches, review, warn_if_off_policy
+from score import (
+    Sampling,
+    Scores,
+    cross_entropy,
+    micro_batches,
+    publish,
+    reverse_kl,
+    review,
+    top_kl,
+    warn_if_off_policy,
+)
 
 
 class Learner:
@@ -62,59 +75,12 @@ def value_head(width: int, cfg: Config) -> nn.Module:
     return nn.Sequential(*layers).to(DEVICE)
 
 
-def gae(rewards: list[float], values: list[float], last: float, gamma: float, lam: float) -> list[float]:
-    """A_t = d_t + gamma lambda A_(t+1), where d_t = r_t + gamma V_(t+1) - V_t, and `last` is V after the last turn."""
-    advantages, running = [], 0.0
-    for reward, value, following in reversed(list(zip(rewards, values, [*values[1:], last], strict=True))):
-        running = reward + gamma * following - value + gamma * lam * running
-        advantages.append(running)
-    return advantages[::-1]
-
-
-def ppo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
-    """Fill in each turn's value target and advantage.
-
-    target    = V + GAE(r - beta K [reward placement]) + format reward
-    advantage = standardise(target - V - beta K [advantage placement])
-    """
-    in_reward, in_advantage = (cfg.beta, 0.0) if cfg.placement == "reward" else (0.0, cfg.beta)
-    for episode in episodes:
-        turns, last = episode.turns, episode.last.turns[0].value if episode.last else 0.0
-        rewards = [turn.reward - in_reward * turn.kl for turn in turns]
-        gains = gae(rewards, [turn.value for turn in turns], last, cfg.gamma, cfg.gae_lambda)
-        for turn, gain in zip(turns, gains, strict=True):
-            turn.value_target = turn.value + gain + (cfg.invalid_reward if turn.action is None else cfg.valid_reward)
-    turns = turns_of(rows_of(episodes))
-    targets, values, kls = np.array([(turn.value_target, turn.value, turn.kl) for turn in turns]).T
-    raw = targets - values - in_advantage * kls
-    for turn, advantage in zip(turns, (raw - raw.mean()) / (raw.std() + 1e-8), strict=True):
-        turn.advantage = float(advantage)
-    return {"explained_variance": float(1 - (targets - values).var() / (targets.var() + 1e-8))}
-
-
-def grpo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
-    """advantage = (R - its group's mean) / (its group's std + 1e-6) - beta K, where R is the episode's return.
-
-    An episode that ran out of tokens has R = 0 and no weight in the loss, but counts in its group.
-    """
-    groups = defaultdict(list)
-    for episode in episodes:
-        groups[episode.group].append(episode)
-    spreads = []
-    for group in groups.values():
-        returns = np.array([0.0 if e.cut else sum(turn.reward for turn in e.turns) for e in group])
-        spreads.append(returns.std(ddof=1) if len(group) > 1 else 0.0)  # its env may have lost the others
-        for episode, advantage in zip(group, (returns - returns.mean()) / (spreads[-1] + 1e-6), strict=True):
-            for turn in episode.turns:
-                turn.advantage, turn.weight = float(advantage) - cfg.beta * turn.kl, float(not episode.cut)
-    return {"flat_groups": mean(float(spread < 1e-9) for spread in spreads), "masked": mean(e.cut for e in episodes)}
-
-
-def surrogate(log_ratio: Tensor, advantage: Tensor, low: float, high: float, dual: float = 0.0) -> Tensor:
-    """-min(rho A, clip(rho, 1 - low, 1 + high) A), with rho = exp(log_ratio). With a dual clip, at most dual |A|."""
+def surrogate(log_ratio: Tensor, advantage: Tensor, cfg: Config) -> Tensor:
+    """-min(rho A, clip(rho, 1 - low, 1 + high) A), with rho = exp(log_ratio). With a dual clip c, at most c |A|."""
     ratio = log_ratio.clamp(max=20).exp()  # past this the gradient clip decides the step anyway, and exp stays finite
-    loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
-    return loss.clamp(max=dual * advantage.abs()) if dual else loss
+    clipped = ratio.clamp(1 - cfg.clip, 1 + (cfg.clip_high or cfg.clip))
+    loss = -torch.minimum(ratio * advantage, clipped * advantage)
+    return loss.clamp(max=cfg.dual_clip * advantage.abs()) if cfg.dual_clip else loss
 
 
 def reference_kl(d: Tensor) -> Tensor:
@@ -128,25 +94,44 @@ def value_loss(value: Tensor, old: Tensor, target: Tensor, clip: float) -> Tenso
     return torch.maximum((value - target).square(), (clipped - target).square()) / 2
 
 
-def losses(learner: Learner, anchor: Policy | None, rows: list[Row], cfg: Config) -> dict[str, Tensor]:
-    """One micro-batch's loss, with its parts and statistics. Each is a weighted sum over the ratios.
+def distillation(scores: Scores, teacher: Scores, cfg: Config) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and its estimate of the reverse KL to the teacher.
 
-    PPO has one ratio a turn, from log p = w sum(thought tokens) + sum(action tokens). GRPO has one a token.
-    The anchor is the reference.
+    `sampled` is the clipped surrogate with A = log p_teacher - log p_old. The others differentiate the KL itself.
+    """
+    if cfg.estimator == "sampled":
+        old = scores.old_logprobs()
+        kl = old - teacher.logprobs()
+        return surrogate(scores.logprobs() - old, -kl, cfg), kl
+    kl = scores.against(teacher, reverse_kl if cfg.estimator == "exact" else functools.partial(top_kl, k=cfg.top_k))
+    return kl, kl.detach()
+
+
+def losses(learner: Learner, anchor: Policy | None, rows: list[Row], cfg: Config) -> dict[str, Tensor]:
+    """One micro-batch's loss, with its parts and statistics, each a weighted sum over segments.
+
+    Under PPO a segment is a turn, with log p = w sum(thought tokens) + sum(action tokens). Otherwise it is a token.
+    The anchor is what the loss pulls towards: GRPO's reference, or the teacher of a distillation.
     """
     with torch.no_grad():
-        anchored = anchor and Scores(anchor, rows, Sampling.of(cfg))
+        anchored = Scores(anchor, rows, Sampling.of(cfg)) if anchor else None
     scores = Scores(learner.agent, rows, Sampling.of(cfg))
+    segment = slice(None) if cfg.algo == "ppo" else scores.turn
+    advantage, weight = scores.field("advantage")[segment], scores.field("weight")[segment]
+
+    if anchored and cfg.algo == "opd":
+        loss, kl = distillation(scores, anchored, cfg)
+        scores.record(token_kl=(by_turn := scores.split(kl)), kl=list(map(mean, by_turn)))
+        return {"loss": (weight * loss).sum()}
+
     logprobs = scores.logprobs()
-    log_ratio, advantage, weight = logprobs - scores.old_logprobs(), scores.field("advantage"), scores.field("weight")
+    log_ratio = logprobs - scores.old_logprobs()
     if cfg.algo == "ppo":
         log_ratio = scores.by_turn(torch.where(scores.in_thought, cfg.thought_weight, 1.0) * log_ratio)
-    else:
-        advantage, weight = advantage[scores.turn], weight[scores.turn]
-
-    low, high, drift = cfg.clip, cfg.clip_high or cfg.clip, log_ratio.detach().clamp(max=20).expm1()
-    parts = {"clip_fraction": (drift < -low) | (drift > high), "approx_kl": drift - log_ratio.detach()}
-    loss = parts["policy_loss"] = surrogate(log_ratio, advantage, low, high, cfg.dual_clip)
+    drift = log_ratio.detach().clamp(max=20).expm1()
+    clipped = (drift < -cfg.clip) | (drift > (cfg.clip_high or cfg.clip))
+    parts = {"clip_fraction": clipped, "approx_kl": drift - log_ratio.detach()}
+    loss = parts["policy_loss"] = surrogate(log_ratio, advantage, cfg)
     if learner.value_head:
         state = scores.hidden[scores.first].float()  # of the last prompt token
         value = learner.value_head(state.detach() if cfg.detach_value else state)
@@ -161,12 +146,15 @@ def losses(learner: Learner, anchor: Policy | None, rows: list[Row], cfg: Config
 def backward(learner: Learner, anchor: Policy | None, rows: list[Row], targets: list[Row], cfg: Config) -> dict:
     """Accumulate one minibatch's gradient. Sums are divided by global counts, so no way of splitting it matters."""
     stats: dict[str, Any] = defaultdict(float)
-    total = sum(turn.weight * (1 if cfg.algo == "ppo" else turn.end - turn.start) for turn in turns_of(rows)) or 1.0
-    for batch, share in micro_batches(rows, cfg.token_budget):
+    total = sum(turn.weight * (1 if cfg.algo == "ppo" else turn.tokens) for turn in turns_of(rows)) or 1.0
+    batches = micro_batches(rows, cfg.token_budget)
+    for batch, share in batches:
         parts = {name: part * (share / total) for name, part in losses(learner, anchor, batch, cfg).items()}
         parts["loss"].backward()
         for name, part in parts.items():
             stats[name] += part.detach()
+    if cfg.algo == "opd":
+        publish(rows, batches, "kl", "token_kl")
     for part in cross_entropy(learner.agent, targets, cfg.token_budget):
         (cfg.sft_weight * part).backward()
         stats["target_loss"] += part.detach()
@@ -195,7 +183,7 @@ def update(
 ) -> dict[str, float]:
     """Train on reviewed episodes, at a share of --lr. Each row is paired with one of any `targets`, drawn uniformly."""
     episodes = [episode for episode in episodes if episode.rows]
-    stats = ppo_advantages(episodes, cfg) if cfg.algo == "ppo" else grpo_advantages(episodes, cfg)
+    stats = {} if cfg.algo == "opd" else (ppo_advantages if cfg.algo == "ppo" else grpo_advantages)(episodes, cfg)
     for group in learner.optimiser.param_groups:
         group["lr"] = group["peak"] * share
     rng, steps = random.Random(seed_of(cfg.seed, "minibatches", learner.agent.version)), []
@@ -214,6 +202,8 @@ def update(
 def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = records.settings(given)
     weights.check_new(cfg.out)
+    if ("teacher" in given) != (cfg.algo == "opd"):
+        raise UserError("ppo.py takes --teacher M for rollouts of --algo opd, and for no others")
     learner = Learner(model.load_trainable(cfg.model, cfg), cfg)
     episodes, targets = records.load(cfg.rollouts, learner.agent.chat.fingerprint)
     if (saved := Path(cfg.model, "learner")).is_dir():
@@ -223,6 +213,9 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     if not cfg.train:
         config.say("warning: these rollouts follow the evaluation rules; rollout.py --train plays the training rules")
     anchor = model.load_frozen(cfg.reference or cfg.model, cfg) if cfg.reference_weight else None
+    if cfg.algo == "opd":
+        check_teacher(cfg, learner.agent.chat)
+        anchor = model.load_teacher(cfg.teacher, cfg)
     stats = update(learner, anchor, episodes, targets, cfg)
     with weights.atomic(cfg.out) as folder:
         learner.agent.write(folder)

@@ -10,7 +10,7 @@ import argparse
 import json
 import math
 from html import escape
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -23,11 +23,17 @@ Run = dict[str, Any]
 Curve = list[tuple[float, float, float, float]]  # x, and the lowest, mean and highest y over seeds
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255"]
 METRICS = ["success", "return", "teacher_kl", "entropy", "distinct_thoughts", "format_rate", "turns"]
-METRICS += ["clip_fraction", "approx_kl", "explained_variance", "logprob_gap"]
+METRICS += ["clip_fraction", "approx_kl", "explained_variance", "reference_kl", "logprob_gap", "cap", "late_repeats"]
+BY_TURN = {"kl": "KL", "survivors": "survivors", "loss_share": "share of the loss", "repeats": "repeated replies"}
 GENERATOR = '<meta name="generator" content="gtr-turbo">'
 STYLE = """body{font:15px system-ui,sans-serif;max-width:1140px;margin:2em auto;padding:0 1em;color:#222}
 svg{width:360px;max-width:100%;margin:8px}td,th{padding:2px 10px;text-align:left;vertical-align:top}
 code{white-space:pre-wrap;overflow-wrap:anywhere}img{width:168px}.rest{color:#777}table{margin-bottom:1.5em}"""
+
+
+def training_seconds(line: dict[str, Any]) -> float:
+    """Evaluations are left out, so that how often a run evaluates does not slow its curves."""
+    return sum(line["seconds"].values()) - line["seconds"].get("evaluate", 0)
 
 
 def read_run(folder: Path) -> Run:
@@ -36,8 +42,9 @@ def read_run(folder: Path) -> Run:
     try:
         lines = list(load_lines(folder / "metrics.jsonl").values())
         settings = load_json(folder / "config.json")["settings"]
-        for line, seconds in zip(lines, accumulate(sum(line["seconds"].values()) for line in lines), strict=True):
-            line |= {"minutes": seconds / 60} | {f"check: {name}": x for name, x in line.get("checks", {}).items()}
+        for line, seconds in zip(lines, accumulate(map(training_seconds, lines)), strict=True):
+            line["minutes"] = seconds / 60
+            line |= {f"{kind}: {name}": x for kind in ("checks", "scores") for name, x in line.get(kind, {}).items()}
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder}: metrics.jsonl or config.json is damaged: {error!r}") from None
     samples = {path.stem: load_json(path) for path in sorted(folder.glob("samples/*.json"))}
@@ -62,7 +69,25 @@ def curve(runs: list[Run], metric: str, x: str = "iteration") -> Curve:
     for line in (line for run in runs for line in run["lines"]):
         if line.get(metric) is not None and (line["iteration"] or metric.endswith("_success")):
             points.setdefault(line["iteration"], []).append((line[x], line[metric]))
-    columns = (zip(*points[iteration], strict=True) for iteration in sorted(points))
+    return banded(points)
+
+
+def turn_curve(runs: list[Run], name: str, half: int) -> Curve:
+    """A distillation's figure by turn: each run's mean over the iterations of one half. A turn never reached is 0.
+
+    The KL and the repeats of such a turn do not exist, so they are left out.
+    """
+    points: dict[int, list[tuple[float, float]]] = {}
+    for run in runs:
+        series = [line["by_turn"][name] for line in run["lines"] if "by_turn" in line]
+        middle, absent = (len(series) + 1) // 2, None if name in ("kl", "repeats") else 0
+        for turn, values in enumerate(zip_longest(*(series[:middle], series[middle:])[half], fillvalue=absent)):
+            points.setdefault(turn, []).append((turn, mean(x for x in values if x is not None)))
+    return banded(points)
+
+
+def banded(points: dict[int, list[tuple[float, float]]]) -> Curve:
+    columns = (zip(*points[key], strict=True) for key in sorted(points))
     return [(mean(xs), min(ys), mean(ys), max(ys)) for xs, ys in columns]
 
 
@@ -139,9 +164,14 @@ def page(runs: list[Run]) -> str:
         ]
         body.append(chart("success in evaluation", x, both))
     body.append("<h2>Training episodes</h2>")
-    checks = sorted({name for run in runs for line in run["lines"] for name in line if name.startswith("check: ")})
+    checks = sorted({name for run in runs for line in run["lines"] for name in line if ": " in name})
     for metric, x in [("success", "minutes"), *((metric, "iteration") for metric in METRICS + checks)]:
         body.append(chart(metric, x, [(curve(group, metric, x), colour, False) for _, group, colour in groups]))
+    if any("by_turn" in line for run in runs for line in run["lines"]):
+        body.append("<h2>By turn</h2><p>The first half of a run is dashed, and the second solid.</p>")
+    for name, title in BY_TURN.items():
+        halves = [(turn_curve(group, name, half), colour, not half) for _, group, colour in groups for half in (0, 1)]
+        body.append(chart(title, "turn", halves))
     body.append("<h2>Sample episodes</h2><p>Orange tokens are likelier to the agent than to its teacher, and blue ones")
     body.append("less likely. What follows the thought is grey. Hover for a token's term of the KL.</p>")
     for run in runs:

@@ -34,7 +34,7 @@ from score import Sampling
 
 
 def play(
-    sampler: Sampler, chat: Chat, pool: Pool, wave: list[Episode], cfg: Config, tick: Callable[[], object]
+    sampler: Sampler, chat: Chat, pool: Pool, wave: list[Episode], cfg: Config, cap: int, tick: Callable[[], object]
 ) -> None:
     """Play episodes to their ends. In each round, all that are still live answer in one call to the sampler."""
     task, sampling = pool.rules, Sampling.of(cfg)
@@ -68,7 +68,7 @@ def play(
         else:
             show(slot, first)
 
-    for depth in range(task.max_turns):
+    for depth in range(cap):
         slots, rows = list(prompts), list(prompts.values())
         if not slots:
             break
@@ -84,7 +84,7 @@ def play(
             turn.reward, turn.checks = float(played.reward), played.checks
             episode.rows = [row] if task.conversation else [*episode.rows, row]
             episode.info, episode.success = played.info, float(played.info.get("success", 0))
-            out_of_turns = played.truncated or depth + 1 == task.max_turns
+            out_of_turns = played.truncated or depth + 1 == cap
             show(slot, played.observation, "done" if played.terminated else "truncated" if out_of_turns else "")
 
 
@@ -99,12 +99,23 @@ def deal(task: Task, chat: Chat, cfg: Config, train: bool, stream: object, versi
     return [dataclasses.replace(e, options=grid | {"problem": i}) for e, i in zip(episodes, order, strict=False)]
 
 
-def rollout(sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: object) -> list[Episode]:
-    """Play cfg.episodes episodes over all ranks, and give all of them to each. `stream` names the problems dealt."""
+def rollout(sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: object, cap: int = 0) -> list[Episode]:
+    """Play cfg.episodes episodes over all ranks, and give all of them to each. `stream` names the problems dealt.
+
+    A cap ends episodes after fewer turns than the task allows.
+    """
     mine = list(parallel.share(deal(pool.rules, chat, cfg, pool.options["train"], stream, sampler.version)))
     with parallel.progress("rollout", total=len(mine)) as bar:
         for start in range(0, len(mine), cfg.live_episodes):
-            play(sampler, chat, pool, mine[start : start + cfg.live_episodes], cfg, bar.update)
+            play(
+                sampler,
+                chat,
+                pool,
+                mine[start : start + cfg.live_episodes],
+                cfg,
+                cap or pool.rules.max_turns,
+                bar.update,
+            )
     episodes = parallel.unshare(mine)
     if warning := pools.tolerate([e.info["error"] for e in episodes if e.end == "error"], len(episodes), "episodes"):
         config.say(f"warning: {warning}")
@@ -136,7 +147,7 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
         "success": mean(episode.success for episode in episodes),
         "return": sum(turn.reward for turn in turns) / len(episodes),
         "turns": len(turns) / len(episodes),
-        "reply_tokens": mean(turn.end - turn.start for turn in turns),
+        "reply_tokens": mean(turn.tokens for turn in turns),
         "format_rate": mean(turn.action is not None for turn in turns),
         "distinct_thoughts": len(thoughts) / len(turns),
         "checks": means([turn.checks for turn in turns]),

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import parallel
 from config import Config, say
-from episodes import Episode, Row, rows_of, turns_of
+from episodes import Episode, Row, mean, rows_of, turns_of
 from model import Policy
 from parallel import DEVICE
 
@@ -50,6 +50,12 @@ def reverse_kl(agent: Tensor, teacher: Tensor) -> Tensor:
     return (agent.exp() * (agent - teacher)).sum(-1)
 
 
+def top_kl(agent: Tensor, teacher: Tensor, k: int) -> Tensor:
+    """The reverse KL over the agent's k likeliest ids, with both sides renormalised."""
+    agent, ids = agent.topk(min(k, agent.shape[-1]), sorted=False)
+    return reverse_kl(agent.log_softmax(-1), teacher.gather(-1, ids).log_softmax(-1))
+
+
 def first_seen(rows: list[Row], vocab: int) -> Tensor:
     """[rows, vocab]: where each id first occurs in each row."""
     first = np.full((len(rows), vocab), np.iinfo(np.int32).max, dtype=np.int32)
@@ -70,7 +76,7 @@ class Scores:
         pictures = [picture for row in rows for picture in row.pictures]
         hidden = policy.hidden(ids, policy.positions(rows, length), pictures, use_cache=False)
 
-        spans = np.array([(i, t.start, t.end - t.start, *t.thought) for i, row in enumerate(rows) for t in row.turns])
+        spans = np.array([(i, t.start, t.tokens, *t.thought) for i, row in enumerate(rows) for t in row.turns])
         self.lengths: list[int] = spans[:, 2].tolist()
         row, start, count, thought_start, thought_end = torch.from_numpy(spans).to(DEVICE).T
         self.turn = torch.repeat_interleave(count)  # each token's turn
@@ -100,6 +106,13 @@ class Scores:
     def pick(self, log_probs: Tensor, part: slice) -> Tensor:
         return log_probs.gather(-1, self.ids[part, None])[:, 0]
 
+    def pick_with_entropy(self, log_probs: Tensor, part: slice) -> Tensor:
+        return torch.stack([self.pick(log_probs, part), -(log_probs.exp() * log_probs).sum(-1)], dim=1)
+
+    def against(self, other: "Scores", divergence: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """divergence(our log-softmax, another policy's) at each token. Neither side's logits are ever whole."""
+        return self.reduce(lambda log_probs, part: divergence(log_probs, other.log_softmax(part)))
+
     def logprobs(self) -> Tensor:
         return self.reduce(self.pick)
 
@@ -118,6 +131,12 @@ class Scores:
     def split(self, per_token: Tensor) -> list[list[float]]:
         return [part.tolist() for part in per_token.cpu().split(self.lengths)]
 
+    def record(self, **fields: list) -> None:
+        """Set fields of the turns, from a value for each."""
+        for name, values in fields.items():
+            for turn, value in zip(self.turns, values, strict=True):
+                setattr(turn, name, value)
+
 
 def micro_batches(rows: list[Row], budget: int) -> list[tuple[list[Row], float]]:
     """This rank's micro-batches of similar length, each with the weight that makes the ranks' mean gradient a sum.
@@ -134,38 +153,32 @@ def micro_batches(rows: list[Row], budget: int) -> list[tuple[list[Row], float]]
     return batches
 
 
-def annotate(what: str, rows: list[Row], budget: int, compute: Callable[[list[Row]], dict[str, list]]) -> None:
-    """Set fields of every turn, on all ranks. compute(rows) gives each field's values for one micro-batch's turns."""
+def publish(rows: list[Row], batches: list[tuple[list[Row], float]], *names: str) -> None:
+    """Copy these fields of the turns in this rank's micro-batches to all ranks."""
     turns = turns_of(rows)
     number = {id(turn): i for i, turn in enumerate(turns)}
-    results = []
-    with torch.no_grad():
-        for batch, weight in parallel.progress(what, micro_batches(rows, budget)):
-            fields = compute(batch)
-            if weight:
-                results.append(([number[id(turn)] for turn in turns_of(batch)], fields))
-    for numbers, fields in parallel.gather(results):
-        for name, values in fields.items():
-            for i, value in zip(numbers, values, strict=True):
-                setattr(turns[i], name, value)
+    mine = turns_of(row for batch, weight in batches if weight for row in batch)
+    for i, fields in parallel.gather([(number[id(t)], {name: getattr(t, name) for name in names}) for t in mine]):
+        vars(turns[i]).update(fields)
 
 
+@torch.no_grad()
 def review(agent: Policy, value_head: nn.Module | None, episodes: list[Episode], cfg: Config) -> float:
     """The one pass before an update: old log-probs, entropies and values. Returns the largest gap to the sampler.
 
     The sampler's log-probs never stand in for these: in bf16, their noise over a reply would exceed PPO's clip.
     """
-
-    def compute(rows: list[Row]) -> dict[str, list]:
-        scores = Scores(agent, rows, Sampling.of(cfg))
-        both = scores.reduce(lambda logp, part: torch.stack([scores.pick(logp, part), -(logp.exp() * logp).sum(-1)], 1))
-        entropies = scores.by_turn(both[:, 1]) / torch.tensor(scores.lengths, device=DEVICE)
-        fields = {"logprobs": scores.split(both[:, 0]), "entropy": entropies.tolist()}
-        return fields | ({"value": value_head(scores.hidden[scores.first].float()).tolist()} if value_head else {})
-
-    rows = rows_of(episodes)
-    annotate("score", rows + [e.last for e in episodes if e.last and value_head], cfg.token_budget, compute)
-    return max((abs(a - b) for t in turns_of(rows) for a, b in zip(t.logprobs, t.sampled, strict=True)), default=0.0)
+    rows = rows_of(episodes) + [episode.last for episode in episodes if episode.last and value_head]
+    batches = micro_batches(rows, cfg.token_budget)
+    for batch, _ in parallel.progress("score", batches):
+        scores = Scores(agent, batch, Sampling.of(cfg))
+        logprobs, entropies = scores.reduce(scores.pick_with_entropy).T
+        scores.record(logprobs=scores.split(logprobs), entropy=list(map(mean, scores.split(entropies))))
+        if value_head:
+            scores.record(value=value_head(scores.hidden[scores.first].float()).tolist())
+    publish(rows, batches, "logprobs", "entropy", "value")
+    turns = turns_of(rows_of(episodes))
+    return max((abs(a - b) for t in turns for a, b in zip(t.logprobs, t.sampled, strict=True)), default=0.0)
 
 
 def warn_if_off_policy(gap: float, agent: Policy) -> None:
@@ -175,6 +188,6 @@ def warn_if_off_policy(gap: float, agent: Policy) -> None:
 
 def cross_entropy(policy: Policy, rows: list[Row], budget: int) -> Iterator[Tensor]:
     """This rank's parts of the mean cross-entropy over all the rows' reply tokens, one micro-batch at a time."""
-    tokens = sum(turn.end - turn.start for turn in turns_of(rows))
+    tokens = sum(turn.tokens for turn in turns_of(rows))
     for batch, weight in micro_batches(rows, budget):
         yield -weight * Scores(policy, batch, Sampling()).logprobs().sum() / tokens

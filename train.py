@@ -23,6 +23,7 @@ from typing import Any
 import torch
 
 import corrector
+import distill
 import guidance
 import logs
 import merge
@@ -33,6 +34,7 @@ import rollout
 import runs
 import sampler as samplers
 import sft
+from chat import check_teacher
 from config import Config, say
 from envs import UserError
 from episodes import Episode, Row
@@ -69,7 +71,7 @@ class Trainer:
         self.reference = model.twin(agent, cfg) if cfg.reference_weight else None  # it stays the warm start
         self.teacher: Policy | None = None
         self.history: merge.Stored | merge.Running | None = None
-        if cfg.guidance in ("kl", "sft"):
+        if cfg.teaching:
             self.teacher = model.load_teacher(cfg.teacher, cfg) if cfg.outside_teacher else model.twin(agent, cfg)
         if self.teacher and cfg.teacher == "merged":
             adapters = [Checkpoint(path) for path in run.finished("checkpoints") if agent.lora]
@@ -77,6 +79,7 @@ class Trainer:
 
         self.state = {f"agent.{name}": p for name, p in agent.trainable().items()} | self.learner.state()
         self.state |= {f"merge.{name}": sums for name, sums in (self.history.state() if self.history else {}).items()}
+        self.depth = distill.Depth(**(run.metrics or [{}])[-1].get("depth", {}))
         self.dagger = run.restore(self.state, agent)  # the target thoughts of all iterations
 
     def iterate(self, iteration: int) -> dict[str, Any]:
@@ -84,7 +87,8 @@ class Trainer:
         cfg, agent, sampler = self.cfg, self.agent, self.sampler
 
         with self.timed("rollout"), sampler.serving(agent):
-            episodes = rollout.rollout(sampler, agent.chat, self.pool, cfg, iteration)
+            cap = self.depth.cap(cfg, iteration, self.pool.rules.max_turns)
+            episodes = rollout.rollout(sampler, agent.chat, self.pool, cfg, iteration, cap)
 
         with self.timed("score"):
             gap = review(agent, self.learner.value_head, episodes, cfg)
@@ -94,7 +98,7 @@ class Trainer:
             self.dagger += targets
 
         with self.timed("update"):
-            stats = ppo.update(self.learner, self.reference, episodes, self.dagger, cfg, ppo.rate(cfg, iteration))
+            stats = self.update(episodes, iteration)
 
         with self.timed("merge"):
             saved = self.run.checkpoint(agent)
@@ -106,7 +110,7 @@ class Trainer:
             agent.save(self.run.folder / "agent")
             self.run.keep_samples(iteration, logs.samples(episodes, agent.chat))
 
-        return rollout.summarise(episodes) | guided | stats | {"logprob_gap": gap}
+        return rollout.summarise(episodes) | guided | stats | {"logprob_gap": gap, "cap": cap}
 
     def guide(self, episodes: list[Episode], iteration: int) -> tuple[list[Row], dict[str, Any]]:
         """Fill in K on each turn, or make target thoughts. Returns the new targets, and metrics."""
@@ -122,6 +126,17 @@ class Trainer:
         elif cfg.guidance == "corrector":
             targets, counts = guidance.corrector_guidance(self.endpoint, self.pool, chat, episodes, cfg)
         return targets, {"teacher_kl": kl, "targets": len(targets), **counts}
+
+    def update(self, episodes: list[Episode], iteration: int) -> dict[str, Any]:
+        """The optimiser's steps. In a distillation the teacher scores inside them, and its KL steers the depth."""
+        cfg, rate = self.cfg, ppo.rate(self.cfg, iteration)
+        if cfg.algo != "opd":
+            return ppo.update(self.learner, self.reference, episodes, self.dagger, cfg, rate)
+        distill.weigh_turns(episodes, distill.blend(cfg, iteration))
+        with self.teaching() as teacher:
+            stats = ppo.update(self.learner, teacher, episodes, self.dagger, cfg, rate)
+        self.depth = self.depth.after(episodes, cfg, iteration)
+        return stats | distill.summarise(episodes) | {"depth": vars(self.depth)}
 
     @contextlib.contextmanager
     def teaching(self) -> Iterator[Policy]:
@@ -178,6 +193,8 @@ class Trainer:
 def train(cfg: Config) -> dict[str, Any]:
     if cfg.temperature == 0:
         raise UserError("--temperature 0 is greedy, and training needs to sample; see --eval-temperature")
+    if cfg.algo == "opd" and cfg.guidance == "none" and not cfg.outside_teacher:
+        say(f"warning: a {cfg.teacher} teacher starts as the student, so it has nothing to teach; give --teacher M")
     cfg.check_groups()  # whatever can be refused is refused before the warm start
     cfg.make_env(train=True)
     for_evaluation(cfg).make_env(train=False)
@@ -186,9 +203,7 @@ def train(cfg: Config) -> dict[str, Any]:
         say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")
         start = time.perf_counter()
         if not run.base.is_dir():
-            sft.warm_start(
-                cfg, run.base, lambda chat: cfg.outside_teacher and guidance.check_teacher(cfg.teacher, chat, cfg)
-            )
+            sft.warm_start(cfg, run.base, functools.partial(check_teacher, cfg) if cfg.outside_teacher else bool)
         warm_start = time.perf_counter() - start
 
         trainer = Trainer(run, make_sampler, endpoint, cfg)

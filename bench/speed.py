@@ -24,6 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import numpy as np
 import peer
 import psutil
 import torch
@@ -249,6 +250,33 @@ def bench_grpo(base: str) -> Figures:
             "our tokens a reply": statistics.mean(line["reply_tokens"] for line in lines),
             "TRL's tokens a reply": statistics.mean(trainer._metrics["train"]["completions/mean_length"]),
         }
+
+
+def bench_corpus(base: str) -> Figures:
+    """Loading and indexing 100,000 generated passages, or products, against 10,000. Imports are left out."""
+    rng = np.random.default_rng(0)
+    code = "import envs, bm25s, resource as r, sys, time; peak = lambda: r.getrusage(0).ru_maxrss / 1024; "
+    code += "before, t = peak(), time.process_time(); envs.make(sys.argv[1], data=sys.argv[2]); "
+    code += "open(sys.argv[3], 'w').write(str([time.process_time() - t, peak() - before]))"
+
+    def cost(task: str, count: int) -> list[float]:
+        texts = [" ".join(map("w{}".format, words)) for words in (rng.zipf(1.2, (count, 60)) % 10**6).tolist()]
+        with tempfile.TemporaryDirectory() as folder:
+            data = Path(folder, "items_shuffle.json")
+            questions = [{"question": "?", "answer": "!", "context": [[text[:20], [text]]]} for text in texts]
+            products = [{"asin": f"B{i}", "name": t[:40], "full_description": t} for i, t in enumerate(texts)]
+            data.write_text(json.dumps(questions if task == "search" else products))
+            Path(folder, "items_ins.json").write_text(json.dumps({p["asin"]: {"instruction": "?"} for p in products}))
+            peak_mb(start(sys.executable, "-c", code, task, data if task == "search" else folder, f"{folder}/cost"))
+            return json.loads(Path(folder, "cost").read_text())
+
+    while True:
+        figures = {}
+        for task in ("search", "webshop"):
+            (few_seconds, few_mb), (seconds, mb) = cost(task, 10_000), cost(task, 100_000)
+            figures |= {f"{task}: time ratio": seconds / few_seconds, f"{task}: memory ratio": mb / few_mb}
+            figures |= {f"{task}: seconds": seconds, f"{task}: MB": mb}
+        yield figures
 
 
 def main() -> None:

@@ -30,12 +30,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--episodes", type=int, default=200, help="over which memory and disk are watched")
     args = parser.parse_args()
     pools = {n: Pool("alfworld-text", {"data": args.data, "train": True}, 120, n) for n in (0, args.workers)}
     for workers, pool in pools.items():
         play(pool, 0, SLOTS)  # imports, and making the envs
         print(f"{workers} workers: {play(pool, 100, 12):.2f} episodes a second", flush=True)
-    for done in range(40, 201, 40):
+    for done in range(40, args.episodes + 1, 40):
         play(pools[args.workers], 1000 + done, 40)
         children = psutil.Process().children()
         memory = sum(child.memory_info().rss for child in children) / 2**20

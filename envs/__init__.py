@@ -19,6 +19,8 @@ TASKS = {
     "alfworld": "alfworld:Alfworld",
     "alfworld-text": "alfworld:AlfworldText",
     "vstar": "vstar:VStar",
+    "search": "search:Search",
+    "webshop": "webshop:WebShop",
     "gym": "gym:Gym",
 }
 

@@ -48,8 +48,12 @@ class Blackjack(Task):
     max_turns = 21
     nano_recipe = {
         "task_option": {"size": "112x56"},
-        "sft_steps": 800,
-        "iterations": 10,
+        "processor_option": cards.CENTRED,
+        "nano_spread": 0.1,
+        "sft_steps": 600,
+        "iterations": 8,
+        "lr": 3e-5,
+        "warm_up": 0.25,
         "episodes": 1024,
         "max_new_tokens": 32,
         "eval_episodes": 2000,

@@ -9,6 +9,7 @@ from .task import UserError
 
 NAMES = dict(enumerate(["A", *map(str, range(2, 11)), "J", "Q", "K"], start=1))
 FELT = (22, 101, 52)
+CENTRED = {"image_mean": "[0.95, 0.95, 0.95]", "image_std": "[0.5, 0.5, 0.5]"}  # with white near 0, nano reads sooner
 Card = tuple[int, int]  # rank 1 to 13, suit 0 to 3; rank 0 lies face down
 
 

@@ -10,11 +10,17 @@ class EZPoints(Points24):
     target, hand, signs, max_turns = 12, 2, "+*", 7
     actions = [*NUMBERS, *"+*="]
     nano_recipe = {
-        "task_option": {"size": "56x28"},
-        "sft_steps": 150,
+        "task_option": {"size": "112x56"},
+        "processor_option": cards.CENTRED,
+        "nano_spread": 0.1,
+        "sft_steps": 45,
         "iterations": 20,
         "episodes": 256,
-        "minibatches": 6,
+        "minibatches": 4,
+        "lr": 5e-5,
+        "final_lr": 5e-5,
+        "warm_up": 0.15,
+        "freeze_vision": False,
         "max_new_tokens": 24,
     }
 

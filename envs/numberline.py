@@ -33,11 +33,17 @@ class NumberLine(Task):
     max_turns = 10
     nano_recipe = {
         "task_option": {"size": "56x28"},
-        "sft_steps": 60,
-        "iterations": 20,
-        "episodes": 256,
+        "nano_spread": 0.08,
+        "sft_steps": 18,
+        "iterations": 50,
+        "episodes": 128,
         "minibatches": 6,
-        "gamma": 0.9,
+        "lr": 2e-4,
+        "warm_up": 0.06,
+        "freeze_vision": False,
+        "temperature": 0.8,
+        "gamma": 0.3,
+        "eval_every": 10,
         "max_new_tokens": 16,
     }
 

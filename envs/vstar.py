@@ -87,7 +87,7 @@ class VStar(Task):
     }  # fmt: skip
     nano_recipe = {
         "task_option": {"scene": "56", "offset": "28", "crop": "28"}, "max_new_tokens": 24, "live_episodes": 512,
-        "sft_steps": 400, "sft_batch": 16, "nano_spread": 0.1, "iterations": 20, "episodes": 128, "eval_every": 10,
+        "sft_steps": 400, "sft_batch": 16, "nano_spread": 0.1, "iterations": 20, "episodes": 128, "eval_every": 5,
     }  # fmt: skip
 
     def __init__(

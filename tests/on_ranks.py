@@ -3,12 +3,13 @@
 import sys
 from pathlib import Path
 
-from helpers import LEVER, nudge, play, settings, stage
+from helpers import LEVER, ROOT, nudge, play, settings, stage
 
 import model
 import parallel
 import ppo
 import weights
+from advantages import ppo_advantages
 from episodes import rows_of
 from score import review
 
@@ -19,7 +20,7 @@ def gradient(base, shard, count):
     assert learner.agent.sharded == (shard and parallel.WORLD > 1)
     episodes = play(nudge(model.load_trainable(base, settings(base)), 0.005), cfg)
     review(learner.agent, learner.value_head, episodes, cfg)
-    ppo.ppo_advantages(episodes, cfg)
+    ppo_advantages(episodes, cfg)
     rows = rows_of(episodes)
     if count:  # so few that one rank has no picture, or no row at all
         rows = [next(r for r in rows if r.pictures), next(r for r in rows if not r.pictures)][:count]
@@ -45,6 +46,9 @@ def work(base, out):
                 eval_episodes=1,
                 out=out / f"run-{shard}-{how}",
             )
+    flags = {"task": f"{ROOT}/tests/toy.py:Talk", "model": base, "sft_steps": 0, "episodes": 6, "token_budget": 100}
+    stage("train", **flags, algo="grpo", group_size=3, guidance="kl", max_new_tokens=16, out=out / "run-grpo")
+    stage("train", **flags, algo="opd", teacher=out / "run-grpo/agent", iterations=4, lr=1e-4, out=out / "opd")
     return {"ranks": parallel.WORLD}
 
 

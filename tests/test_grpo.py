@@ -9,6 +9,7 @@ from helpers import LEVER, ROOT, metrics, nudge, nudged_copy, play, settings, st
 import config
 import model
 import ppo
+from advantages import grpo_advantages
 from bench import peer
 from envs import Observation, UserError
 from episodes import Episode, Row, Turn, rows_of
@@ -25,7 +26,7 @@ def group(rewards, number=0):
 
 def test_the_worked_example():
     episodes = group([1.24, 1.24, 0.64, 0]) + group([5, 5], 1) + group([3], 2)
-    ppo.grpo_advantages(episodes, config.Config())
+    grpo_advantages(episodes, config.Config())
     for turn in (0, 1):
         found = [e.turns[turn].advantage for e in episodes]
         assert found == pytest.approx([0.7771, 0.7771, -0.2365, -1.3177, 0, 0, 0], abs=1e-4)
@@ -36,7 +37,7 @@ def test_a_cut_episode_scores_zero_is_masked_and_counts_and_the_teacher_comes_af
     episodes = group([1.24, 1.24, 0.64, 9])
     episodes[3].turns[0].cut, episodes[3].end = how == "reply", "overflow" if how == "context" else "done"
     episodes[0].turns[1].kl = 0.1
-    assert ppo.grpo_advantages(episodes, config.Config(beta=2))["masked"] == 0.25
+    assert grpo_advantages(episodes, config.Config(beta=2))["masked"] == 0.25
     assert [t.advantage for t in episodes[0].turns + episodes[2].turns] == pytest.approx(
         [0.7771, 0.5771, -0.2365, -0.2365], abs=1e-4
     )
@@ -45,7 +46,7 @@ def test_a_cut_episode_scores_zero_is_masked_and_counts_and_the_teacher_comes_af
 
 def test_the_clips_and_the_reference_kl_by_hand():
     ratios, advantages = torch.tensor([1.25, 1.5, 0.7, 2.5, 5, 5]), torch.tensor([2.0, 2, -2, -2, -2, 2])
-    found = ppo.surrogate(ratios.log(), advantages, 0.2, 0.28, 3)
+    found = ppo.surrogate(ratios.log(), advantages, config.Config(**config.ALGORITHMS["grpo"]))
     assert found.tolist() == pytest.approx([-2.5, -2.56, 1.6, 5, 6, -2.56])
     assert ppo.reference_kl(torch.tensor([0.0, 1, -1, 3, 200, -200])).tolist() == pytest.approx(
         [0, math.e - 2, 1 / math.e, 10, 10, 10]
@@ -82,7 +83,7 @@ def test_loss_and_gradient_equal_trls(base, tmp_path):
         row.reply(ids, reward=trainer._logs["rewards"]["rewards"][i], sampled=[0] * len(ids))
         episodes.append(Episode(i, i // 4, 0, 0, [row]))
     review(agent, None, episodes, cfg)
-    ppo.grpo_advantages(episodes, cfg)
+    grpo_advantages(episodes, cfg)
     for row, mask in zip(rows_of(episodes), batch["completion_mask"], strict=True):
         row.turns[0].weight = float(mask.any())  # TRL masks a cut reply too, but lets it keep its reward
 
@@ -103,7 +104,7 @@ def test_the_loss_of_conversations_equals_a_naive_loop_over_reply_tokens(base):
     learner, reference = ppo.Learner(model.load_trainable(base, cfg), cfg), model.load_frozen(base, cfg)
     episodes = play(learner.agent, cfg)
     review(learner.agent, None, episodes, cfg)
-    ppo.grpo_advantages(episodes, cfg)
+    grpo_advantages(episodes, cfg)
     agent, terms = nudge(learner.agent, 0.04), []
     for row, turn in [(e.rows[0], turn) for e in episodes if not e.cut for turn in e.turns]:
         alone = row.prompt(turn)

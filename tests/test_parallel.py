@@ -13,6 +13,9 @@ def test_two_ranks_sharded_or_not_equal_one(base, tmp_path):
     assert python(*torchrun(2), "tests/on_ranks.py", base, two) == {"ranks": 2}
     for folder in one.glob("gradient-*"):
         torch.testing.assert_close(tensors(two / folder.name), tensors(folder), atol=1e-6, rtol=1e-3)
+    for a, b in zip(metrics(one / "opd")[1:], metrics(two / "opd")[1:], strict=True):
+        assert (a["cap"], a["depth"]) == (b["cap"], b["depth"])
+        assert a["by_turn"] == {name: pytest.approx(values, rel=0.02) for name, values in b["by_turn"].items()}
     for run in one.glob("run-*"):
         for a, b in zip(metrics(run)[1:], metrics(two / run.name)[1:], strict=True):
             assert all(

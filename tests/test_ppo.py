@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import LEVER, metrics, nudge, play, settings, stage
 
+import advantages
 import config
 import model
 import ppo
@@ -18,7 +19,7 @@ def test_gae_equals_its_definition():
     rewards, values = [rng.random() for _ in range(5)], [rng.random() for _ in range(6)]
     errors = [rewards[t] + 0.9 * values[t + 1] - values[t] for t in range(5)]
     wanted = [sum((0.9 * 0.95) ** k * error for k, error in enumerate(errors[t:])) for t in range(5)]
-    assert ppo.gae(rewards, values[:5], values[5], 0.9, 0.95) == pytest.approx(wanted)
+    assert advantages.gae(rewards, values[:5], values[5], 0.9, 0.95) == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def test_advantages_by_hand(placement, targets, raw):
         Episode(0, 0, 0, 0, [Row([], [], won)]),
         Episode(1, 1, 0, 0, [Row([], [], cut)], last=Row([], [], [Turn(0, 1, value=4)])),
     ]
-    ppo.ppo_advantages(episodes, config.Config(gamma=0.5, gae_lambda=0.5, beta=2, placement=placement))
+    advantages.ppo_advantages(episodes, config.Config(gamma=0.5, gae_lambda=0.5, beta=2, placement=placement))
     raw = torch.tensor(raw, dtype=torch.float64)
     assert [turn.value_target for turn in won + cut] == pytest.approx(targets)
     assert [turn.advantage for turn in won + cut] == pytest.approx(
@@ -45,8 +46,10 @@ def test_advantages_by_hand(placement, targets, raw):
 
 
 def test_clipping_by_hand():
-    ratios, advantages = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.05]), torch.tensor([2.0, -2, 2, -2, 1])
-    assert ppo.surrogate(ratios.log(), advantages, 0.1, 0.1).tolist() == pytest.approx([-2.2, 3, -1, 1.8, -1.05])
+    ratios, gains = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.05]), torch.tensor([2.0, -2, 2, -2, 1])
+    assert ppo.surrogate(ratios.log(), gains, config.Config(clip=0.1)).tolist() == pytest.approx(
+        [-2.2, 3, -1, 1.8, -1.05]
+    )
     values, old, targets = torch.tensor([[1.0, -1], [0, 0], [2, 2]])
     assert ppo.value_loss(values, old, targets, 0.1).tolist() == pytest.approx([1.9**2 / 2, 4.5])
 
@@ -58,7 +61,7 @@ def prepared(base, **changes):
     for turn in turns_of(rows_of(episodes)):
         turn.sampled = [logprob + random.gauss(0, 0.3) for logprob in turn.sampled]
     gap = review(learner.agent, learner.value_head, episodes, cfg)
-    ppo.ppo_advantages(episodes, cfg)
+    advantages.ppo_advantages(episodes, cfg)
     return learner, episodes, cfg, gap
 
 

@@ -102,3 +102,20 @@ def test_warnings(change, warning):
     first["checks"] = {"cards_read": 0.9}
     said = list(logs.warnings([{}, first, first | change], 0.01))
     assert said == [] if warning is None else warning in said[0]
+
+
+def test_a_distillations_curves_by_turn_and_time_without_evaluations(tmp_path):
+    profiles = [([0.4, 0.2, 0.6], [4, 4, 2]), ([0.2], [4]), ([0.1, 0.3], [4, 1])]
+    lines = [{"iteration": 0, "eval_success": 0.1, "seconds": {"evaluate": 600}}]
+    for i, (kl, survivors) in enumerate(profiles, start=1):
+        by_turn = {"kl": kl, "survivors": survivors, "loss_share": kl, "repeats": kl}
+        lines.append({"iteration": i, "cap": len(kl), "by_turn": by_turn, "seconds": {"update": 30, "evaluate": 9}})
+    lines[-1]["eval_success"] = 0.9
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "config.json").write_text('{"settings": {"task": "t"}}')
+    runs = [report.read_run(tmp_path)]
+    assert [point[2] for point in report.turn_curve(runs, "kl", 0)] == pytest.approx([0.3, 0.2, 0.6])
+    assert [point[2] for point in report.turn_curve(runs, "survivors", 0)] == [4, 2, 1]
+    assert [point[2] for point in report.turn_curve(runs, "survivors", 1)] == [4, 1]
+    assert [(point[0], point[2]) for point in report.curve(runs, "eval_success", "minutes")] == [(0, 0.1), (1.5, 0.9)]
+    assert all(f">{title}<" in report.page(runs) for title in ("cap", "KL", "survivors", "share of the loss"))

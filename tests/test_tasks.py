@@ -15,11 +15,18 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(), inner, max_size=3),
     max_leaves=6,
 )
+PIECES = ["search[", "click[", "answer[", "]", "{", "}", "A", "7"]
+PIECES += [f"<{slash}{tag}>" for tag in ("think", "answer", "tool_call") for slash in ("", "/")]
+VALUES |= (MARKUP := st.lists(st.sampled_from(PIECES)).map("".join))
 OBJECTS = st.dictionaries(st.sampled_from(["cards", "formula", "thoughts", "action"]), VALUES).map(json.dumps)
-REPLIES = st.text() | OBJECTS | st.tuples(st.text(), OBJECTS, st.integers(0, 99)).map(lambda t: t[0] + t[1][: t[2]])
+REPLIES = (
+    st.text() | MARKUP | OBJECTS | st.tuples(st.text(), OBJECTS, st.integers(0, 99)).map(lambda t: t[0] + t[1][: t[2]])
+)
 
 
-@pytest.fixture(scope="module", params=[*envs.TASKS, f"{ROOT}/examples/taller.py:Taller"])
+@pytest.fixture(
+    scope="module", params=[*envs.TASKS, f"{ROOT}/examples/taller.py:Taller", f"{ROOT}/examples/errand.py:Errand"]
+)
 def env(request):
     with pytest.MonkeyPatch.context() as patch:
         options = {}
@@ -27,6 +34,8 @@ def env(request):
             pytest.importorskip("alfworld", reason="needs the alfworld extra")
             options["data"] = str(data("alfworld"))
             thor.install(patch)
+        if file := {"search": "hotpotqa/hotpot_train_sample.json", "webshop": "webshop"}.get(request.param):
+            options["data"] = str(data(file))
         env = envs.make(request.param, **options)
         env.reset(seed=0)
         yield env
@@ -63,7 +72,7 @@ def test_episodes_end_whatever_is_said(env):
 @example('{"thoughts": "' + "(" * 5000 + '", "cards": [1e999, NaN], "action": "\\ud800"}')
 @example('{"thoughts": "٣+²", "action": "__import__(\'os\')"}')
 def test_any_string_is_a_safe_reply(env, reply):
-    if not env.conversation:  # a TextWorld game takes seconds to reset, and goes on taking replies
+    if type(env).__name__ != "AlfworldText":  # a TextWorld game takes seconds to reset, and goes on taking replies
         env.reset(seed=0)
     action, (start, end) = env.parse(reply)
     assert 0 <= start <= end <= len(reply) and (action is None or isinstance(action, str))

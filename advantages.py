@@ -1,0 +1,56 @@
+"""What each turn was worth: PPO's advantages by GAE, and GRPO's by comparison within a group."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from config import Config
+from episodes import Episode, mean, rows_of, turns_of
+
+
+def gae(rewards: list[float], values: list[float], last: float, gamma: float, lam: float) -> list[float]:
+    """A_t = d_t + gamma lambda A_(t+1), where d_t = r_t + gamma V_(t+1) - V_t, and `last` is V after the last turn."""
+    advantages, running = [], 0.0
+    for reward, value, following in reversed(list(zip(rewards, values, [*values[1:], last], strict=True))):
+        running = reward + gamma * following - value + gamma * lam * running
+        advantages.append(running)
+    return advantages[::-1]
+
+
+def ppo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
+    """Fill in each turn's value target and advantage.
+
+    target    = V + GAE(r - beta K [reward placement]) + format reward
+    advantage = standardise(target - V - beta K [advantage placement])
+    """
+    in_reward, in_advantage = (cfg.beta, 0.0) if cfg.placement == "reward" else (0.0, cfg.beta)
+    for episode in episodes:
+        turns, last = episode.turns, episode.last.turns[0].value if episode.last else 0.0
+        rewards = [turn.reward - in_reward * turn.kl for turn in turns]
+        gains = gae(rewards, [turn.value for turn in turns], last, cfg.gamma, cfg.gae_lambda)
+        for turn, gain in zip(turns, gains, strict=True):
+            turn.value_target = turn.value + gain + (cfg.invalid_reward if turn.action is None else cfg.valid_reward)
+    turns = turns_of(rows_of(episodes))
+    targets, values, kls = np.array([(turn.value_target, turn.value, turn.kl) for turn in turns]).T
+    raw = targets - values - in_advantage * kls
+    for turn, advantage in zip(turns, (raw - raw.mean()) / (raw.std() + 1e-8), strict=True):
+        turn.advantage = float(advantage)
+    return {"explained_variance": float(1 - (targets - values).var() / (targets.var() + 1e-8))}
+
+
+def grpo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
+    """advantage = (R - its group's mean) / (its group's std + 1e-6) - beta K, where R is the episode's return.
+
+    An episode that ran out of tokens has R = 0 and no weight in the loss, but counts in its group.
+    """
+    groups = defaultdict(list)
+    for episode in episodes:
+        groups[episode.group].append(episode)
+    spreads = []
+    for group in groups.values():
+        returns = np.array([0.0 if e.cut else sum(turn.reward for turn in e.turns) for e in group])
+        spreads.append(returns.std(ddof=1) if len(group) > 1 else 0.0)  # its env may have lost the others
+        for episode, advantage in zip(group, (returns - returns.mean()) / (spreads[-1] + 1e-6), strict=True):
+            for turn in episode.turns:
+                turn.advantage, turn.weight = float(advantage) - cfg.beta * turn.kl, float(not episode.cut)
+    return {"flat_groups": mean(float(spread < 1e-9) for spread in spreads), "masked": mean(e.cut for e in episodes)}

@@ -1,0 +1,33 @@
+"""What the search task and the shop share: BM25, and actions of the form verb[text]."""
+
+import re
+
+import numpy as np
+
+from .task import require
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
+
+
+class Index:
+    """BM25 over texts, as Lucene scores it."""
+
+    def __init__(self, texts: list[str], extra: str) -> None:
+        bm25s, vocabulary = require("bm25s", extra), dict[str, int]()
+        ids = [[vocabulary.setdefault(word, len(vocabulary)) for word in words(text)] for text in texts]
+        self.bm25 = bm25s.BM25(k1=0.9, b=0.4)
+        self.bm25.index((ids, vocabulary), show_progress=False)
+
+    def top(self, query: str, count: int) -> list[int]:
+        """The best texts that share a word with the query. Among equals, the earlier come first."""
+        scores = self.bm25.get_scores_from_ids(self.bm25.get_tokens_ids(words(query)))
+        found = np.flatnonzero(scores)
+        return found[np.argsort(-scores[found], kind="stable")[:count]].tolist()
+
+
+def command(action: str | None, *verbs: str) -> tuple[str, str]:
+    """An action's verb and text; both are empty if it is not one of these verbs with some text."""
+    match = re.fullmatch(rf"({'|'.join(verbs)}) ?\[ ?(\S.*)\]", " ".join((action or "").split()), re.IGNORECASE)
+    return (match[1].lower(), match[2].strip()) if match else ("", "")

@@ -1,0 +1,210 @@
+import dataclasses
+import math
+
+import pytest
+import torch
+import transformers
+from helpers import LEVER, ROOT, metrics, nudged_copy, play, settings, stage, tensors
+
+import config
+import distill
+import model
+import nano
+import ppo
+import score
+import train
+from distill import Depth
+from envs import UserError
+from episodes import Episode, Row, rows_of
+from score import Sampling, Scores, review
+
+TALK = f"{ROOT}/tests/toy.py:Talk"
+TURNOPD = config.Config(schedule="turnopd", iterations=101)
+KL, SURVIVORS, ENDS = [0.4, 0.3, 0.2, 0.1, 0.1, 0.1], [16, 16, 12, 8, 4, 4], [2, 2, 3, 3, 3, 4, 4, 4, 6, 6]
+
+
+def episode(*replies, kl=0.0, success=0.0):
+    rows = [Row([]) for _ in replies]
+    for row, ids in zip(rows, replies, strict=True):
+        row.reply(ids, kl=kl, token_kl=[kl] * len(ids))
+    return Episode(0, 0, 0, 0, rows, success=success)
+
+
+def test_the_worked_example_of_the_depth_controller():
+    assert (distill.effective_depth(KL, SURVIVORS), distill.coverage_depth(ENDS, 0)) == (1, 4)
+    depth = Depth(10.0).probed(KL, SURVIVORS, ENDS)
+    assert depth.average == pytest.approx(8.2) and depth.cap(TURNOPD, 4, 50) == 9
+
+
+def test_the_controllers_edges():
+    assert Depth().probed(KL, SURVIVORS, ENDS) == Depth(4, 4)  # the first probe sets Hbar
+    assert Depth(10.0, 7).probed(KL, SURVIVORS, ENDS[:7]).coverage == 7  # too few successes
+    assert [distill.coverage_depth(list(range(n)), 0) for n in (8, 10, 15)] == [6, 7, 11]
+    assert distill.effective_depth([0.1, 0.1], [4, 4]) == 1  # a half rounds up
+    assert distill.effective_depth([-5, 0, 1], [4, 4, 4]) == 2 and distill.effective_depth([0, 0], [4, 4]) == 0
+    assert [Depth(h).cap(TURNOPD, 4, 12) for h in (0.0, 2.5, 30.0)] == [2, 4, 12]
+    assert [i for i in range(1, 25) if Depth(3.0).cap(TURNOPD, i, 50) == 50] == [1, 2, 3, 8, 16, 24]
+    batch = [episode([1], [2], [3], kl=0.1, success=1.0)] * 8
+    assert [Depth(12.0).after(batch, TURNOPD, i).average for i in (7, 8)] == pytest.approx([12, 0.7 * 12 + 0.3 * 2])
+
+
+def test_the_schedules_and_each_half_alone():
+    def schedule(**changes):
+        cfg = dataclasses.replace(TURNOPD, **changes)
+        return [(Depth(3.0).cap(cfg, i, 10), distill.blend(cfg, i)) for i in (1, 6, 51, 101)]
+
+    assert schedule() == [(10, 0), (4, 0.05), (4, 0.5), (4, 1)]
+    assert schedule(turn_weights=False) == [(10, 0), (4, 0), (4, 0), (4, 0)]
+    assert schedule(depth_control=False) == [(10, 0), (10, 0.05), (10, 0.5), (10, 1)]
+    assert schedule(schedule="vanilla") == [(10, 0)] * 4
+    assert schedule(schedule="tcod") == [(1, 0), (2, 0), (9, 0), (10, 0)]
+
+
+@pytest.mark.parametrize("batch", [[episode([0] * 30, [0] * 10)], [episode([0] * 12), episode([0] * 18, [0] * 10)]])
+def test_the_worked_example_of_the_turn_weights(batch):
+    distill.weigh_turns(batch, 0.5)
+    assert [turn.weight for turn in batch[-1].turns] == pytest.approx([0.0208333, 0.0375], abs=1e-7)
+
+
+def test_the_profile_by_turn_by_hand():
+    batch = [episode([1], [2, 2], [1], [1], kl=0.2), episode([1, 1, 1], [2, 2], kl=0.6)]
+    found = distill.summarise(batch)
+    assert found["teacher_kl"] == pytest.approx(0.4) and found["late_repeats"] == pytest.approx(2 / 3)
+    assert found["by_turn"] == {
+        "kl": pytest.approx([0.5, 0.4, 0.2, 0.2]),
+        "survivors": [2, 2, 1, 1],
+        "loss_share": pytest.approx([0.5, 0.4, 0.05, 0.05]),
+        "repeats": [0, 0, 1, 1],
+    }
+
+
+def test_top_k_by_hand():
+    student, teacher = torch.tensor([[[0.1, 0.6, 0.3]], [[0.8, 0.05, 0.15]]]).log()
+    assert score.top_kl(student, teacher, 2).item() == pytest.approx(2 / 3 * math.log(8 / 3) + math.log(4 / 9) / 3)
+
+
+@pytest.fixture(scope="module")
+def teacher(base, tmp_path_factory):
+    return nudged_copy(base, tmp_path_factory.mktemp("opd") / "teacher")
+
+
+def gradient(learner, teacher, rows, cfg, **changes):
+    loss = ppo.backward(learner, teacher, rows, [], dataclasses.replace(cfg, **changes))["loss"]
+    flat = torch.cat([param.grad.flatten() for param in learner.params.values()])
+    learner.optimiser.zero_grad()
+    return loss, flat
+
+
+def test_exact_equals_a_naive_loop_and_topk_over_the_whole_vocabulary(base, teacher, monkeypatch):
+    cfg = settings(base, task=TALK, algo="opd", episodes=4, temperature=0.8, token_budget=100)
+    learner, teacher = ppo.Learner(model.load_trainable(base, cfg), cfg), model.load_frozen(teacher, cfg)
+    episodes, wanted = play(learner.agent, cfg), 0
+    distill.weigh_turns(episodes, 0.7)
+    for row in rows_of(episodes):
+        for turn in row.turns:
+            for at in range(turn.start, turn.end):
+                prompt = Row(row.ids[:at], row.pictures[: turn.pictures])
+                prompt.reply([0])
+                p, q = (Scores(x, [prompt], Sampling(0.8)).log_softmax(slice(1)) for x in (learner.agent, teacher))
+                wanted += turn.weight * torch.nn.functional.kl_div(q, p, log_target=True, reduction="sum").item()
+    exact = gradient(learner, teacher, rows_of(episodes), cfg, estimator="exact")
+    assert exact[0] == pytest.approx(wanted, rel=1e-4) and wanted > 0.001
+    monkeypatch.setattr(score, "CHUNK_LOGITS", 1000)  # three tokens' logits at a time
+    whole = gradient(learner, teacher, rows_of(episodes), cfg, top_k=10**6)
+    torch.testing.assert_close(whole, exact, atol=1e-5, rtol=1e-4)
+    assert abs(gradient(learner, teacher, rows_of(episodes), cfg, top_k=2)[0] - wanted) > 0.1 * wanted
+
+
+def test_sampled_has_exacts_gradient_in_expectation(base, teacher):
+    """The expectation is taken in full: a row for each id that could be sampled, weighted by its probability."""
+    cfg = settings(base, algo="opd", episodes=1, temperature=1.5)
+    learner, teacher = ppo.Learner(model.load_trainable(base, cfg), cfg), model.load_frozen(teacher, cfg)
+    played, chat = play(learner.agent, cfg)[0].rows[0], learner.agent.chat
+    rows = []
+    for token in set(range(chat.vocab)) - set(chat.banned):
+        rows.append(Row(played.ids[: played.turns[0].start + 1], played.pictures))
+        rows[-1].reply([token], sampled=[0.0])
+    review(learner.agent, None, [Episode(0, 0, 0, 0, rows)], cfg)
+    for row in rows:
+        row.turns[0].weight = math.exp(row.turns[0].logprobs[0])
+    sampled, exact = (gradient(learner, teacher, rows, cfg, estimator=name) for name in ("sampled", "exact"))
+    assert exact[1].norm() > 0.01
+    torch.testing.assert_close(sampled, exact, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("estimator", ["topk", "exact", "sampled"])
+def test_a_student_nears_a_larger_teacher_of_another_architecture(text_model, tmp_path, estimator):
+    sizes = nano.TEXT | {"hidden_size": 192, "num_hidden_layers": 1, "vocab_size": 320}  # padded further, too
+    torch.manual_seed(0)
+    net = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes, initializer_range=0.05))
+    net.lm_head.weight.data[:40] = 0.2 * net.model.embed_tokens.weight.data.mean(0)
+    net.model.embed_tokens.weight.data += 1  # so that it likes some ids wherever it is
+    net.save_pretrained(tmp_path / "teacher")
+    transformers.AutoTokenizer.from_pretrained(text_model).save_pretrained(tmp_path / "teacher")
+    flags = {
+        "task": "numberline",
+        "task_option": {"text": "true"},
+        "model": text_model,
+        "teacher": tmp_path / "teacher",
+    }
+    sizes = {"sft_steps": 0, "iterations": 8, "episodes": 8, "max_new_tokens": 16, "eval_episodes": 0, "lora_rank": 0}
+    rest = {"lr": 3e-3, "context": 512, "schedule": "tcod", "tcod_eta": 9, "sampler": "transformers"}
+    stage("train", **flags, **sizes, **rest, algo="opd", estimator=estimator, out=tmp_path / "run")
+    lines = metrics(tmp_path / "run")[1:]
+    assert lines[-1]["teacher_kl"] < 0.7 * lines[0]["teacher_kl"]
+
+
+def test_the_cap_cuts_training_but_not_evaluation_and_survives_a_resume(base, teacher, tmp_path, monkeypatch):
+    flags = {"task": TALK, "model": base, "algo": "opd", "teacher": teacher, "sft_steps": 0, "iterations": 6}
+    flags |= {"episodes": 4, "eval_episodes": 2}
+    evaluated, evaluate, iterate = [], train.Trainer.evaluate, train.Trainer.iterate
+    monkeypatch.setattr(train.Trainer, "evaluate", lambda *a: evaluated.append(evaluate(*a)) or evaluated[-1])
+    stage("train", **flags, out=tmp_path / "whole")
+    lines = metrics(tmp_path / "whole")[1:]
+    assert [line["cap"] for line in lines[:3]] == [4] * 3 and all(line["turns"] == line["cap"] for line in lines)
+    assert lines[-1]["cap"] < 4 and {played["turns"] for played in evaluated} == {4}
+
+    monkeypatch.setattr(train.Trainer, "iterate", lambda self, i: iterate(self, i) if i < 5 else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        stage("train", **flags, out=tmp_path / "resumed")
+    monkeypatch.setattr(train.Trainer, "iterate", iterate)
+    stage("train", **flags, out=tmp_path / "resumed")
+    assert [line | {"seconds": 0} for line in metrics(tmp_path / "resumed")[1:]] == [x | {"seconds": 0} for x in lines]
+    torch.testing.assert_close(tensors(tmp_path / "resumed/agent"), tensors(tmp_path / "whole/agent"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_the_runs_own_merge_can_teach_once_something_else_moves_the_student(base, tmp_path, lora_rank):
+    flags = {"sft_steps": 0, "iterations": 3, "minibatches": 1, "guidance": "corrector", "lora_rank": lora_rank}
+    stage("train", task=LEVER, model=base, algo="opd", **flags, out=tmp_path)
+    first, *_, last = (line["teacher_kl"] for line in metrics(tmp_path)[1:])
+    assert abs(first) < 1e-6 and last > 1e-5
+
+
+def test_distilling_by_hand(base, teacher, tmp_path):
+    stage("rollout", task=LEVER, model=base, train=True, algo="opd", out=tmp_path / "played")
+    flags = {"rollouts": tmp_path / "played", "model": base, "out": tmp_path / "out"}
+    with pytest.raises(UserError, match="--teacher M"):
+        stage("ppo", **flags)
+    assert stage("ppo", **flags, teacher=teacher, estimator="exact")["loss"] > 0.01
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"schedule": "tcod"}, "--algo opd"),
+        ({"estimator": "topk"}, "does not go with"),
+        ({"algo": "opd", "estimator": "k3"}, "does not go with"),
+        ({"algo": "opd", "guidance": "kl"}, "no reward"),
+        ({"algo": "opd", "schedule": "vanilla", "turn_weights": False}, "--schedule turnopd"),
+    ],
+)
+def test_contradictions_are_refused(flags, words):
+    with pytest.raises(UserError, match=words):
+        config.resolve({"task": LEVER, **flags})
+
+
+def test_a_teacher_with_another_tokenizer_is_refused_before_the_warm_start(text_model, tmp_path):
+    with pytest.raises(UserError, match="another tokenizer"):
+        stage("train", task=LEVER, algo="opd", teacher=text_model, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
