@@ -291,7 +291,7 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
     if "task" in given:
         task = envs.find(given["task"])
         model = given.get("model") or (task.recipe.get("model", PAPER_MODEL) if gpu else "nano")
-        constants = ALGORITHMS[given.get("algo") or task.recipe.get("algo", "ppo")]
+        constants = ALGORITHMS.get(given.get("algo") or task.recipe.get("algo", "ppo"), {})
         small = [{name: NANO[name] for name in NANO if name not in constants}, task.nano_recipe] * is_nano(model)
         out = "runs/" + given["task"].rpartition(":")[2].lower()
         layers = [constants, task.recipe, *small, {"model": model, "out": out}, given]
@@ -300,6 +300,8 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
         for name, value in layer.items():
             if name not in FIELDS:
                 raise UserError(f"the task's recipe has an unknown setting {name!r}")
+            if (choices := FIELDS[name].metadata["choices"]) and value not in choices:
+                raise UserError(f"the task's recipe has {name} {value!r}; choose one of {', '.join(choices)}")
             setattr(cfg, name, getattr(cfg, name) | value if isinstance(value, dict) else value)
 
     check(cfg, given)

@@ -226,7 +226,7 @@ def load_frozen(model: str | Path, cfg: Config) -> Policy:
     return policy
 
 
-def load_teacher(model: str | Path, cfg: Config) -> Policy:
+def load_teacher(model: str | Path, cfg: Config, device: torch.device | str = DEVICE) -> Policy:
     """A frozen policy. In bf16 it keeps what rounding takes from an fp32 merge, which can be most of the delta."""
     policy = load(model, cfg)
     files = policy.base_files
@@ -235,7 +235,7 @@ def load_teacher(model: str | Path, cfg: Config) -> Policy:
         if stored and files[stored].itemsize > layer.weight.itemsize:
             policy.net.set_submodule(name, shifted := Shifted(layer))
             shifted.delta = (files[stored] - layer.weight).to(policy.dtype)
-    policy.net.to(DEVICE)
+    policy.net.to(device)
     return policy
 
 

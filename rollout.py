@@ -164,8 +164,9 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         cfg.check_groups()
     weights.check_new(cfg.out)
     pool, make_sampler = cfg.make_pool(cfg.train), samplers.choose(cfg)
-    if pool.rules.problems and not cfg.train and "episodes" not in given:
-        cfg.episodes = pool.rules.problems
+    if not cfg.train:  # a benchmark is played whole, and at its own temperature if it has one
+        cfg.episodes = given.get("episodes", pool.rules.problems or cfg.episodes)
+        cfg.temperature = given.get("temperature", pool.rules.recipe.get("eval_temperature", cfg.temperature))
     policy = model.load_frozen(cfg.model, cfg)
     sampler = make_sampler(policy, cfg)
     with sampler.serving(policy):

@@ -11,6 +11,7 @@ import importlib.metadata
 import importlib.util
 import itertools
 import os
+import re
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -193,6 +194,13 @@ class VLLM:
 
 
 Sampler = Transformers | VLLM
+
+
+def can_share(agent: Policy, other: Policy) -> bool:
+    """Whether an engine built for the agent can take another policy's weights: the configs must match."""
+    beside_the_point = r'.*"(dtype|torch_dtype|use_cache|_name_or_path|transformers_version)".*'
+    ours, theirs = (re.sub(beside_the_point, "", p.chat.config.to_json_string()).split() for p in (agent, other))
+    return ours == theirs and (not other.lora or (bool(agent.lora) and other.lora.r <= agent.lora.r))
 
 
 def why_no_vllm() -> str:

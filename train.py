@@ -2,6 +2,8 @@
 
     python train.py --task points24
     torchrun --nproc_per_node=8 train.py --task points24
+    python train.py --task vstar                                          multi-turn GRPO, as in ViGoRL
+    python train.py --task search --data FILE --algo opd --teacher M      on-policy distillation, as in TurnOPD
 
 With a GPU this is the paper's Qwen2.5-VL-7B recipe; without one, the nano model's. The same command on the same folder
 goes on from the last finished iteration. docs/method.md lists where this code departs from the paper's.
@@ -16,6 +18,7 @@ if __name__ == "__main__":
 import contextlib
 import dataclasses
 import functools
+import inspect
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -50,9 +53,8 @@ def for_evaluation(cfg: Config) -> Config:
 
 
 def evaluation_metrics(played: dict[str, Any]) -> dict[str, Any]:
-    return {
-        f"eval_{name}": played[name] for name in ("success", "return", "checks", "scores", "by_kind", "scores_by_kind")
-    }
+    names = ("success", "return", "checks", "scores", "by_kind", "scores_by_kind")
+    return {f"eval_{name}": played[name] for name in names}
 
 
 class Trainer:
@@ -72,7 +74,9 @@ class Trainer:
         self.teacher: Policy | None = None
         self.history: merge.Stored | merge.Running | None = None
         if cfg.teaching:
-            self.teacher = model.load_teacher(cfg.teacher, cfg) if cfg.outside_teacher else model.twin(agent, cfg)
+            outside = cfg.outside_teacher
+            self.teacher = model.load_teacher(cfg.teacher, cfg, "cpu") if outside else model.twin(agent, cfg)
+        self.teacher_success: float | None = None
         if self.teacher and cfg.teacher == "merged":
             adapters = [Checkpoint(path) for path in run.finished("checkpoints") if agent.lora]
             self.history = merge.Stored(cfg, adapters) if agent.lora else merge.Running(cfg, agent.trainable().items())
@@ -84,9 +88,9 @@ class Trainer:
 
     def iterate(self, iteration: int) -> dict[str, Any]:
         """One iteration of the method. Returns its metrics."""
-        cfg, agent, sampler = self.cfg, self.agent, self.sampler
+        cfg, agent = self.cfg, self.agent
 
-        with self.timed("rollout"), sampler.serving(agent):
+        with self.timed("rollout"), self.serving(agent) as sampler:
             cap = self.depth.cap(cfg, iteration, self.pool.rules.max_turns)
             episodes = rollout.rollout(sampler, agent.chat, self.pool, cfg, iteration, cap)
 
@@ -121,8 +125,8 @@ class Trainer:
             with self.teaching() as teacher:
                 kl = guidance.kl_guidance(self.agent, teacher, episodes, cfg)
         elif cfg.guidance == "sft":
-            with self.teaching() as teacher, self.sampler.serving(teacher):
-                targets = guidance.sft_guidance(self.sampler, chat, self.pool.rules, episodes, cfg, iteration)
+            with self.teaching() as teacher, self.serving(teacher) as sampler:
+                targets = guidance.sft_guidance(sampler, chat, self.pool.rules, episodes, cfg, iteration)
         elif cfg.guidance == "corrector":
             targets, counts = guidance.corrector_guidance(self.endpoint, self.pool, chat, episodes, cfg)
         return targets, {"teacher_kl": kl, "targets": len(targets), **counts}
@@ -141,34 +145,39 @@ class Trainer:
     @contextlib.contextmanager
     def teaching(self) -> Iterator[Policy]:
         """The teacher as it is now: the merge of all checkpoints so far, which at first is the base."""
-        assert self.teacher
+        teacher = self.teacher
+        assert teacher
         if not self.agent.vision_is_frozen:  # then the merge changes what the teacher sees
-            self.teacher.features.clear()
-        with self.history.worn_by(self.teacher.net, self.teacher.dtype) if self.history else contextlib.nullcontext():
-            yield self.teacher
+            teacher.features.clear()
+        teacher.net.to(parallel.DEVICE)
+        with self.history.worn_by(teacher.net, teacher.dtype) if self.history else contextlib.nullcontext():
+            yield teacher
+        if self.cfg.outside_teacher:  # it may be large, so it waits on the host
+            teacher.net.to("cpu")
+
+    @contextlib.contextmanager
+    def serving(self, policy: Policy) -> Iterator[Sampler]:
+        """The run's sampler or, for a teacher of another architecture, transformers."""
+        sampler = self.sampler if samplers.can_share(self.agent, policy) else samplers.Transformers(policy, self.cfg)
+        with sampler.serving(policy):
+            yield sampler
 
     def evaluate(self, policy: Policy) -> dict[str, Any]:
         """Play by the evaluation rules: on the same seeds every time, which training never uses."""
         cfg = for_evaluation(self.cfg)
-        with self.timed("evaluate"), self.sampler.serving(policy):
-            return rollout.summarise(rollout.rollout(self.sampler, policy.chat, self.eval_pool, cfg, "evaluation"))
+        with self.timed("evaluate"), self.serving(policy) as sampler:
+            return rollout.summarise(rollout.rollout(sampler, policy.chat, self.eval_pool, cfg, "evaluation"))
 
-    def evaluations(self) -> dict[str, Any]:
-        line = evaluation_metrics(self.evaluate(self.agent))
-        if self.teacher:
+    def evaluations(self, iteration: int) -> dict[str, Any]:
+        """Agent and teacher. A teacher that never changes plays once, and the first merge is the agent itself."""
+        played = self.evaluate(self.agent)
+        line = evaluation_metrics(played) | (played if iteration == 0 else {})
+        if iteration == 0 and not self.cfg.outside_teacher:
+            self.teacher_success = played["success"]
+        elif self.history or (self.teacher and self.teacher_success is None):
             with self.teaching() as teacher:
-                line["teacher_success"] = self.evaluate(teacher)["success"]
-        return line
-
-    def first_line(self) -> dict[str, Any]:
-        """Iteration 0: how the warm start plays. It is also the first teacher, unless that comes from outside."""
-        line: dict[str, Any] = dict.fromkeys(["success", "return", "turns", "teacher_kl", "logprob_gap"])
-        if self.cfg.eval_episodes:
-            line |= self.evaluate(self.agent)
-            line |= evaluation_metrics(line)
-            if self.teacher:
-                line["teacher_success"] = (self.evaluate(self.teacher) if self.cfg.outside_teacher else line)["success"]
-        return line
+                self.teacher_success = self.evaluate(teacher)["success"]
+        return line | ({"teacher_success": self.teacher_success} if self.teacher else {})
 
     @contextlib.contextmanager
     def timed(self, stage: str) -> Iterator[None]:
@@ -190,14 +199,21 @@ class Trainer:
         return line
 
 
-def train(cfg: Config) -> dict[str, Any]:
+def check(cfg: Config) -> None:
+    """Refuse what can be refused before the warm start, and warn of what would mislead."""
     if cfg.temperature == 0:
         raise UserError("--temperature 0 is greedy, and training needs to sample; see --eval-temperature")
+    cfg.check_groups()
+    task, _ = cfg.make_env(train=True), for_evaluation(cfg).make_env(train=False)
+    has_splits = "split" in inspect.signature(type(task)).parameters
+    if cfg.data and cfg.eval_episodes and not (cfg.eval_data or has_splits):
+        say("warning: evaluation plays the problems that training does; hold some out with --eval-data")
     if cfg.algo == "opd" and cfg.guidance == "none" and not cfg.outside_teacher:
         say(f"warning: a {cfg.teacher} teacher starts as the student, so it has nothing to teach; give --teacher M")
-    cfg.check_groups()  # whatever can be refused is refused before the warm start
-    cfg.make_env(train=True)
-    for_evaluation(cfg).make_env(train=False)
+
+
+def train(cfg: Config) -> dict[str, Any]:
+    check(cfg)
     make_sampler, endpoint = samplers.choose(cfg), corrector.connect(cfg)
     with runs.claim(cfg) as run, contextlib.closing(logs.Dashboards(cfg)) as dashboards:
         say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")
@@ -210,13 +226,14 @@ def train(cfg: Config) -> dict[str, Any]:
         trainer.agent.save(run.folder / "agent")
         if run.iteration < 0:
             trainer.seconds["sft"] = warm_start
-            dashboards.write(trainer.finish(0, trainer.first_line()))
+            line = dict.fromkeys(["success", "return", "turns", "teacher_kl", "logprob_gap"])
+            dashboards.write(trainer.finish(0, line | (trainer.evaluations(0) if cfg.eval_episodes else {})))
         else:
             say(f"going on after iteration {run.iteration}")
         for iteration in range(run.iteration + 1, cfg.iterations + 1):
             line = trainer.iterate(iteration)
             if cfg.eval_episodes and (iteration % cfg.eval_every == 0 or iteration == cfg.iterations):
-                line |= trainer.evaluations()
+                line |= trainer.evaluations(iteration)
             dashboards.write(trainer.finish(iteration, line))
 
         if trainer.teacher and not cfg.outside_teacher:

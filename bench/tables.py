@@ -24,7 +24,7 @@ import report
 from envs.vstar import ABLATIONS
 
 RUNS, KEPT = Path("runs/tables"), ROOT / "bench" / "results" / "tables.jsonl"
-SEEDS = [2, 3, 4]  # the recipes were tuned on 0 and 1
+SEEDS = {"games": [2, 3, 4], "vstar": [3, 4, 5], "distill": [2, 3, 4]}  # the recipes were tuned on lower ones
 ERRAND = "examples/errand.py:Errand"
 SCHEDULES: dict[str, dict[str, Any]] = {
     "vanilla": {"schedule": "vanilla"},
@@ -122,10 +122,10 @@ if __name__ == "__main__":
     tables = {"games": games, "vstar": vstar, "distill": distill}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help=", ".join(tables))
-    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--seeds", nargs="+", type=int)
     parser.add_argument("--only", default="", help="rows whose name starts so")
     args = parser.parse_args()
-    for name, seed in ((name, seed) for name in args.names for seed in args.seeds):
+    for name, seed in ((name, seed) for name in args.names for seed in args.seeds or SEEDS[name]):
         for row, run in tables[name](seed):
             key = {"table": name, "row": row, "seed": seed}
             if row.startswith(args.only) and not any(key.items() <= result.items() for result in kept()):

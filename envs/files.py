@@ -1,6 +1,8 @@
 """Reading the files that users and stages write, with errors that name the place."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +50,20 @@ def flattened(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def load_picture(path: Path) -> Image.Image:
-    """A picture as a viewer shows it."""
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    """A picture whose header has been read."""
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise UserError(f"the picture {path} is {image.width} x {image.height}; at most {MAX_PIXELS:,} pixels")
-            return flattened(ImageOps.exif_transpose(image))
+                size = f"{image.width} x {image.height}"
+                raise UserError(f"the picture {path} is {size}; the limit is {MAX_PIXELS:,} pixels")
+            yield image
     except (OSError, Image.DecompressionBombError) as error:
         raise UserError(f"cannot read the picture {path}: {error}") from None
+
+
+def load_picture(path: Path) -> Image.Image:
+    """A picture as a viewer shows it."""
+    with opened(path) as image:
+        return flattened(ImageOps.exif_transpose(image))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .files import load_json, load_lines
+from .files import load_json, load_lines, opened
 from .task import UserError
 
 LETTERS = string.ascii_uppercase
@@ -38,10 +38,9 @@ def from_record(record: dict[str, Any], folder: Path) -> Question:
     names = options if answer in options else list(LETTERS[: len(options)])
     if answer not in names:
         raise UserError(f"its answer {answer!r} is neither an option nor an option's letter")
-    if not (picture := folder / str(record["picture"])).is_file():
-        raise UserError(f"its picture {picture} does not exist")
-    kind = str(record.get("category") or "").strip()
-    return Question(str(record["question"]).strip(), options, names.index(answer), kind, picture)
+    kind, picture = str(record.get("category") or "").strip(), folder / str(record["picture"])
+    with opened(picture):  # so that a missing picture shows now, and not hours into a run
+        return Question(str(record["question"]).strip(), options, names.index(answer), kind, picture)
 
 
 def from_folders(root: Path) -> dict[str, dict[str, Any]]:

@@ -86,8 +86,9 @@ class VStar(Task):
         "sft_lr": 1e-6, "sft_batch": 32, "live_episodes": 128,
     }  # fmt: skip
     nano_recipe = {
-        "task_option": {"scene": "56", "offset": "28", "crop": "28"}, "max_new_tokens": 24, "live_episodes": 512,
-        "sft_steps": 400, "sft_batch": 16, "nano_spread": 0.1, "iterations": 20, "episodes": 128, "eval_every": 5,
+        "task_option": {"scene": "56", "offset": "14", "crop": "28"}, "max_new_tokens": 24, "live_episodes": 512,
+        "sft_steps": 400, "sft_batch": 16, "sft_lr": 1e-3, "nano_spread": 0.12, "iterations": 20, "episodes": 128,
+        "eval_every": 5,
     }  # fmt: skip
 
     def __init__(

@@ -1,6 +1,7 @@
 """A long-horizon task that nano can learn: fetch the key, and carry it to the door.
 
-    python train.py --task examples/errand.py:Errand --algo opd --teacher TEACHER
+    python sft.py   --task examples/errand.py:Errand --model nano --sft-steps 500 --out runs/strong
+    python train.py --task examples/errand.py:Errand --model nano --algo opd --teacher runs/strong
 
 Like ALFWorld's, its good episodes take about a quarter of the limit, and a lost agent wanders until the end.
 """
@@ -17,7 +18,10 @@ MOVES = {"east": (1, 0), "west": (-1, 0), "north": (0, 1), "south": (0, -1)}
 
 class Errand(Task):
     max_turns = 40
-    nano_recipe = {"nano_spread": 0.08, "sft_steps": 60, "max_new_tokens": 8, "lr": 1e-3, "eval_episodes": 200}
+    nano_recipe = {
+        "nano_spread": 0.08, "sft_steps": 30, "max_new_tokens": 8, "eval_episodes": 200, "iterations": 32,
+        "episodes": 32, "minibatches": 2, "lr": 1e-3, "warm_up": 0.08,
+    }  # fmt: skip
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         places = random.Random(seed).sample([(x, y) for x in range(SIDE) for y in range(SIDE)], 3)

@@ -4,8 +4,10 @@ import os
 
 import pytest
 import torch
+import transformers
 from helpers import LEVER, ROOT, SMOLVLM, argv, metrics, python, stage, tensors, torchrun
 
+import nano
 import sampler
 
 
@@ -57,29 +59,20 @@ def test_smolvlm_with_lora(env, tmp_path, how):
     assert all(t.abs().max() > 0 for t in tensors(tmp_path / "agent").values())
 
 
-def test_a_text_only_model_in_a_growing_conversation(text_model, env, tmp_path):
+def test_a_text_only_conversation_distilled_from_a_teacher_that_the_engine_cannot_hold(text_model, env, tmp_path):
+    sizes = nano.TEXT | {"hidden_size": 192, "num_hidden_layers": 1, "vocab_size": 320}
+    transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes)).save_pretrained(tmp_path / "teacher")
+    transformers.AutoTokenizer.from_pretrained(text_model).save_pretrained(tmp_path / "teacher")
     (tmp_path / "task.py").write_text(
         f"{(ROOT / 'tests/toy.py').read_text()}\nTalk.observe = lambda _: Observation('Pull.' * 20)"
     )
-    sizes = {
-        "sft_steps": 0,
-        "lora_rank": 0,
-        "lr": 1e-3,
-        "iterations": 2,
-        "episodes": 4,
-        "eval_episodes": 0,
-        "max_new_tokens": 8,
-    }
     flags = argv(
-        task=f"{tmp_path}/task.py:Talk",
-        model=text_model,
-        context=1024,
-        dtype="float32",
-        sampler="vllm",
-        out=tmp_path / "run",
-        **sizes,
-    )
-    assert python("train.py", *flags, **env)["turns"] == 4
+        task=f"{tmp_path}/task.py:Talk", model=text_model, algo="opd", teacher=tmp_path / "teacher", sft_steps=0,
+        lora_rank=0, lr=1e-3, iterations=2, episodes=4, eval_episodes=2, max_new_tokens=8, context=1024,
+        dtype="float32", sampler="vllm", out=tmp_path / "run",
+    )  # fmt: skip
+    last = python("train.py", *flags, **env)
+    assert last["turns"] == 4 and last["teacher_kl"] > 0 and last["teacher_success"] == 0
     assert all(line["logprob_gap"] < 1e-3 for line in metrics(tmp_path / "run")[1:])
 
 

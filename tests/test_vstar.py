@@ -137,7 +137,7 @@ def test_each_ablations_observation_and_mask(nano, ablation):
     (episode,) = rollout.rollout(Script(policy.chat, replies), policy.chat, cfg.make_pool(False), cfg, 0)
     (row,), overview = episode.rows, env.reset(seed=episode.seed)[0].pictures[0]
 
-    crops = [env.picture.crop((4 * x - 28, 4 * y - 28, 4 * x + 28, 4 * y + 28)).resize((28, 28)) for x, y in POINTS]
+    crops = [env.picture.crop((4 * x - 14, 4 * y - 14, 4 * x + 14, 4 * y + 14)) for x, y in POINTS]
     pictures, note = {
         "baseline": (crops, ""),
         "no_crop": ([overview.resize((28, 28))] * 4, ""),
@@ -231,7 +231,7 @@ def test_the_three_forms_of_data_give_the_same_question(tmp_path):
     [
         ({"answer": "D"}, "neither"),
         ({"options": "ab"}, "list"),
-        ({"picture": "x"}, "not exist"),
+        ({"picture": "x"}, "cannot read"),
         ({"question": ""}, "no"),
     ],
 )
