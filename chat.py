@@ -48,6 +48,7 @@ class Chat:
         self.stop = self.encode(after)[0]  # and what it closes it with
         if self.stop not in special:
             self.stop = self.tokenizer.eos_token_id
+        self.limit = getattr(self.config.get_text_config(), "max_position_embeddings", cfg.context)
         self.vocab = len(self.tokenizer)  # the model's own may be padded past this
         padding = range(self.vocab, self.config.get_text_config().vocab_size)
         self.banned = sorted({*special, *padding} - {self.stop})  # never sampled, and left out of the scorer's softmax
@@ -115,9 +116,8 @@ class Chat:
         return Row(before.ids + ids, before.pictures + pictures, list(before.turns))
 
     def check_room(self, prompt: Row, cfg: Config) -> None:
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", cfg.context)
-        if cfg.context > limit:
-            raise UserError(f"--context {cfg.context} is past the model's limit of {limit} tokens")
+        if cfg.context > self.limit:
+            raise UserError(f"--context {cfg.context} is past the model's limit of {self.limit} tokens")
         if len(prompt.ids) + cfg.max_new_tokens > cfg.context:
             sizes = f"{len(prompt.ids)} tokens, and a reply up to {cfg.max_new_tokens}"
             raise UserError(f"the task's first prompt takes {sizes}: more than --context {cfg.context}")
@@ -147,12 +147,16 @@ class Chat:
         return start, max(start, bisect.bisect_right(cuts, characters[1], key=length) - 1)
 
 
-def check_teacher(cfg: Config, chat: Chat) -> None:
+def check_teacher(cfg: Config, chat: Chat, pictures: bool = False) -> None:
     """A teacher from outside scores the agent's ids, so it must read them alike."""
-    other = Chat(weights.verified(cfg.teacher)[1].folder, cfg)
+    other, sizes = Chat(weights.verified(cfg.teacher)[1].folder, cfg), [(56, 56), (1000, 700)]
     if other.fingerprint != chat.fingerprint:
         raise UserError(f"the teacher {cfg.teacher} has another tokenizer than the model")
-    if chat.sees and not (
-        other.sees and all(other.layout(size) == chat.layout(size) for size in [(56, 56), (1000, 700)])
-    ):
+    if any(i < chat.vocab for i in set(other.banned) ^ set(chat.banned)):
+        raise UserError(f"the teacher {cfg.teacher} ends a reply with another token, or has other special tokens")
+    if other.limit < cfg.context:
+        raise UserError(f"--context {cfg.context} is past the teacher's limit of {other.limit} tokens")
+    if pictures and not other.sees:
+        raise UserError(f"the task shows pictures, but the teacher {cfg.teacher} reads only text")
+    if chat.sees and other.sees and any(other.layout(size) != chat.layout(size) for size in sizes):
         raise UserError(f"the teacher {cfg.teacher} processes pictures differently from the model")

@@ -173,7 +173,7 @@ class Config:
     grad_clip: float = flag(1.0, "sft ppo", "clip of the gradient's norm", positive=True)
 
     @property
-    def teaching(self) -> bool:
+    def has_teacher(self) -> bool:
         return self.guidance in ("kl", "sft") or self.algo == "opd"
 
     @property
@@ -291,10 +291,12 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
     if "task" in given:
         task = envs.find(given["task"])
         model = given.get("model") or (task.recipe.get("model", PAPER_MODEL) if gpu else "nano")
-        constants = ALGORITHMS.get(given.get("algo") or task.recipe.get("algo", "ppo"), {})
+        own = task.recipe.get("algo", "ppo")  # a recipe gives way to the constants of any other algorithm
+        constants = ALGORITHMS.get(algo := given.get("algo", own), {})
         small = [{name: NANO[name] for name in NANO if name not in constants}, task.nano_recipe] * is_nano(model)
         out = "runs/" + given["task"].rpartition(":")[2].lower()
-        layers = [constants, task.recipe, *small, {"model": model, "out": out}, given]
+        recipes = [constants, task.recipe] if algo == own else [task.recipe, constants]
+        layers = [*recipes, *small, {"model": model, "out": out}, given]
     cfg = Config()
     for layer in layers:
         for name, value in layer.items():
@@ -311,15 +313,17 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
 def check(cfg: Config, given: dict[str, Any]) -> None:
     """Refuse settings that contradict each other, and flags that would do nothing."""
     distilling, teachers = cfg.algo == "opd", "--guidance kl or sft, or --algo opd"
-    merging = (cfg.teaching and cfg.teacher == "merged", f"--teacher merged, under {teachers}")
+    merging = (cfg.has_teacher and cfg.teacher == "merged", f"--teacher merged, under {teachers}")
+    clipping = not distilling or cfg.estimator == "sampled"
     needs = {
-        "teacher": (cfg.teaching, teachers),
+        "teacher": (cfg.has_teacher, teachers),
         "scope": (cfg.guidance in ("kl", "sft"), "--guidance kl or sft"),
         "corrector": (cfg.guidance == "corrector", "--guidance corrector"),
         "method": merging,
         "weighting": merging,
         "estimator": (cfg.guidance == "kl" or distilling, "--guidance kl or --algo opd"),
         "top_k": (cfg.estimator == "topk", "--algo opd and --estimator topk"),
+        **dict.fromkeys(["clip", "clip_high", "dual_clip"], (clipping, "--estimator sampled, under --algo opd")),
         "schedule": (distilling, "--algo opd"),
         "tcod_eta": (cfg.schedule == "tcod", "--schedule tcod"),
         **dict.fromkeys(["depth_control", "turn_weights"], (cfg.schedule == "turnopd", "--schedule turnopd")),

@@ -5,6 +5,7 @@ Both read whole batches, which every rank holds. Turns are counted from 0, and i
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from config import Config
 from episodes import Episode, by_depth, mean
@@ -35,6 +36,10 @@ class Depth:
     average: float | None = None  # Hbar
     coverage: int = 0  # H_cov
 
+    @staticmethod
+    def restored(metrics: list[dict[str, Any]]) -> "Depth":
+        return Depth(**metrics[-1].get("depth", {})) if metrics else Depth()
+
     def probed(self, kl: list[float], survivors: list[int], successes_end: list[int]) -> "Depth":
         """Hbar = 0.7 Hbar + 0.3 max(H_eff, H_cov). The first probe sets it."""
         coverage = coverage_depth(successes_end, self.coverage)
@@ -42,9 +47,9 @@ class Depth:
         return Depth(now if self.average is None else MEMORY * self.average + (1 - MEMORY) * now, coverage)
 
     def after(self, episodes: list[Episode], cfg: Config, iteration: int) -> "Depth":
-        if not (controlled(cfg) and is_probe(iteration)):
-            return self
         profile = by_turn(episodes)
+        if not (controlled(cfg) and is_probe(iteration) and math.isfinite(sum(profile["kl"]))):
+            return self
         return self.probed(profile["kl"], profile["survivors"], [len(e.turns) - 1 for e in episodes if e.success])
 
     def cap(self, cfg: Config, iteration: int, limit: int) -> int:
@@ -93,10 +98,9 @@ def by_turn(episodes: list[Episode]) -> dict[str, list]:
     }
 
 
-def summarise(episodes: list[Episode]) -> dict[str, float | dict]:
+def summarise(episodes: list[Episode], depth: Depth) -> dict[str, Any]:
     """`late_repeats` is the share of repeats in the later half of each episode."""
-    late = [
-        said[t] in said[:t] for said in (e.replies for e in episodes) for t in range((len(said) + 1) // 2, len(said))
-    ]
+    replies = [episode.replies for episode in episodes]
+    late = [said[t] in said[:t] for said in replies for t in range((len(said) + 1) // 2, len(said))]
     kl = mean(term for episode in episodes for turn in episode.turns for term in turn.token_kl)
-    return {"teacher_kl": kl, "late_repeats": mean(late), "by_turn": by_turn(episodes)}
+    return {"teacher_kl": kl, "late_repeats": mean(late), "by_turn": by_turn(episodes), "depth": vars(depth)}

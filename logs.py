@@ -37,11 +37,11 @@ def status(metrics: list[Line], cfg: Config) -> str:
     return " | ".join([f"iteration {line['iteration']}/{cfg.iterations}", *parts])
 
 
-def warnings(metrics: list[Line], gap_limit: float) -> Iterator[str]:
+def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str]:
     """Each way in which the last iteration looks wrong."""
     line = metrics[-1]
     if line["iteration"] == 0:
-        if line["success"] is not None and line["success"] < 0.05:
+        if line["success"] is not None and line["success"] < 0.05 and cfg.algo != "opd":
             yield "the warm start succeeds on less than 5% of episodes, and the method may fail; raise --sft-steps"
         return
     if line["logprob_gap"] > gap_limit:
@@ -50,13 +50,11 @@ def warnings(metrics: list[Line], gap_limit: float) -> Iterator[str]:
         yield f"the corrector gave no usable answer for {line['corrector_skipped']} turns"
     if line["skipped_steps"]:
         yield f"{line['skipped_steps']} optimiser steps were skipped, as their gradient was not finite"
-    first, now = (
-        {name: m[name] for name in ("distinct_thoughts", "format_rate")} | m["checks"] for m in (metrics[1], line)
-    )
-    if fallen := [
-        f"{name} {first[name]:.0%} -> {now[name]:.0%}" for name in first if now.get(name, 1) < first[name] / 2
-    ]:
-        yield f"thoughts may be collapsing; since iteration 1: {', '.join(fallen)}"
+    start = next(m for m in metrics[1:] if m.get("cap") == line.get("cap"))  # shallower episodes would not compare
+    first, now = ({key: m[key] for key in ("distinct_thoughts", "format_rate")} | m["checks"] for m in (start, line))
+    fallen = [f"{key} {first[key]:.0%} -> {now[key]:.0%}" for key in first if now.get(key, 1) < first[key] / 2]
+    if fallen:
+        yield f"thoughts may be collapsing; since iteration {start['iteration']}: {', '.join(fallen)}"
 
 
 def scalars(line: Line, prefix: str = "") -> Iterator[tuple[str, float]]:

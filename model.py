@@ -89,6 +89,8 @@ class Policy:
 
     def see(self, pictures: list[Picture]) -> SimpleNamespace:
         """The vision tower's output for these pictures, in their order."""
+        if not self.chat.sees:
+            raise UserError(f"the task shows pictures, but the model in {self.base} reads only text")
         known = self.features if self.vision_is_frozen else {}
         new = sorted(dict.fromkeys(p for p in pictures if p not in known), key=lambda p: p.image.size)
         for _, same_size in itertools.groupby(new, key=lambda p: p.image.size):

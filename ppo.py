@@ -121,7 +121,8 @@ def losses(learner: Learner, anchor: Policy | None, rows: list[Row], cfg: Config
 
     if anchored and cfg.algo == "opd":
         loss, kl = distillation(scores, anchored, cfg)
-        scores.record(token_kl=(by_turn := scores.split(kl)), kl=list(map(mean, by_turn)))
+        by_turn = scores.split(kl)
+        scores.record(token_kl=by_turn, kl=list(map(mean, by_turn)))
         return {"loss": (weight * loss).sum()}
 
     logprobs = scores.logprobs()

@@ -81,7 +81,8 @@ def turn_curve(runs: list[Run], name: str, half: int) -> Curve:
     for run in runs:
         series = [line["by_turn"][name] for line in run["lines"] if "by_turn" in line]
         middle, absent = (len(series) + 1) // 2, None if name in ("kl", "repeats") else 0
-        for turn, values in enumerate(zip_longest(*(series[:middle], series[middle:])[half], fillvalue=absent)):
+        chosen = series[middle:] if half else series[:middle]
+        for turn, values in enumerate(zip_longest(*chosen, fillvalue=absent)):
             points.setdefault(turn, []).append((turn, mean(x for x in values if x is not None)))
     return banded(points)
 

@@ -114,7 +114,7 @@ class Run:
             raise UserError(f"the run in {self.folder} is past --iterations {cfg.iterations}, at {self.iteration}")
         needed = [self.base] * bool(self.metrics) + [self.path("state", i) for i in done[-1:]]
         needed += [self.path("dagger", i) for i in done if self.metrics[i]["targets"]]
-        if cfg.lora_rank and cfg.teaching and cfg.teacher == "merged":
+        if cfg.lora_rank and cfg.has_teacher and cfg.teacher == "merged":
             needed += [self.path("checkpoints", i) for i in done]
         if missing := [path for path in needed if not path.is_dir()]:
             raise UserError(f"the run cannot go on without {missing[0]}, which is missing")

@@ -122,8 +122,9 @@ class VLLM:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 port = str(free.getsockname()[1])
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-        self.chat = agent.chat
+        self.agent, self.chat = agent, agent.chat
         options: dict[str, Any] = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31}
+        options["enable_chunked_prefill"] = False  # on a CPU, a seeded request crashes if its prompt is split
         if GPU:
             options = {"enable_sleep_mode": True, "gpu_memory_utilization": cfg.vllm_memory}
         if agent.lora:
@@ -148,7 +149,7 @@ class VLLM:
         """Wake, load the policy, forget all that older weights computed; and afterwards sleep again."""
         from vllm.lora.request import LoRARequest
 
-        with policy.offloaded(), tempfile.TemporaryDirectory() as folder:
+        with self.agent.offloaded(), policy.offloaded(), tempfile.TemporaryDirectory() as folder:
             if GPU:
                 self.llm.wake_up()
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": policy.dense()})

@@ -18,7 +18,7 @@ import json
 import math
 import random
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ import model
 import nano
 import parallel
 import weights
-from chat import Chat
+from chat import Chat, check_teacher
 from config import Config, seed_of
 from envs import Observation, Task, UserError
 from envs import pool as pools
@@ -144,8 +144,8 @@ def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
             raise UserError(f"--processor-option {key}={text}: the value must be JSON, such as false or 512") from None
 
 
-def warm_start(cfg: Config, out: Path, check: Callable[[Chat], object] = bool) -> dict[str, Any]:
-    """Tune cfg.model, and save it to `out` as a whole model. `check` may refuse the model before the work starts."""
+def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
+    """Tune cfg.model, and save it to `out` as a whole model. What cannot work is refused before it starts."""
     pool = cfg.make_pool(train=True)
     env, (first,) = pool.rules, pool.run([(0, pools.start, (0, {}))])
     if isinstance(first, Fault):
@@ -159,7 +159,8 @@ def warm_start(cfg: Config, out: Path, check: Callable[[Chat], object] = bool) -
         set_processor_options(policy.chat, cfg.processor_option)
         prompt = policy.chat.ask(env.system, first)  # the model must be able to read the task
         policy.chat.check_room(prompt, cfg)
-        check(policy.chat)
+        if cfg.outside_teacher:
+            check_teacher(cfg, policy.chat, bool(first.pictures))
         rows = user_demos(env, policy.chat, cfg) if cfg.demos else demonstrations(pool, policy.chat, cfg)
         losses = fit(policy, rows, cfg)
         if cfg.sft_steps and not losses:

@@ -17,7 +17,6 @@ if __name__ == "__main__":
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import time
 from collections.abc import Iterator
@@ -29,7 +28,6 @@ import corrector
 import distill
 import guidance
 import logs
-import merge
 import model
 import parallel
 import ppo
@@ -37,24 +35,20 @@ import rollout
 import runs
 import sampler as samplers
 import sft
-from chat import check_teacher
 from config import Config, say
 from envs import UserError
 from episodes import Episode, Row
 from model import Policy
 from sampler import Sampler
 from score import GAP_LIMIT, review
-from weights import Checkpoint
+from teacher import Teacher
+
+EVALUATED = ["success", "return", "checks", "scores", "by_kind", "scores_by_kind"]
 
 
 def for_evaluation(cfg: Config) -> Config:
     problems: dict[str, Any] = {"data": cfg.eval_data or cfg.data, "split": cfg.eval_split}
     return dataclasses.replace(cfg, episodes=cfg.eval_episodes, temperature=cfg.eval_temperature, **problems)
-
-
-def evaluation_metrics(played: dict[str, Any]) -> dict[str, Any]:
-    names = ("success", "return", "checks", "scores", "by_kind", "scores_by_kind")
-    return {f"eval_{name}": played[name] for name in names}
 
 
 class Trainer:
@@ -71,89 +65,66 @@ class Trainer:
         self.seconds: dict[str, float] = {}
 
         self.reference = model.twin(agent, cfg) if cfg.reference_weight else None  # it stays the warm start
-        self.teacher: Policy | None = None
-        self.history: merge.Stored | merge.Running | None = None
-        if cfg.teaching:
-            outside = cfg.outside_teacher
-            self.teacher = model.load_teacher(cfg.teacher, cfg, "cpu") if outside else model.twin(agent, cfg)
-        self.teacher_success: float | None = None
-        if self.teacher and cfg.teacher == "merged":
-            adapters = [Checkpoint(path) for path in run.finished("checkpoints") if agent.lora]
-            self.history = merge.Stored(cfg, adapters) if agent.lora else merge.Running(cfg, agent.trainable().items())
+        self.teacher = Teacher(agent, run.finished("checkpoints"), cfg) if cfg.has_teacher else None
 
         self.state = {f"agent.{name}": p for name, p in agent.trainable().items()} | self.learner.state()
-        self.state |= {f"merge.{name}": sums for name, sums in (self.history.state() if self.history else {}).items()}
-        self.depth = distill.Depth(**(run.metrics or [{}])[-1].get("depth", {}))
+        self.state |= self.teacher.state() if self.teacher else {}
         self.dagger = run.restore(self.state, agent)  # the target thoughts of all iterations
+        self.depth = distill.Depth.restored(run.metrics)
 
     def iterate(self, iteration: int) -> dict[str, Any]:
         """One iteration of the method. Returns its metrics."""
-        cfg, agent = self.cfg, self.agent
+        cfg, agent, teacher = self.cfg, self.agent, self.teacher
 
         with self.timed("rollout"), self.serving(agent) as sampler:
-            cap = self.depth.cap(cfg, iteration, self.pool.rules.max_turns)
+            cap = self.depth.cap(cfg, iteration, self.pool.rules.max_turns)  # only a distillation has a lower one
             episodes = rollout.rollout(sampler, agent.chat, self.pool, cfg, iteration, cap)
 
         with self.timed("score"):
-            gap = review(agent, self.learner.value_head, episodes, cfg)
+            line: dict[str, Any] = {"logprob_gap": review(agent, self.learner.value_head, episodes, cfg)}
 
         with self.timed("guidance"):
             targets, guided = self.guide(episodes, iteration)
             self.dagger += targets
+            line |= guided
 
         with self.timed("update"):
-            stats = self.update(episodes, iteration)
+            rate = ppo.rate(cfg, iteration)
+            if teacher and cfg.algo == "opd":  # the teacher scores inside the update, and its KL steers the depth
+                distill.weigh_turns(episodes, distill.blend(cfg, iteration))
+                with teacher.at_work() as policy:
+                    line |= ppo.update(self.learner, policy, episodes, self.dagger, cfg, rate)
+                self.depth = self.depth.after(episodes, cfg, iteration)
+                line |= distill.summarise(episodes, self.depth)
+            else:
+                line |= ppo.update(self.learner, self.reference, episodes, self.dagger, cfg, rate)
 
         with self.timed("merge"):
             saved = self.run.checkpoint(agent)
-            if self.history:
-                self.history.add(agent.trainable().items(), saved)
+            if teacher:
+                teacher.absorb(agent, saved)
 
         with self.timed("save"):
             self.run.save(self.state, agent, targets)
             agent.save(self.run.folder / "agent")
             self.run.keep_samples(iteration, logs.samples(episodes, agent.chat))
 
-        return rollout.summarise(episodes) | guided | stats | {"logprob_gap": gap, "cap": cap}
+        return rollout.summarise(episodes) | line | {"cap": cap}
 
     def guide(self, episodes: list[Episode], iteration: int) -> tuple[list[Row], dict[str, Any]]:
         """Fill in K on each turn, or make target thoughts. Returns the new targets, and metrics."""
         cfg, chat, kl = self.cfg, self.agent.chat, None
         counts: dict[str, int] = {}
         targets: list[Row] = []
-        if cfg.guidance == "kl":
-            with self.teaching() as teacher:
-                kl = guidance.kl_guidance(self.agent, teacher, episodes, cfg)
-        elif cfg.guidance == "sft":
-            with self.teaching() as teacher, self.serving(teacher) as sampler:
+        if self.teacher and cfg.guidance == "kl":
+            with self.teacher.at_work() as policy:
+                kl = guidance.kl_guidance(self.agent, policy, episodes, cfg)
+        elif self.teacher and cfg.guidance == "sft":
+            with self.teacher.at_work() as policy, self.serving(policy) as sampler:
                 targets = guidance.sft_guidance(sampler, chat, self.pool.rules, episodes, cfg, iteration)
         elif cfg.guidance == "corrector":
             targets, counts = guidance.corrector_guidance(self.endpoint, self.pool, chat, episodes, cfg)
         return targets, {"teacher_kl": kl, "targets": len(targets), **counts}
-
-    def update(self, episodes: list[Episode], iteration: int) -> dict[str, Any]:
-        """The optimiser's steps. In a distillation the teacher scores inside them, and its KL steers the depth."""
-        cfg, rate = self.cfg, ppo.rate(self.cfg, iteration)
-        if cfg.algo != "opd":
-            return ppo.update(self.learner, self.reference, episodes, self.dagger, cfg, rate)
-        distill.weigh_turns(episodes, distill.blend(cfg, iteration))
-        with self.teaching() as teacher:
-            stats = ppo.update(self.learner, teacher, episodes, self.dagger, cfg, rate)
-        self.depth = self.depth.after(episodes, cfg, iteration)
-        return stats | distill.summarise(episodes) | {"depth": vars(self.depth)}
-
-    @contextlib.contextmanager
-    def teaching(self) -> Iterator[Policy]:
-        """The teacher as it is now: the merge of all checkpoints so far, which at first is the base."""
-        teacher = self.teacher
-        assert teacher
-        if not self.agent.vision_is_frozen:  # then the merge changes what the teacher sees
-            teacher.features.clear()
-        teacher.net.to(parallel.DEVICE)
-        with self.history.worn_by(teacher.net, teacher.dtype) if self.history else contextlib.nullcontext():
-            yield teacher
-        if self.cfg.outside_teacher:  # it may be large, so it waits on the host
-            teacher.net.to("cpu")
 
     @contextlib.contextmanager
     def serving(self, policy: Policy) -> Iterator[Sampler]:
@@ -168,16 +139,23 @@ class Trainer:
         with self.timed("evaluate"), self.serving(policy) as sampler:
             return rollout.summarise(rollout.rollout(sampler, policy.chat, self.eval_pool, cfg, "evaluation"))
 
-    def evaluations(self, iteration: int) -> dict[str, Any]:
-        """Agent and teacher. A teacher that never changes plays once, and the first merge is the agent itself."""
-        played = self.evaluate(self.agent)
-        line = evaluation_metrics(played) | (played if iteration == 0 else {})
-        if iteration == 0 and not self.cfg.outside_teacher:
-            self.teacher_success = played["success"]
-        elif self.history or (self.teacher and self.teacher_success is None):
-            with self.teaching() as teacher:
-                self.teacher_success = self.evaluate(teacher)["success"]
-        return line | ({"teacher_success": self.teacher_success} if self.teacher else {})
+    def evaluations(self, played: dict[str, Any]) -> dict[str, Any]:
+        """The metrics of the agent's evaluation, and the teacher's success. It plays only if it has changed."""
+        line = {f"eval_{name}": played[name] for name in EVALUATED}
+        if self.teacher and self.teacher.success is None:
+            with self.teacher.at_work() as policy:
+                self.teacher.success = self.evaluate(policy)["success"]
+        return line | ({"teacher_success": self.teacher.success} if self.teacher else {})
+
+    def first_line(self) -> dict[str, Any]:
+        """Iteration 0: how the warm start plays. It is also the first teacher, unless that comes from outside."""
+        line: dict[str, Any] = dict.fromkeys(["success", "return", "turns", "teacher_kl", "logprob_gap"])
+        if self.cfg.eval_episodes:
+            line |= self.evaluate(self.agent)
+            if self.teacher and not self.teacher.outside:
+                self.teacher.success = line["success"]
+            line |= self.evaluations(line)
+        return line
 
     @contextlib.contextmanager
     def timed(self, stage: str) -> Iterator[None]:
@@ -191,10 +169,10 @@ class Trainer:
         """Commit an iteration, and tell the user."""
         line, self.seconds = {"iteration": iteration, **line, "seconds": self.seconds}, {}
         self.run.finish(line)
-        for policy in filter(None, (self.agent, self.teacher, self.reference)):
+        for policy in filter(None, (self.agent, self.reference, self.teacher and self.teacher.policy)):
             policy.features.clear()
         say(logs.status(self.run.metrics, self.cfg))
-        for warning in logs.warnings(self.run.metrics, GAP_LIMIT[self.agent.dtype]):
+        for warning in logs.warnings(self.run.metrics, self.cfg, GAP_LIMIT[self.agent.dtype]):
             say(f"warning: {warning}")
         return line
 
@@ -209,7 +187,7 @@ def check(cfg: Config) -> None:
     if cfg.data and cfg.eval_episodes and not (cfg.eval_data or has_splits):
         say("warning: evaluation plays the problems that training does; hold some out with --eval-data")
     if cfg.algo == "opd" and cfg.guidance == "none" and not cfg.outside_teacher:
-        say(f"warning: a {cfg.teacher} teacher starts as the student, so it has nothing to teach; give --teacher M")
+        say(f"warning: a {cfg.teacher} teacher starts as the student, so there is only rounding noise to learn")
 
 
 def train(cfg: Config) -> dict[str, Any]:
@@ -219,31 +197,33 @@ def train(cfg: Config) -> dict[str, Any]:
         say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")
         start = time.perf_counter()
         if not run.base.is_dir():
-            sft.warm_start(cfg, run.base, functools.partial(check_teacher, cfg) if cfg.outside_teacher else bool)
+            sft.warm_start(cfg, run.base)
         warm_start = time.perf_counter() - start
 
         trainer = Trainer(run, make_sampler, endpoint, cfg)
         trainer.agent.save(run.folder / "agent")
         if run.iteration < 0:
             trainer.seconds["sft"] = warm_start
-            line = dict.fromkeys(["success", "return", "turns", "teacher_kl", "logprob_gap"])
-            dashboards.write(trainer.finish(0, line | (trainer.evaluations(0) if cfg.eval_episodes else {})))
+            dashboards.write(trainer.finish(0, trainer.first_line()))
         else:
             say(f"going on after iteration {run.iteration}")
         for iteration in range(run.iteration + 1, cfg.iterations + 1):
             line = trainer.iterate(iteration)
             if cfg.eval_episodes and (iteration % cfg.eval_every == 0 or iteration == cfg.iterations):
-                line |= trainer.evaluations(iteration)
+                line |= trainer.evaluations(trainer.evaluate(trainer.agent))
             dashboards.write(trainer.finish(iteration, line))
 
         if trainer.teacher and not cfg.outside_teacher:
-            with trainer.teaching() as teacher:
-                teacher.save(run.folder / "teacher")
+            with trainer.teacher.at_work() as policy:
+                policy.save(run.folder / "teacher")
     return {"sampler": trainer.sampler.name, "out": cfg.out, **run.metrics[-1]}
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
-    return train(config.resolve(given, parallel.GPU))
+    cfg = config.resolve(given, parallel.GPU)
+    if cfg.algo == "opd" and not ("teacher" in given or cfg.outside_teacher):
+        raise UserError("--algo opd needs --teacher: a stronger model with the same tokenizer")
+    return train(cfg)
 
 
 if __name__ == "__main__":

@@ -113,11 +113,11 @@ def main() -> None:
         trainer = Measured(run, sampler.choose(cfg), None, cfg)
         agent = trainer.agent
         shake(agent, 1e-3)  # an adapter that matters, as after some training
-        assert isinstance(trainer.history, merge.Stored)
-        trainer.history.checkpoints = [merge.Checkpoint(run.checkpoint(agent))] * (ITERATIONS // 2 - 1)
-        with trainer.teaching():  # find their trim thresholds now, as the earlier iterations would have
+        history = trainer.teacher.history
+        history.checkpoints = [merge.Checkpoint(run.checkpoint(agent))] * (ITERATIONS // 2 - 1)
+        with trainer.teacher.at_work():  # find their trim thresholds now, as the earlier iterations would have
             pass
-        trainer.history.checkpoints.append(trainer.history.checkpoints[0])  # the newest one's are found in the timing
+        history.checkpoints.append(history.checkpoints[0])  # the newest one's are found in the timing
         line = trainer.iterate(1)
 
         asleep = torch.cuda.mem_get_info()[0] / 1e9 if parallel.GPU else None

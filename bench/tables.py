@@ -125,7 +125,8 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", nargs="+", type=int)
     parser.add_argument("--only", default="", help="rows whose name starts so")
     args = parser.parse_args()
-    for name, seed in ((name, seed) for name in args.names for seed in args.seeds or SEEDS[name]):
+    work = [(name, seed) for name in args.names for seed in args.seeds or SEEDS[name]]
+    for name, seed in work:
         for row, run in tables[name](seed):
             key = {"table": name, "row": row, "seed": seed}
             if row.startswith(args.only) and not any(key.items() <= result.items() for result in kept()):

@@ -1,5 +1,6 @@
 """What the search task and the shop share: BM25, and actions of the form verb[text]."""
 
+import functools
 import re
 
 import numpy as np
@@ -19,11 +20,13 @@ class Index:
         ids = [[vocabulary.setdefault(word, len(vocabulary)) for word in words(text)] for text in texts]
         self.bm25 = bm25s.BM25(k1=0.9, b=0.4)
         self.bm25.index((ids, vocabulary), show_progress=False)
+        self.top = functools.lru_cache(maxsize=4096)(self._top)  # a shopper pages through one search
 
-    def top(self, query: str, count: int) -> list[int]:
+    def _top(self, query: str, count: int) -> list[int]:
         """The best texts that share a word with the query. Among equals, the earlier come first."""
         scores = self.bm25.get_scores_from_ids(self.bm25.get_tokens_ids(words(query)))
-        found = np.flatnonzero(scores)
+        least = np.partition(scores, -count)[-count] if count < len(scores) else 0
+        found = np.flatnonzero((scores >= least) & (scores > 0))
         return found[np.argsort(-scores[found], kind="stable")[:count]].tolist()
 
 

@@ -50,12 +50,14 @@ def read_question(record: dict[str, Any]) -> tuple[Question, list[Passage]]:
         passages = [(text_of(title), text_of(" ".join(sentences))) for title, sentences in record["context"]]
         titles = dict.fromkeys(text_of(title) for title, _ in record.get("supporting_facts") or [])
         support, kind = [p for title in titles for p in passages if p[0] == title], record.get("type") or ""
+        support *= titles.keys() <= dict(passages).keys()  # a fullwiki file may lack a hop
     else:  # MuSiQue
         paragraphs = record["paragraphs"]
         passages = [(text_of(p["title"]), text_of(p["paragraph_text"])) for p in paragraphs]
         hops = [hop.get("paragraph_support_idx") for hop in record.get("question_decomposition") or []]
-        hops += [i for i, paragraph in enumerate(paragraphs) if paragraph.get("is_supporting") is True]
-        support = [passages[i] for i in dict.fromkeys(hops) if i is not None]
+        numbers = [paragraph.get("idx", i) for i, paragraph in enumerate(paragraphs)]
+        hops += [number for number, p in zip(numbers, paragraphs, strict=True) if p.get("is_supporting") is True]
+        support = [passages[numbers.index(number)] for number in dict.fromkeys(hops) if number is not None]
         kind = f"{len(support)} hops" if support else ""
     aliases = record.get("answer_aliases") or []
     answers = [text_of(answer) for answer in [record["answer"], *([aliases] if isinstance(aliases, str) else aliases)]]

@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import shutil
 
 import pytest
 import torch
@@ -68,7 +69,7 @@ def test_the_worked_example_of_the_turn_weights(batch):
 
 def test_the_profile_by_turn_by_hand():
     batch = [episode([1], [2, 2], [1], [1], kl=0.2), episode([1, 1, 1], [2, 2], kl=0.6)]
-    found = distill.summarise(batch)
+    found = distill.summarise(batch, Depth())
     assert found["teacher_kl"] == pytest.approx(0.4) and found["late_repeats"] == pytest.approx(2 / 3)
     assert found["by_turn"] == {
         "kl": pytest.approx([0.5, 0.4, 0.2, 0.2]),
@@ -176,7 +177,7 @@ def test_the_cap_cuts_training_but_not_evaluation_and_survives_a_resume(base, te
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_the_runs_own_merge_can_teach_once_something_else_moves_the_student(base, tmp_path, lora_rank):
     flags = {"sft_steps": 0, "iterations": 3, "minibatches": 1, "guidance": "corrector", "lora_rank": lora_rank}
-    stage("train", task=LEVER, model=base, algo="opd", **flags, out=tmp_path)
+    stage("train", task=LEVER, model=base, algo="opd", teacher="merged", **flags, out=tmp_path)
     first, *_, last = (line["teacher_kl"] for line in metrics(tmp_path)[1:])
     assert abs(first) < 1e-6 and last > 1e-5
 
@@ -208,3 +209,30 @@ def test_a_teacher_with_another_tokenizer_is_refused_before_the_warm_start(text_
     with pytest.raises(UserError, match="another tokenizer"):
         stage("train", task=LEVER, algo="opd", teacher=text_model, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_teacher_must_be_named_and_end_its_replies_alike_but_need_not_see(text_model, tmp_path):
+    flags = {"task": "numberline", "algo": "opd", "sft_steps": 0, "iterations": 1, "episodes": 2, "eval_episodes": 0}
+    flags |= {"context": 512, "sampler": "transformers", "model": tmp_path / "nano", "out": tmp_path / "run"}
+    flags["model"].mkdir()
+    nano.create(flags["model"], [], 0)
+    with pytest.raises(UserError, match="needs --teacher"):
+        stage("train", **flags)
+    with pytest.raises(UserError, match="reads only text"):
+        stage("train", **flags, teacher=text_model)
+    flags["task_option"] = {"text": "true"}
+    assert stage("train", **flags, teacher=text_model)["teacher_kl"] > 0
+
+    template = shutil.copytree(text_model, tmp_path / "other") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<|end|>", "<|video_pad|>"))
+    shutil.rmtree(tmp_path / "run/state")
+    (tmp_path / "run/metrics.jsonl").unlink()  # as if it had stopped just after the warm start
+    with pytest.raises(UserError, match="ends a reply with another token"):
+        stage("train", **flags, teacher=template.parent)
+
+
+def test_a_tasks_ppo_recipe_gives_way_to_the_algorithms_constants():
+    assert [config.resolve({"task": "alfworld-text", "algo": a}, gpu=True).iterations for a in ("ppo", "opd")] == [
+        20,
+        100,
+    ]

@@ -12,6 +12,7 @@ from helpers import LEVER, ROOT, argv, metrics, python, stage
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
+import config
 import logs
 import report
 
@@ -100,7 +101,7 @@ def test_warnings(change, warning):
         "format_rate": 1,
     }
     first["checks"] = {"cards_read": 0.9}
-    said = list(logs.warnings([{}, first, first | change], 0.01))
+    said = list(logs.warnings([{}, first, first | change], config.Config(), 0.01))
     assert said == [] if warning is None else warning in said[0]
 
 

@@ -96,3 +96,14 @@ def test_demonstrations_on_the_real_files(file):
 def test_a_bad_file_is_named(tmp_path, text, words):
     with pytest.raises(UserError, match=words):
         started(tmp_path, text)
+
+
+def test_support_goes_by_musiques_idx_and_a_missing_hop_leaves_no_demonstration(tmp_path):
+    paragraphs = [{"idx": 3 - i, "title": t, "paragraph_text": s[0]} for i, (t, s) in enumerate(HOTPOT["context"])]
+    hops = [{"paragraph_support_idx": 3}, {"paragraph_support_idx": 2}]
+    env = started(
+        tmp_path, json.dumps({"question": "?", "answer": "!", "paragraphs": paragraphs, "question_decomposition": hops})
+    )
+    assert [title for title, _ in env.question.support] == ["Blue Mill", "Tarn"]
+    (tmp_path := tmp_path / "fullwiki").mkdir()
+    assert started(tmp_path, json.dumps([HOTPOT | {"context": HOTPOT["context"][1:]}])).demonstrate() is None

@@ -1,0 +1,52 @@
+"""A run's teacher: the merge of its checkpoints so far, its warm start, or a model from outside."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+import merge
+import model
+from chat import check_teacher
+from config import Config
+from model import Policy
+from parallel import DEVICE
+from weights import Checkpoint
+
+
+class Teacher:
+    def __init__(self, agent: Policy, checkpoints: list[Path], cfg: Config) -> None:
+        """The agent must still have its base's weights. `checkpoints` are those of the iterations already finished."""
+        self.outside, self.sees_anew = cfg.outside_teacher, not agent.vision_is_frozen
+        self.success: float | None = None  # in evaluation, if it has played since it last changed
+        self.history: merge.Stored | merge.Running | None = None
+        if self.outside:
+            check_teacher(cfg, agent.chat)
+        self.policy = model.load_teacher(cfg.teacher, cfg, "cpu") if self.outside else model.twin(agent, cfg)
+        if cfg.teacher == "merged" and agent.lora:
+            self.history = merge.Stored(cfg, [Checkpoint(path) for path in checkpoints])
+        elif cfg.teacher == "merged":
+            self.history = merge.Running(cfg, agent.trainable().items())
+
+    def absorb(self, agent: Policy, saved: Path) -> None:
+        """Add the agent to the merge, if this teacher is one."""
+        if self.history:
+            self.history.add(agent.trainable().items(), saved)
+            self.success = None
+
+    @contextlib.contextmanager
+    def at_work(self) -> Iterator[Policy]:
+        """The teacher as it is now, on the device. One from outside may be large, and otherwise waits on the host."""
+        if self.sees_anew:  # the merge changes its vision tower too
+            self.policy.features.clear()
+        self.policy.net.to(DEVICE)
+        with contextlib.ExitStack() as stack:
+            if self.history:
+                stack.enter_context(self.history.worn_by(self.policy.net, self.policy.dtype))
+            yield self.policy
+        if self.outside:
+            self.policy.net.to("cpu")
+
+    def state(self) -> dict[str, Tensor]:
+        return {f"merge.{name}": sums for name, sums in self.history.state().items()} if self.history else {}
