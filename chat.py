@@ -101,7 +101,7 @@ class Chat:
         """A row that ends where the reply begins. With `after`, it extends that row, whose ids stay unchanged."""
         pictures = [Picture(image) for image in observation.pictures]
         if pictures and not self.sees:
-            raise UserError("the task shows pictures, but the model reads only text; add --task-option text=true")
+            raise UserError("the task shows pictures, but the model reads only text; try --task-option text=true")
         head, _, tail = self.render(system, after is None, observation.preface, len(pictures)).rpartition("{text}")
         tail += observation.prefill and self.lead + self.plain(observation.prefill)
         ids = self.encode((head if after is None else head.rpartition(MARK)[2]) + self.plain(observation.text) + tail)

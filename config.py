@@ -341,6 +341,8 @@ def check(cfg: Config, given: dict[str, Any]) -> None:
     for name, package in (("wandb", "wandb"), ("corrector", "openai")):
         if getattr(cfg, name) not in ("", "solver") and importlib.util.find_spec(package) is None:
             raise UserError(f"{dashed(name)} {getattr(cfg, name)} needs a package: pip install {package}")
+    for name in {"data", "split"} & set(cfg.task_option):  # evaluation must be able to change them
+        raise UserError(f"give {name} as --{name}, not as a --task-option")
     if cfg.lora_rank and not cfg.freeze_vision:
         raise UserError("--no-freeze-vision needs --lora-rank 0: LoRA covers the language model only")
     if cfg.estimator not in (["exact", "topk", "sampled"] if distilling else GUIDING):

@@ -14,6 +14,7 @@ from PIL import Image
 
 from config import Config
 from envs import Task, UserError
+from envs.pool import start
 from envs.task import read_json
 from episodes import png_base64
 
@@ -32,7 +33,7 @@ INSTRUCTIONS = (
 
 def by_solver(env: Task, seed: int, options: dict[str, Any], replies: list[str]) -> list[Correction]:
     """Replay an episode. The expert corrects each reply that fails a check or, with no checks, acts otherwise."""
-    env.reset(seed=seed, options=options)
+    start(env, seed, options)
     corrections: list[Correction] = []
     for reply in replies:
         action, expert, checks = env.parse(reply)[0], env.demonstrate() or "", env.judge(reply)
@@ -50,7 +51,7 @@ def connect(cfg: Config) -> "Endpoint | None":
     task = cfg.make_env(train=True)
     if cfg.corrector != "solver":
         return Endpoint(task, cfg)
-    task.reset(seed=0, options={})
+    start(task, 0, {})
     if task.demonstrate() is None:
         raise UserError(f"the task {cfg.task} has no expert; name a model with --corrector")
     return None
@@ -69,7 +70,7 @@ class Endpoint:
             self.client = openai.OpenAI(timeout=cfg.corrector_timeout, max_retries=2)
         except openai.OpenAIError:
             raise UserError("--corrector MODEL needs the environment variable OPENAI_API_KEY") from None
-        first = task.reset(seed=0, options={})[0]
+        first = start(task, 0, {})[0]
         try:  # a real request, since a model may refuse pictures, tools or a temperature
             with contextlib.suppress(*BAD_ANSWERS):
                 self.converse((first.text, first.pictures, task.demonstrate() or "Let me think."), Counter())

@@ -150,7 +150,8 @@ def save(folder: Path | None, header: dict[str, Any], episodes: list[Episode], t
 
     def plain(record: Any) -> Any:
         if not isinstance(record, Picture):
-            return vars(record) if dataclasses.is_dataclass(record) else record.item()  # a NumPy scalar in an info
+            as_json = getattr(record, "tolist", record.__repr__)  # an env's info may hold NumPy, or anything else
+            return vars(record) if dataclasses.is_dataclass(record) else as_json()
         if not (path := folder / "pictures" / f"{record.key}.png").exists():
             record.image.save(path, compress_level=1)
         return record.key

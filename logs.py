@@ -40,14 +40,20 @@ def status(metrics: list[Line], cfg: Config) -> str:
 def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str]:
     """Each way in which the last iteration looks wrong."""
     line = metrics[-1]
+    for ends in (line.get("eval_ends"), line["iteration"] and line.get("ends")):
+        if ends and ends.get("overflow", 0) > sum(ends.values()) / 10:
+            yield f"{ends['overflow']} of {sum(ends.values())} episodes outgrew --context, and count as lost"
     if line["iteration"] == 0:
         if line["success"] is not None and line["success"] < 0.05 and cfg.algo != "opd":
-            yield "the warm start succeeds on less than 5% of episodes, and the method may fail; raise --sft-steps"
+            advice = "raise --sft-steps, or give --demos or a better --model"
+            yield f"the warm start succeeds on less than 5% of episodes, and the method may fail; {advice}"
         return
     if line["logprob_gap"] > gap_limit:
         yield f"sampler and trainer have drifted apart, by {line['logprob_gap']:.3g} on a token's log-prob"
     if line.get("corrector_skipped", 0) > line["episodes"] * line["turns"] / 10:
         yield f"the corrector gave no usable answer for {line['corrector_skipped']} turns"
+    if line.get("masked", 0) > 0.5:
+        yield f"{line['masked']:.0%} of episodes ran out of tokens, and teach nothing; see --max-new-tokens"
     if line["skipped_steps"]:
         yield f"{line['skipped_steps']} optimiser steps were skipped, as their gradient was not finite"
     start = next(m for m in metrics[1:] if m.get("cap") == line.get("cap"))  # shallower episodes would not compare

@@ -14,7 +14,7 @@ if __name__ == "__main__":
 import dataclasses
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -104,7 +104,8 @@ def rollout(sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: objec
 
     A cap ends episodes after fewer turns than the task allows.
     """
-    mine = list(parallel.share(deal(pool.rules, chat, cfg, pool.options["train"], stream, sampler.version)))
+    dealt = deal(pool.rules, chat, cfg, pool.options["train"], stream, sampler.version)
+    mine = [e for e in dealt if e.group % parallel.WORLD == parallel.RANK]  # a group shares its prompt's cache
     with parallel.progress("rollout", total=len(mine)) as bar:
         for start in range(0, len(mine), cfg.live_episodes):
             play(
@@ -116,7 +117,7 @@ def rollout(sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: objec
                 cap or pool.rules.max_turns,
                 bar.update,
             )
-    episodes = parallel.unshare(mine)
+    episodes = sorted(parallel.gather(mine), key=lambda episode: episode.index)
     if warning := pools.tolerate([e.info["error"] for e in episodes if e.end == "error"], len(episodes), "episodes"):
         config.say(f"warning: {warning}")
     return episodes
@@ -140,8 +141,11 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
     pairs = [(row, turn) for row in records.rows_of(episodes) for turn in row.turns]
     turns = [turn for _, turn in pairs]
     thoughts = {tuple(row.ids[turn.start + turn.thought[0] : turn.start + turn.thought[1]]) for row, turn in pairs}
-    kinds = sorted({episode.info["kind"] for episode in episodes if "kind" in episode.info})
-    by_kind = {kind: [episode for episode in episodes if episode.info.get("kind") == kind] for kind in kinds}
+    by_kind = defaultdict(list)
+    if any("kind" in episode.info for episode in episodes):
+        for episode in episodes:
+            by_kind[str(episode.info.get("kind", "unknown"))].append(episode)
+    kinds = sorted(by_kind.items())
     return {
         "episodes": len(episodes),
         "success": mean(episode.success for episode in episodes),
@@ -152,8 +156,8 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
         "distinct_thoughts": len(thoughts) / len(turns),
         "checks": means([turn.checks for turn in turns]),
         "scores": means([episode.info.get("scores", {}) for episode in episodes]),
-        "by_kind": {kind: mean(e.success for e in some) for kind, some in by_kind.items()},
-        "scores_by_kind": {kind: means([e.info.get("scores", {}) for e in some]) for kind, some in by_kind.items()},
+        "by_kind": {kind: mean(e.success for e in some) for kind, some in kinds},
+        "scores_by_kind": {kind: means([e.info.get("scores", {}) for e in some]) for kind, some in kinds},
         "ends": dict(sorted(ends.items())),
     }
 

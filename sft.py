@@ -34,7 +34,7 @@ from envs import Observation, Task, UserError
 from envs import pool as pools
 from envs.files import load_lines, load_picture
 from envs.pool import Fault, Pool
-from episodes import Row
+from episodes import Row, turns_of
 from model import Policy
 from score import cross_entropy
 
@@ -48,14 +48,19 @@ def demonstrations(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Row]:
     choices: Iterator[dict] = ({"problem": i} for i in problems) if problems else itertools.repeat({})
     grid = {"grid": chat.grid} if task.points else {}
     starts = ((seed_of(cfg.seed, "sft", i), options | grid) for i, options in enumerate(choices))
-    kept: list[Row] = []
+    kept, warned = list[Row](), False
     while wave := list(itertools.islice(starts, width * parallel.WORLD)):
         calls = [(slot, pools.demonstrate, start) for slot, start in enumerate(parallel.share(wave))]
         played = parallel.unshare(pool.run(calls))
         pools.tolerate([fault.message for fault in played if isinstance(fault, Fault)], len(played), "demonstrations")
         rows = [row for turns in played if not isinstance(turns, Fault) for row in encoded(task, chat, turns, cfg)]
+        if not rows and any(isinstance(turns, list) and turns for turns in played):
+            raise UserError(f"no demonstration fits in --context {cfg.context}")
         if not rows:
             return
+        if (tokens := max(turn.tokens for turn in turns_of(rows))) > cfg.max_new_tokens and not warned:
+            config.say(f"warning: a demonstration's reply takes {tokens} tokens; raise --max-new-tokens")
+            warned = True
         kept += rows if problems else []
         yield from rows
     yield from itertools.cycle(kept)
@@ -139,9 +144,12 @@ def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
         if not (chat.sees and hasattr(chat.processor.image_processor, key)):
             raise UserError(f"--processor-option: the model's image processor has no setting {key!r}")
         try:
-            setattr(chat.processor.image_processor, key, json.loads(text))
-        except ValueError:
-            raise UserError(f"--processor-option {key}={text}: the value must be JSON, such as false or 512") from None
+            pictures, value = chat.processor.image_processor, json.loads(text)
+            setattr(pictures, key, type(pictures.size)(**dict(pictures.size) | value) if key == "size" else value)
+        except (ValueError, TypeError):
+            raise UserError(
+                f"--processor-option {key}={text}: the value must be JSON, like the setting's own"
+            ) from None
 
 
 def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
@@ -159,6 +167,8 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
         set_processor_options(policy.chat, cfg.processor_option)
         prompt = policy.chat.ask(env.system, first)  # the model must be able to read the task
         policy.chat.check_room(prompt, cfg)
+        if special := policy.chat.special.search(env.system):
+            raise UserError(f"the task asks for {special[0]}, which is a special token of the model, and never sampled")
         if cfg.outside_teacher:
             check_teacher(cfg, policy.chat, bool(first.pictures))
         rows = user_demos(env, policy.chat, cfg) if cfg.demos else demonstrations(pool, policy.chat, cfg)

@@ -43,7 +43,7 @@ from sampler import Sampler
 from score import GAP_LIMIT, review
 from teacher import Teacher
 
-EVALUATED = ["success", "return", "checks", "scores", "by_kind", "scores_by_kind"]
+EVALUATED = ["success", "return", "checks", "scores", "by_kind", "scores_by_kind", "ends"]
 
 
 def for_evaluation(cfg: Config) -> Config:
@@ -169,7 +169,7 @@ class Trainer:
         """Commit an iteration, and tell the user."""
         line, self.seconds = {"iteration": iteration, **line, "seconds": self.seconds}, {}
         self.run.finish(line)
-        for policy in filter(None, (self.agent, self.reference, self.teacher and self.teacher.policy)):
+        for policy in filter(None, (self.agent, self.reference, self.teacher.policy if self.teacher else None)):
             policy.features.clear()
         say(logs.status(self.run.metrics, self.cfg))
         for warning in logs.warnings(self.run.metrics, self.cfg, GAP_LIMIT[self.agent.dtype]):

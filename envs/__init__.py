@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import runpy
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ def find(name: str) -> type[Task]:
         raise UserError(f"unknown task {name!r}; choose one of {', '.join(TASKS)}, or give path/to/file.py:Class")
     if not Path(source).is_file():
         raise UserError(f"the task file {source} does not exist")
+    sys.path.append(str(Path(source).resolve().parent))  # so that it can import the files beside it
     try:
         task = runpy.run_path(source).get(attribute)
     except (ImportError, SyntaxError) as error:
@@ -69,4 +71,9 @@ def make(name: str, train: bool = False, **options: Any) -> Task:
             except (KeyError, ValueError):
                 wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
                 raise UserError(f"the option {key}={given} of the task {name} must be {wanted}") from None
-    return task(**options | ({"train": train} if "train" in known else {}))
+    options |= {"train": train} if "train" in known else {}
+    try:
+        inspect.signature(task).bind(**options)
+    except TypeError as error:
+        raise UserError(f"the task {name} is {error}; give it with --task-option") from None
+    return task(**options)

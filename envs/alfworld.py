@@ -9,6 +9,7 @@ import os
 import random
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,11 @@ def games(data: str, split: str, kinds: str) -> list[Path]:
     return found
 
 
+def as_put(command: str) -> str:
+    """AI2-THOR's controller offers `move X to Y`, but it and its expert understand only `put X in/on Y`."""
+    return re.sub(r"^move (.+) to (.+)$", r"put \1 in/on \2", command)
+
+
 def kind_of(game: Path) -> str:
     return game.parent.name.split("-")[0]
 
@@ -73,10 +79,7 @@ class Household(Task):
         self.simulator: Any = None
 
     def choose(self, seed: int | None, options: dict[str, Any] | None) -> Path:
-        self.turn, self.game = (
-            0,
-            self.games[(options or {}).get("problem", random.Random(seed).randrange(len(self.games)))],
-        )
+        self.turn, self.game = 0, self.games[self.problem(seed, options)]
         return self.game
 
     def admissible(self, action: str | None) -> str | None:
@@ -172,18 +175,23 @@ class Alfworld(Household):
             }
             module = require("alfworld.agents.environment.alfred_thor_env", "alfworld-thor")
             self.simulator = module.AlfredThorEnv(config, "train").init_env(1)  # only `train` runs the expert
-            self.commands = []
+            self.commands, expert = [], self.simulator.envs[0].expert
+            expert.act = functools.partial(self.act_on_both_wordings, expert.act)
         self.simulator.json_file_list = [str(game / "traj_data.json")]  # its seed() does nothing
         random.seed(seed)  # the wording of the goal, and the expert, draw from here
         texts, infos = self.simulator.reset()
         self.read(infos)
         self.goal, self.history = texts[0].rpartition("Your task is to: ")[2].strip(), list[str]()
+        self.actions: list[str | None] = []
         return self.observe(), {}
 
+    @staticmethod
+    def act_on_both_wordings(act: Callable[..., str], state: dict[str, Any], *rest: Any) -> str:
+        commands = state["admissible_commands"]
+        return act(state | {"admissible_commands": list(dict.fromkeys([*commands, *map(as_put, commands)]))}, *rest)
+
     def read(self, infos: dict[str, list]) -> None:
-        if (
-            infos["admissible_commands"][0] is self.commands
-        ):  # after an exception, its thread gives the last results again
+        if infos["admissible_commands"][0] is self.commands:  # after an exception, it gives the last results again
             raise RuntimeError("the simulator's thread has died")
         self.commands, self.won = infos["admissible_commands"][0], bool(infos["won"][0])
         self.progress, self.expert = float(infos["goal_condition_success_rate"][0]), infos["extra.expert_plan"][0][0]
@@ -197,15 +205,13 @@ class Alfworld(Household):
 
     def step(self, action: str | None) -> Step:
         self.turn += 1
-        if command := self.admissible(action):  # it offers `move X to Y`, but parses only `put X in/on Y`
-            self.read(self.simulator.step([re.sub(r"^move (.+) to (.+)$", r"put \1 in/on \2", command)])[3])
+        if command := self.admissible(action):
+            self.read(self.simulator.step([as_put(command)])[3])
         self.history.append(command or "(not a command)")
-        reward, terminated, truncated = (
-            50.0 * self.won + self.progress - (command is None),
-            self.won,
-            self.turn >= self.max_turns,
-        )
-        if self.train and not self.won and (self.turn > 40 or self.history[-5:] == self.history[-1:] * 5):
+        self.actions.append(command or action)
+        reward = 50.0 * self.won + self.progress - (command is None)
+        terminated, truncated = self.won, self.turn >= self.max_turns
+        if self.train and not self.won and (self.turn > 40 or self.actions[-5:] == self.actions[-1:] * 5):
             reward, terminated, truncated = -3.0, self.turn <= 40, self.turn > 40
         return self.observe(), reward, terminated, truncated, {"success": self.won, "kind": kind_of(self.game)}
 

@@ -45,6 +45,8 @@ def load_records(path: Path) -> dict[str, dict[str, Any]]:
 
 def flattened(image: Image.Image) -> Image.Image:
     """An RGB copy, with white behind anything transparent."""
+    if image.mode.startswith("I;16"):
+        image = image.point(lambda value: value / 257)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -1,6 +1,7 @@
 """Any Gymnasium env with discrete actions and RGB rendering, as a task. It has no demonstrations."""
 
 import json
+import math
 from typing import Any
 
 from PIL import Image
@@ -13,9 +14,14 @@ class Gym(Task):
     nano_recipe = {"task_option": {"size": "112"}, "iterations": 10, "max_new_tokens": 16}
 
     def __init__(
-        self, id: str = "FrozenLake-v1", kwargs: str = "{}", actions: str = "", goal: str = "", size: str = "300"
+        self,
+        id: str = "FrozenLake-v1",
+        kwargs: str = "{}",  # JSON for gymnasium.make
+        actions: str = "",  # their names, with commas between them
+        goal: str = "",  # the rules, in words
+        solved: float = math.nan,  # the return that counts as success, if not the env's own threshold
+        size: str = "300",
     ) -> None:
-        """`kwargs` is JSON for gymnasium.make, `actions` names the actions with commas, and `goal` tells the rules."""
         gymnasium = require("gymnasium", "gym")
         try:
             self.env = gymnasium.make(id, render_mode="rgb_array", **json.loads(kwargs))
@@ -29,6 +35,7 @@ class Gym(Task):
             raise UserError(f"the option actions={actions} must give {space.n} different names")
         self.actions = {name: int(space.start) + i for i, name in enumerate(names)}
         self.picture_size, self.max_turns = picture_size(str(size)), self.env.spec.max_episode_steps or Task.max_turns
+        self.solved = self.env.spec.reward_threshold if math.isnan(solved) else solved
         self.rules = (
             f"You are playing {id}. {goal}\nReply with one JSON object that has the keys "
             f'"thoughts" and "action", which is one of: {", ".join(names)}'
@@ -39,18 +46,20 @@ class Gym(Task):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         self.env.reset(seed=seed, options=options or None)
-        self.turn = 0
+        self.turn, self.earned = 0, 0.0
         return self.observe(), {}
 
     def step(self, action: str | None) -> Step:
-        """Success is the env's `is_success` if it has one, and else ending on a positive reward."""
+        """Success is the env's `is_success`, or else a return that reaches the threshold, or else a positive one."""
         self.turn += 1
         unplayed: tuple[Any, ...] = (None, -1.0, False, False, {})
-        _, reward, terminated, truncated, info = (
-            self.env.step(self.actions[action]) if action in self.actions else unplayed
-        )
-        success = bool(info.get("is_success", terminated and reward > 0))
-        return self.observe(), float(reward), terminated, truncated or self.turn >= self.max_turns, {"success": success}
+        played = self.env.step(self.actions[action]) if action in self.actions else unplayed
+        _, reward, terminated, truncated, info = played
+        self.earned += reward * (played is not unplayed)
+        finished = terminated or truncated  # by the env itself: idling until our limit solves nothing
+        truncated |= self.turn >= self.max_turns
+        success = bool(info.get("is_success", self.earned > 0 if self.solved is None else self.earned >= self.solved))
+        return self.observe(), float(reward), terminated, truncated, {"success": success and finished}
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
         action, thought = super().parse(reply)

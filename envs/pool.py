@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -56,6 +57,8 @@ def shaped(env: Task, method: str, result: Any, form: str, *kinds: Any) -> Any:
 
 
 def start(env: Task, seed: int, options: dict[str, Any]) -> Observation:
+    promised = ({"problem": env.problem(seed, {})} if env.problems else {}) | ({"grid": {}} if env.points else {})
+    options = promised | options
     return shaped(env, "reset", env.reset(seed=seed, options=options), "(Observation, dict)", Observation, dict)[0]
 
 
@@ -64,6 +67,8 @@ def play(env: Task, reply: str) -> Played:
     checks, form = env.judge(reply), "(Observation, reward, terminated, truncated, dict)"
     outcome = shaped(env, "step", env.step(action), form, Observation, numbers.Real, object, object, dict)
     played = Played(action, thought, checks, *outcome)
+    if not (isinstance(checks, dict) and isinstance(played.info.get("scores", {}), dict)):
+        raise UserError(f'{type(env).__name__}.judge must return a dict, and the "scores" of an info must be one')
     if not math.isfinite(played.reward):
         raise ValueError(f"step returned the reward {played.reward}")
     if (played.terminated or played.truncated) and "success" not in played.info:
@@ -127,7 +132,8 @@ class Pool:
         except Exception as error:
             with contextlib.suppress(Exception):
                 self.envs.pop(slot).close()
-            return Fault(f"{type(error).__name__}: {error}")
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            return Fault(f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})")
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
 

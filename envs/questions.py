@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .files import load_json, load_lines, opened
+from .files import load_json, load_records, opened
 from .task import UserError
 
 LETTERS = string.ascii_uppercase
+OFFICIAL = ["direct_attributes", "relative_position"]  # V*Bench's 191 items; its download has two more folders
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
 
 
@@ -23,6 +24,38 @@ class Question:
     picture: Path = Path()
 
 
+def names_option(answer: str, options: list[str], index: int) -> bool:
+    """The letter-aware match: an option's letter, its whole text, or both. A part of the text never counts."""
+
+    def plain(text: str) -> str:
+        return " ".join(text.casefold().split()).rstrip(".")
+
+    said, letter, text = plain(answer), LETTERS[index].lower(), re.escape(plain(options[index]))
+    if said in list(LETTERS[: len(options)].lower()):  # a letter, even if it is also an option's text
+        return said == letter
+    return bool(re.fullmatch(rf"{text}|\(?{letter}[).:]? {text}|\(?{letter}[).:]", said))
+
+
+def option_texts(given: Any) -> list[str]:
+    """The options, without any letters of their own, which a shuffle would put out of order."""
+    if not (isinstance(given, list) and 2 <= len(given) <= len(LETTERS)):
+        raise UserError(f"it must have a list of 2 to {len(LETTERS)} options")
+    if not all(isinstance(option, str | int | float) and str(option).strip() for option in given):
+        raise UserError("one of its options is empty, or not a text")
+    options = [str(option).strip() for option in given]
+    lettered = [re.fullmatch(rf"\(?{LETTERS[i]}[.)] +(.+)", option) for i, option in enumerate(options)]
+    return [match[1] for match in lettered if match] if all(lettered) else options
+
+
+def answer_index(answer: str, options: list[str]) -> int:
+    if answer.strip() in options:
+        return options.index(answer.strip())
+    for index in range(len(options)):
+        if names_option(answer, options, index):
+            return index
+    raise UserError(f"its answer {answer!r} is neither an option nor an option's letter")
+
+
 def from_record(record: dict[str, Any], folder: Path) -> Question:
     """A line of picture, question, options and answer or, as on Hugging Face, of image, text and label."""
     if "question" not in record and {"image", "text", "label"} <= record.keys():
@@ -31,37 +64,39 @@ def from_record(record: dict[str, Any], folder: Path) -> Question:
         answer = dict(lettered).get(str(record["label"]).strip(), record["label"])
         record = record | {"picture": record["image"], "question": question, "options": options, "answer": answer}
     if missing := [key for key in ("picture", "question", "options", "answer") if record.get(key) in (None, "")]:
-        raise UserError(f'it has no "{missing[0]}"')
-    if not (isinstance(record["options"], list) and 2 <= len(record["options"]) <= len(LETTERS)):
-        raise UserError(f"it must have a list of 2 to {len(LETTERS)} options")
-    options, answer = [str(option).strip() for option in record["options"]], str(record["answer"]).strip()
-    names = options if answer in options else list(LETTERS[: len(options)])
-    if answer not in names:
-        raise UserError(f"its answer {answer!r} is neither an option nor an option's letter")
+        raise UserError(f'it has no "{missing[0]}"; it needs "picture", "question", "options" and "answer"')
+    options = option_texts(record["options"])
+    answer, distinct = options[answer_index(str(record["answer"]), options)], list(dict.fromkeys(options))
     kind, picture = str(record.get("category") or "").strip(), folder / str(record["picture"])
     with opened(picture):  # so that a missing picture shows now, and not hours into a run
-        return Question(str(record["question"]).strip(), options, names.index(answer), kind, picture)
+        return Question(str(record["question"]).strip(), distinct, distinct.index(answer), kind, picture)
 
 
 def from_folders(root: Path) -> dict[str, dict[str, Any]]:
-    """Each picture that has a JSON file beside it. The first option is the right one, and the folder the category."""
-    records = {}
-    for picture in sorted(root.rglob("[!.]*")):
-        if picture.suffix.lower() in SUFFIXES and (path := picture.with_suffix(".json")).is_file():
-            record = load_json(path)
+    """Each JSON file and the picture beside it. Unless it names an answer, its first option is the right one."""
+    folders = [root / name for name in OFFICIAL] if all((root / name).is_dir() for name in OFFICIAL) else [root]
+    files = sorted(path for folder in folders for path in folder.rglob("[!.]*"))
+    pictures, records = {path.with_suffix(""): path for path in files if path.suffix.lower() in SUFFIXES}, {}
+    for path in files:
+        if path.suffix.lower() == ".json" and not any(part[0] == "." for part in path.relative_to(root).parts):
+            record, picture = load_json(path), pictures.get(path.with_suffix(""))
             if not (isinstance(record, dict) and isinstance(record.get("options"), list) and record["options"]):
                 raise UserError(f'{path}: it must be an object with a "question" and a list of "options"')
-            place = {"picture": picture.relative_to(root), "category": picture.resolve().parent.name}
-            records[str(path)] = record | place | {"answer": record["options"][0]}
+            if not picture:
+                raise UserError(f"{path} has no picture of the same name beside it")
+            place = {"picture": picture.relative_to(root), "category": path.resolve().parent.name}
+            records[str(path)] = {"answer": record["options"][0]} | record | place
     return records
 
 
 @functools.cache
 def load(data: str) -> list[Question]:
     path, questions = Path(data), []
-    folder, records = (path, from_folders(path)) if path.is_dir() else (path.parent, load_lines(path))
+    folder, records = (path, from_folders(path)) if path.is_dir() else (path.parent, load_records(path))
     for place, record in records.items():
         try:
+            if not isinstance(record, dict):
+                raise UserError("it is not a JSON object")
             questions.append(from_record(record, folder))
         except UserError as error:
             raise UserError(f"{place}: {error}") from None

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import random
 import re
 import string
 from collections import Counter
@@ -112,7 +111,7 @@ class Search(Task):
         self.index, self.problems, self.passage_words = index(data, corpus), len(self.questions), passage_words
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
-        self.question = self.questions[(options or {}).get("problem", random.Random(seed).randrange(self.problems))]
+        self.question = self.questions[self.problem(seed, options)]
         self.turn, self.read = 0, set[Passage]()
         return Observation(f"Question: {self.question.text}"), {}
 

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import random
 import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -32,10 +33,10 @@ class Task:
     The keyword arguments of `__init__` are the task's options; `train`, if it is one, selects the training rules.
     """
 
-    system: str = ""  # the system prompt, if any
+    system: str = ""  # the system prompt, if any; the same for all episodes
     conversation: bool = False  # True: turns grow one conversation. False: each observation restates everything
     max_turns: int = 50
-    problems: int = 0  # how many there are, if finite: reset's options={"problem": i} then picks one
+    problems: int = 0  # how many there are, if finite: `problem` then tells `reset` which to play
     points: bool = False  # True: replies name pixels, so reset's options["grid"] tells which sizes are not resized
     tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form
     recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
@@ -50,13 +51,20 @@ class Task:
         raise NotImplementedError
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
-        """The reply's action, or None, and the span of its thought. By default: a JSON object that ends in `action`."""
+        """The reply's action, or None, and the span of its thought. By default: a JSON object that ends in `action`.
+
+        It must also work before `reset`, since a teacher's replies are parsed outside any episode.
+        """
         keys = list(re.finditer(r'"action"\s*:', reply))
         if not keys:
             return None, (0, len(reply))
         thought = (0, keys[-1].start())
-        action = read_json(reply).get("action")
-        return (str(action).strip() if type(action) in (str, int) else None), thought
+        key, action = [("", ""), *read_json(reply).items()][-1]  # thoughts after the action would escape guidance
+        return (str(action).strip() or None if key == "action" and type(action) in (str, int) else None), thought
+
+    def problem(self, seed: int | None, options: dict[str, Any] | None) -> int:
+        """Which of a finite task's problems `reset` must play: the one asked for, or else one that the seed draws."""
+        return (options or {}).get("problem", random.Random(seed).randrange(self.problems))
 
     def demonstrate(self) -> str | None:
         """An expert's reply to the current observation, or None if the task has no expert."""

@@ -4,13 +4,14 @@ import functools
 import math
 import random
 import re
+from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw
 
 from . import questions, scenes
 from .files import load_picture
-from .questions import LETTERS, Question
+from .questions import LETTERS, Question, names_option
 from .task import Observation, Span, Step, Task, UserError, read_json
 
 Point = tuple[int, int]
@@ -32,15 +33,27 @@ NOTES = {
 INSIDE = r"(?:(?!</?(?:think|tool_call|answer|observation)>).)*"  # any text without a tag
 GRAMMAR = re.compile(rf"<think>{INSIDE}</think>\s*<(tool_call|answer)>{INSIDE}</\1>", re.DOTALL)
 
-open_recent = functools.lru_cache(maxsize=8)(load_picture)  # the episodes of a group start one after another
+
+@functools.lru_cache(maxsize=8)  # the episodes of a group start one after another
+def open_recent(path: Path) -> Image.Image:
+    try:
+        return load_picture(path)
+    except UserError as error:  # a file damaged past its header loses its episodes, and not the run
+        raise OSError(error) from None
+
+
+def after_thought(reply: str) -> str:
+    """A tag that a thought quotes is no action."""
+    return re.sub(r"\A\s*<think>.*?</think>", "", reply, flags=re.DOTALL)
 
 
 def answer_in(reply: str) -> str:
-    return found[1].strip() if (found := re.search(rf"<answer>({INSIDE})</answer>", reply, re.DOTALL)) else ""
+    found = re.search(rf"<answer>({INSIDE})</answer>", after_thought(reply), re.DOTALL)
+    return found[1].strip() if found else ""
 
 
 def point_in(reply: str) -> Point | None:
-    found = re.search(rf"<tool_call>\s*(\{{{INSIDE}\}})\s*</tool_call>", reply, re.DOTALL)
+    found = re.search(rf"<tool_call>\s*(\{{{INSIDE}\}})\s*</tool_call>", after_thought(reply), re.DOTALL)
     match read_json(found[1] if found else ""):
         case {"name": "search_coordinate", "arguments": {"coordinate": [x, y]}} if type(x) is type(y) is int:
             return x, y
@@ -54,18 +67,6 @@ def format_reward(well_formed: bool, points: list[Point]) -> float:
         if all((x - a) ** 2 + (y - b) ** 2 >= 100 for a, b in counted):
             counted.append((x, y))
     return well_formed * (1 + 0.2 * max(0, len(counted) - 1))
-
-
-def names_option(answer: str, options: list[str], index: int) -> bool:
-    """The letter-aware match: an option's letter, its whole text, or both. A part of the text never counts."""
-
-    def plain(text: str) -> str:
-        return " ".join(text.casefold().split()).rstrip(".")
-
-    said, letter, text = plain(answer), LETTERS[index].lower(), re.escape(plain(options[index]))
-    if said in list(LETTERS[: len(options)].lower()):  # a letter, even if it is also an option's text
-        return said == letter
-    return bool(re.fullmatch(rf"{text}|\(?{letter}[).:]? {text}|\(?{letter}[).:]", said))
 
 
 def overview_size(size: tuple[int, int], pixels: int, grid: dict[str, int]) -> tuple[int, int]:
@@ -82,8 +83,8 @@ class VStar(Task):
     conversation, points, max_turns = True, True, ROUNDS + 1
     recipe = {
         "model": "Qwen/Qwen2.5-VL-3B-Instruct", "algo": "grpo", "lora_rank": 0, "lr": 1e-6, "iterations": 500,
-        "episodes": 1024, "context": 12288, "max_new_tokens": 512, "eval_temperature": 0.5, "eval_every": 25,
-        "sft_lr": 1e-6, "sft_batch": 32, "live_episodes": 128,
+        "episodes": 1024, "context": 32768, "max_new_tokens": 512, "eval_temperature": 0.5, "eval_every": 25,
+        "sft_lr": 1e-6, "sft_batch": 32, "live_episodes": 128, "vllm_memory": 0.3,
     }  # fmt: skip
     nano_recipe = {
         "task_option": {"scene": "56", "offset": "14", "crop": "28"}, "max_new_tokens": 24, "live_episodes": 512,
@@ -117,7 +118,7 @@ class VStar(Task):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         rng, options = random.Random(seed), options or {}
         if self.questions:
-            question = self.questions[options.get("problem", rng.randrange(self.problems))]
+            question, rng = self.questions[self.problem(seed, options)], random.Random(f"options {seed}")
             self.picture = source = open_recent(question.picture)
         else:
             self.picture, tags = scenes.scene(rng, self.scene)

@@ -59,8 +59,7 @@ class WebShop(Task):
         self.problems = len(self.goals)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
-        rng = random.Random(seed)
-        self.goal = Goal.of(self.goals[(options or {}).get("problem", rng.randrange(self.problems))], rng)
+        self.goal = Goal.of(self.goals[self.problem(seed, options)], random.Random(f"goal {seed}"))
         self.page, self.turn = Page(), 0
         return Observation(f"Instruction: {self.goal}\n{self.view(self.page)[0]}"), {}
 

@@ -1,3 +1,4 @@
+import json
 import sys
 
 import pytest
@@ -83,6 +84,10 @@ def test_the_visual_form_shows_no_description_and_pays_as_the_paper_does(visual)
     assert [step[1:3] for step in steps] == [(-1, False), (0.5, False), (-0.5, False), (51, True)]
     text = steps[1][0].text
     assert "put a mug in shelf" in text and "; take mug 1 from desk 1\nCommands: look" in text and "SECRET" not in text
+
+
+def test_the_visual_forms_expert_puts_things_down(visual):
+    assert [json.loads(reply)["action"][:4] for _, reply in pool.demonstrate(visual(), 0, {})] == ["take", "move"]
 
 
 @pytest.mark.parametrize(

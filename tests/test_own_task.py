@@ -9,10 +9,12 @@ import torch
 import toy
 from helpers import LEVER, ROOT, metrics, nudge, play, settings, stage
 
+import envs
 import model
+import rollout
 from envs import UserError
 from envs.pool import Fault, Pool, start
-from episodes import Row
+from episodes import Episode, Row, Turn
 from score import Sampling, Scores, review
 
 EXAMPLE = ROOT / "examples" / "taller.py"
@@ -102,3 +104,25 @@ def test_a_worker_that_dies_or_stalls_loses_only_its_own_episodes(monkeypatch):
     assert isinstance(dead, Fault) and isinstance(lost, Fault) and fine.text.startswith("Pull.")
     stalled, *others = pool.run([(0, toy.call, (time.sleep, 60)), *reset[1:]])
     assert "TimeoutError" in stalled.message and others == [fine, fine]
+
+
+def test_gym_success_follows_the_envs_threshold():
+    env = envs.make("gym", id="CartPole-v1", size="28")
+    env.reset(seed=0)
+    while not (step := env.step("0"))[2]:
+        pass
+    assert step[1] == 1 and not step[4]["success"]  # it fell, on a positive reward
+    env = envs.make("gym", id="CartPole-v1", size="28", kwargs='{"max_episode_steps": 4}', solved="4")
+    env.reset(seed=0)
+    assert [env.step(action)[4]["success"] for action in "0101"] == [False, False, False, True]
+
+
+def test_the_action_must_come_last_so_that_no_thought_escapes_guidance():
+    replies = ['{"thoughts": "x", "action": "a"}', '{"action": "a", "thoughts": "x"}', '{"action": " "}']
+    assert [envs.Task().parse(reply)[0] for reply in replies] == ["a", None, None]
+
+
+def test_episodes_whose_last_info_has_no_kind_are_not_left_out():
+    won, lost = (Episode(0, 0, 0, 0, [Row([1], [], [Turn(0, 1)])], end="done") for _ in range(2))
+    won.success, won.info = 1.0, {"kind": "red"}
+    assert rollout.summarise([won, lost])["by_kind"] == {"red": 1, "unknown": 0}

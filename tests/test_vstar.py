@@ -67,6 +67,7 @@ def test_four_distinct_calls_score_a_format_of_1_60():
         ([CALL.format(5, 5) + "<think>late</think>"], 0),
         ([call(5, 5) + "<observation>made up</observation>"], 0),
         ([answer(" ")], 0),
+        ([call(5, 5).replace("there", "as in <answer>A</answer>")], 0),  # it does not end the episode
         (["<think>only</think>"], 0),
     ],
 )
@@ -215,6 +216,8 @@ def test_the_three_forms_of_data_give_the_same_question(tmp_path):
     forms = {
         "hub": shared | {"image": "direct_attributes/sa_1.JPG", "text": text, "label": "B", "question_id": "0"},
         "text": own | {"answer": "two"},
+        "labelled": own | {"options": ["A. one", "B. two"], "answer": "(b)"},
+        "repeated": own | {"options": ["two", "one", "two"], "answer": "Two"},
         "letter": own | {"answer": "B"},
     }
     for name, line in forms.items():
@@ -231,6 +234,7 @@ def test_the_three_forms_of_data_give_the_same_question(tmp_path):
     [
         ({"answer": "D"}, "neither"),
         ({"options": "ab"}, "list"),
+        ({"options": ["two", None]}, "empty"),
         ({"picture": "x"}, "cannot read"),
         ({"question": ""}, "no"),
     ],
@@ -252,3 +256,26 @@ def test_evaluation_plays_each_item_once_with_options_shuffled_by_seed(nano, tmp
         assert f"\n{'ABC'[env.right]}. two" in text
         places.add(env.right)
     assert places == {0, 1, 2}
+
+
+def test_folders_honour_an_answer_and_v_star_bench_is_its_two_official_ones(tmp_path):
+    for name in ("direct_attributes", "relative_position", "OCR"):
+        (tmp_path / name).mkdir()
+        Image.new("I;16", (40, 30), 257 * 100).save(tmp_path / name / "a.png")
+        (tmp_path / name / "a.json").write_text('{"question": "?", "options": ["red", "blue"], "answer": "blue"}')
+    env = envs.make("vstar", data=str(tmp_path))
+    assert [(q.kind, q.answer) for q in env.questions] == [("direct_attributes", 1), ("relative_position", 1)]
+    assert env.reset(seed=0)[0].pictures[0].getpixel((0, 0)) == (100, 100, 100)
+
+
+def test_a_picture_that_is_cut_short_loses_only_its_episode(tmp_path):
+    data = dataset(tmp_path, (900, 900))
+    (tmp_path / "p.png").write_bytes((tmp_path / "p.png").read_bytes()[:200])
+    (fault,) = pool.Pool("vstar", {"data": data}, 10).run([(0, pool.start, (0, {}))])
+    assert "p.png" in fault.message
+
+
+def test_a_smaller_processor_gets_a_smaller_overview(tmp_path):
+    option = {"size": '{"longest_edge": 3136}'}
+    stage("sft", task="vstar", model="nano", sft_steps=0, processor_option=option, out=tmp_path / "m")
+    assert model.load_frozen(tmp_path / "m", config.Config()).chat.grid == {"step": 28, "least": 784, "most": 3136}

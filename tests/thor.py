@@ -51,7 +51,9 @@ class Expert:
     __init__ = reset = observe = lambda *_, **__: None
 
     def act(self, state, *_):
-        return state["admissible_commands"][-1]
+        """Like the real one, it says `move` only when it is offered `put`."""
+        offered = state["admissible_commands"]
+        return "look" if "move" in offered[3] and "put mug 1 in/on shelf 1" not in offered else offered[3]
 
 
 def install(monkeypatch):
