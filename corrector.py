@@ -70,7 +70,7 @@ class Endpoint:
             self.client = openai.OpenAI(timeout=cfg.corrector_timeout, max_retries=2)
         except openai.OpenAIError:
             raise UserError("--corrector MODEL needs the environment variable OPENAI_API_KEY") from None
-        first = start(task, 0, {})[0]
+        first = start(task, 0, {})
         try:  # a real request, since a model may refuse pictures, tools or a temperature
             with contextlib.suppress(*BAD_ANSWERS):
                 self.converse((first.text, first.pictures, task.demonstrate() or "Let me think."), Counter())

@@ -95,7 +95,7 @@ class Trainer:
                 with teacher.at_work() as policy:
                     line |= ppo.update(self.learner, policy, episodes, self.dagger, cfg, rate)
                 self.depth = self.depth.after(episodes, cfg, iteration)
-                line |= distill.summarise(episodes, self.depth)
+                line |= distill.summarise(episodes, self.depth) | {"cap": cap}
             else:
                 line |= ppo.update(self.learner, self.reference, episodes, self.dagger, cfg, rate)
 
@@ -109,7 +109,7 @@ class Trainer:
             agent.save(self.run.folder / "agent")
             self.run.keep_samples(iteration, logs.samples(episodes, agent.chat))
 
-        return rollout.summarise(episodes) | line | {"cap": cap}
+        return rollout.summarise(episodes) | line
 
     def guide(self, episodes: list[Episode], iteration: int) -> tuple[list[Row], dict[str, Any]]:
         """Fill in K on each turn, or make target thoughts. Returns the new targets, and metrics."""

@@ -87,7 +87,8 @@ def test_the_visual_form_shows_no_description_and_pays_as_the_paper_does(visual)
 
 
 def test_the_visual_forms_expert_puts_things_down(visual):
-    assert [json.loads(reply)["action"][:4] for _, reply in pool.demonstrate(visual(), 0, {})] == ["take", "move"]
+    verbs = [json.loads(reply)["action"][:4] for _, reply in pool.demonstrate(visual(), 0, {})]
+    assert verbs == ["look", "take", "move"]  # alfworld's expert always looks first
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,14 @@ def test_the_cap_cuts_training_but_not_evaluation_and_survives_a_resume(base, te
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_the_runs_own_merge_can_teach_once_something_else_moves_the_student(base, tmp_path, lora_rank):
-    flags = {"sft_steps": 0, "iterations": 3, "minibatches": 1, "guidance": "corrector", "lora_rank": lora_rank}
+    flags = {
+        "sft_steps": 0,
+        "iterations": 3,
+        "lr": 5e-3,
+        "minibatches": 1,
+        "guidance": "corrector",
+        "lora_rank": lora_rank,
+    }
     stage("train", task=LEVER, model=base, algo="opd", teacher="merged", **flags, out=tmp_path)
     first, *_, last = (line["teacher_kl"] for line in metrics(tmp_path)[1:])
     assert abs(first) < 1e-6 and last > 1e-5

@@ -7,6 +7,7 @@ import torch
 import transformers
 from helpers import LEVER, argv, metrics, nudge, play, python, settings, stage, tensors
 
+import merge
 import model
 import sampler
 import train
@@ -76,7 +77,7 @@ def test_the_bf16_base_is_bit_identical_after_100_syncs_and_a_tiny_teacher_delta
     agent = nudge(model.load_trainable(base, cfg), 1e-4, only="lora_B")
     before = {name: tensor.clone() for name, tensor in agent.dense()}
     agent.save(tmp_path / "adapter")
-    teacher, history = model.twin(agent, cfg), train.merge.Stored(cfg, [train.Checkpoint(tmp_path / "adapter")])
+    teacher, history = model.twin(agent, cfg), merge.Stored(cfg, [merge.Checkpoint(tmp_path / "adapter")])
     engine = sampler.Transformers(agent, cfg)
     for i in range(100):
         with history.worn_by(teacher.net, teacher.dtype), engine.serving([agent, teacher][i % 2]):
