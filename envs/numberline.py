@@ -34,7 +34,7 @@ class NumberLine(Task):
     nano_recipe = {
         "task_option": {"size": "56x28"},
         "nano_spread": 0.08,
-        "sft_steps": 18,
+        "sft_steps": 16,
         "iterations": 50,
         "episodes": 128,
         "minibatches": 6,
