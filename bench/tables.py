@@ -37,6 +37,10 @@ Result = dict[str, Any]
 Rows = Iterator[tuple[str, Callable[[], Result]]]
 
 
+def folder(name: str, seed: int) -> Path:
+    return RUNS / f"{name}-{seed}".replace(" ", "-")
+
+
 def tested(model: Path, given: dict[str, Any], episodes: int) -> Result:
     import rollout
 
@@ -50,7 +54,7 @@ def tested(model: Path, given: dict[str, Any], episodes: int) -> Result:
 def warm_start(name: str, given: dict[str, Any]) -> Path:
     import sft
 
-    if not (base := RUNS / f"{name}-{given['seed']}" / "base").exists():
+    if not (base := folder(name, given["seed"]) / "base").exists():
         sft.main(given | {"model": "nano", "out": str(base)})
     return base
 
@@ -59,7 +63,7 @@ def trained(name: str, given: dict[str, Any], episodes: int) -> Result:
     """Minutes are this process's CPU time in the warm start, if any, and the iterations."""
     import train
 
-    shutil.rmtree(out := RUNS / f"{name}-{given['seed']}".replace(" ", "-"), ignore_errors=True)
+    shutil.rmtree(out := folder(name, given["seed"]), ignore_errors=True)
     wall, cpu = time.perf_counter(), time.process_time()
     train.main({"eval_episodes": 0, **given, "out": str(out)})
     busy, lines = (time.process_time() - cpu) / (time.perf_counter() - wall), report.read_run(out)["lines"]
@@ -70,10 +74,16 @@ def trained(name: str, given: dict[str, Any], episodes: int) -> Result:
 
 
 def games(seed: int) -> Rows:
-    for task, episodes in (("numberline", 500), ("ezpoints", 500), ("blackjack", 10_000)):
-        given = {"task": task, "seed": seed, "sampler": "transformers"}
-        yield task, partial(trained, task, given, episodes)
-        yield f"{task}, warm start", partial(tested, RUNS / f"{task}-{seed}" / "base", given, episodes)
+    rows: dict[str, tuple[int, dict[str, Any]]] = {
+        "numberline": (500, {}),
+        "ezpoints": (500, {}),
+        "ezpoints brief": (500, {"sft_steps": 30}),
+        "blackjack": (10_000, {}),
+    }
+    for name, (episodes, changes) in rows.items():
+        given = {"task": name.split()[0], "seed": seed, "sampler": "transformers"} | changes
+        yield name, partial(trained, name, given, episodes)
+        yield f"{name}, warm start", partial(tested, folder(name, seed) / "base", given, episodes)
 
 
 def vstar(seed: int) -> Rows:
