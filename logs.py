@@ -58,6 +58,7 @@ def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str
         yield f"{line['skipped_steps']} optimiser steps were skipped, as their gradient was not finite"
     start = next(m for m in metrics[1:] if m.get("cap") == line.get("cap"))  # shallower episodes would not compare
     first, now = ({key: m[key] for key in ("distinct_thoughts", "format_rate")} | m["checks"] for m in (start, line))
+    first = {key: share for key, share in first.items() if share >= 0.02}  # a lower one halves by chance
     fallen = [f"{key} {first[key]:.0%} -> {now[key]:.0%}" for key in first if now.get(key, 1) < first[key] / 2]
     if fallen:
         yield f"thoughts may be collapsing; since iteration {start['iteration']}: {', '.join(fallen)}"

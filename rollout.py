@@ -138,9 +138,9 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
     """What happened, over the episodes that their env did not lose. Returns hold only the task's rewards."""
     ends = Counter(episode.end for episode in episodes)
     episodes = [episode for episode in episodes if episode.end != "error"]
-    pairs = [(row, turn) for row in records.rows_of(episodes) for turn in row.turns]
-    turns = [turn for _, turn in pairs]
-    thoughts = {tuple(row.ids[turn.start + turn.thought[0] : turn.start + turn.thought[1]]) for row, turn in pairs}
+    turns = [turn for row in records.rows_of(episodes) for turn in row.turns]
+    parsed = [(row, turn) for row in records.rows_of(episodes) for turn in row.turns if turn.action is not None]
+    thoughts = {tuple(row.ids[turn.start + turn.thought[0] : turn.start + turn.thought[1]]) for row, turn in parsed}
     by_kind = defaultdict(list)
     if any("kind" in episode.info for episode in episodes):
         for episode in episodes:
@@ -152,7 +152,7 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
         "return": sum(turn.reward for turn in turns) / len(episodes),
         "turns": len(turns) / len(episodes),
         "reply_tokens": mean(turn.tokens for turn in turns),
-        "format_rate": mean(turn.action is not None for turn in turns),
+        "format_rate": len(parsed) / len(turns),
         "distinct_thoughts": len(thoughts) / len(turns),
         "checks": means([turn.checks for turn in turns]),
         "scores": means([episode.info.get("scores", {}) for episode in episodes]),

@@ -85,6 +85,7 @@ def test_wandb_offline_gets_every_number(base, tmp_path):
         ({}, None),
         ({"distinct_thoughts": 0.3}, "collapsing; since iteration 1: distinct_thoughts 80% -> 30%"),
         ({"checks": {"cards_read": 0.4}}, "cards_read 90% -> 40%"),
+        ({"checks": {"rare": 0.0}}, None),
         ({"corrector_skipped": 6}, "no usable answer for 6 turns"),
         ({"logprob_gap": 0.5}, "drifted apart"),
         ({"iteration": 0, "success": 0.04}, "less than 5%"),
@@ -100,7 +101,7 @@ def test_warnings(change, warning):
         "distinct_thoughts": 0.8,
         "format_rate": 1,
     }
-    first["checks"] = {"cards_read": 0.9}
+    first["checks"] = {"cards_read": 0.9, "rare": 0.01}
     said = list(logs.warnings([{}, first, first | change], config.Config(), 0.01))
     assert said == [] if warning is None else warning in said[0]
 

@@ -92,3 +92,10 @@ def test_asking_for_vllm_never_falls_back(base, tmp_path):
     with pytest.raises(UserError, match="--sampler vllm cannot start"):
         stage("rollout", task=LEVER, model=base, out=tmp_path / "out", sampler="vllm")
     assert stage("rollout", task=LEVER, model=base, out=tmp_path / "out", sampler="auto")["sampler"] == "transformers"
+
+
+def test_malformed_replies_are_not_distinct_thoughts():
+    replies = [(5, "a"), (5, "b"), (6, "a"), (7, None), (8, None)]  # a thought of one token, and its action
+    rows = [records.Row([1, token], [], [records.Turn(1, 2, (0, 1), action=action)]) for token, action in replies]
+    summary = rollout.summarise([records.Episode(0, 0, 0, 0, rows, end="done")])
+    assert (summary["distinct_thoughts"], summary["format_rate"]) == (2 / 5, 3 / 5)
