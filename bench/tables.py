@@ -3,7 +3,8 @@
     python bench/tables.py games vstar distill       all of it; processes can share the work with --seeds
     python bench/tables.py                           only the tables, from bench/results/tables.jsonl
 
-It goes on where it stopped. The rows of a seed share its warm start. Each model then plays fresh problems, greedily.
+The rows of a seed share its warm start. Each model then plays fresh problems, greedily.
+Stored rows are never repeated: to measure afresh, delete bench/results/tables.jsonl and runs/tables.
 """
 
 import argparse
@@ -102,12 +103,16 @@ def vstar(seed: int) -> Rows:
 
 def distill(seed: int) -> Rows:
     common = {"task": ERRAND, "seed": seed, "sampler": "transformers"}
-    student, teacher = warm_start("student", common), warm_start("teacher", common | {"sft_steps": 500})
-    yield "student", lambda: tested(student, common, 500)
-    yield "teacher", lambda: tested(teacher, common, 500)
-    given = common | {"algo": "opd", "model": str(student), "teacher": str(teacher), "sft_steps": 0}
-    given |= {"eval_episodes": 100, "eval_every": 4}
-    yield from ((name, partial(trained, name, given | SCHEDULES[name], 500)) for name in SCHEDULES)
+    student = partial(warm_start, "student", common)
+    teacher = partial(warm_start, "teacher", common | {"sft_steps": 500})
+
+    def row(name: str) -> Result:
+        given = common | {"algo": "opd", "model": str(student()), "teacher": str(teacher()), "sft_steps": 0}
+        return trained(name, given | {"eval_episodes": 100, "eval_every": 4} | SCHEDULES[name], 500)
+
+    yield "student", lambda: tested(student(), common, 500)
+    yield "teacher", lambda: tested(teacher(), common, 500)
+    yield from ((name, partial(row, name)) for name in SCHEDULES)
 
 
 def kept() -> list[Result]:
@@ -141,6 +146,7 @@ if __name__ == "__main__":
             key = {"table": name, "row": row, "seed": seed}
             if row.startswith(args.only) and not any(key.items() <= result.items() for result in kept()):
                 result = json.dumps(key | run())
+                KEPT.parent.mkdir(exist_ok=True)
                 with KEPT.open("a") as file:
                     print(result, file=file)
     table("games", {"return": ".3f", "minutes": ".1f"})
