@@ -57,8 +57,8 @@ def shaped(env: Task, method: str, result: Any, form: str, *kinds: Any) -> Any:
 
 
 def start(env: Task, seed: int, options: dict[str, Any]) -> Observation:
-    promised = ({"problem": env.problem(seed, {})} if env.problems else {}) | ({"grid": {}} if env.points else {})
-    options = promised | options
+    promised: dict[str, Any] = {"problem": env.problem(seed, {})} if env.problems else {}
+    options = promised | ({"grid": {}} if env.points else {}) | options
     return shaped(env, "reset", env.reset(seed=seed, options=options), "(Observation, dict)", Observation, dict)[0]
 
 
