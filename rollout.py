@@ -138,8 +138,9 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
     """What happened, over the episodes that their env did not lose. Returns hold only the task's rewards."""
     ends = Counter(episode.end for episode in episodes)
     episodes = [episode for episode in episodes if episode.end != "error"]
-    turns = [turn for row in records.rows_of(episodes) for turn in row.turns]
-    parsed = [(row, turn) for row in records.rows_of(episodes) for turn in row.turns if turn.action is not None]
+    rows = records.rows_of(episodes)
+    turns = records.turns_of(rows)
+    parsed = [(row, turn) for row in rows for turn in row.turns if turn.action is not None]
     thoughts = {tuple(row.ids[turn.start + turn.thought[0] : turn.start + turn.thought[1]]) for row, turn in parsed}
     by_kind = defaultdict(list)
     if any("kind" in episode.info for episode in episodes):
