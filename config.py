@@ -1,21 +1,17 @@
-"""The settings, which are also the command line of every stage.
+"""The settings of every stage. cli.py makes a flag of each.
 
-A value comes from the last of these that sets it: the default below (the paper's Points24 recipe), the algorithm's
-constants, the task's recipe, the nano recipes if the model is nano, and the flags. This file needs no torch.
+A value comes from the last of these that sets it: the default below (the paper's Points24 recipe), the task's recipe,
+the constants of an algorithm other than that recipe's, the nano recipes if the model is nano, and the flags.
+This file needs no torch.
 """
 
-import argparse
 import dataclasses
 import hashlib
 import importlib.util
 import math
-import os
-import signal
-import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import envs
 from envs import UserError
@@ -197,14 +193,6 @@ class Config:
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 PPO_ONLY = "value_lr detach_value gamma gae_lambda thought_weight value_clip value_weight valid_reward invalid_reward"
-REQUIRED = {
-    "train": ["task"],
-    "sft": ["task", "out"],
-    "rollout": ["task", "model", "out"],
-    "guidance": ["rollouts", "model", "out"],
-    "ppo": ["rollouts", "model", "out"],
-    "merge": ["base", "checkpoints", "out"],
-}
 
 
 def dashed(name: str) -> str:
@@ -214,59 +202,6 @@ def dashed(name: str) -> str:
 def seed_of(*parts: object) -> int:
     """One seed from a run's seed and whatever names a random choice. A run so has no random state to save."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
-
-
-def say(text: str) -> None:
-    """Tell the user, once for all ranks. On a terminal the line takes the place of any progress bar."""
-    if os.environ.get("RANK", "0") == "0":
-        print("\r\x1b[K" * sys.stderr.isatty() + text, file=sys.stderr, flush=True)
-
-
-def fail(message: str) -> NoReturn:
-    """End with one message. Other ranks wait first: if rank 0 says the same, torchrun ends them before they do."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if os.environ.get("RANK", "0") != "0":
-        time.sleep(5)
-    sys.exit(message)
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        fail(f"error: {message} (see --help)")
-
-
-def flags(stage: str, about: str | None = None, argv: list[str] | None = None) -> dict[str, Any]:
-    """The settings that the command line gives. Scripts call this before their slow imports, so help comes at once."""
-    if about:  # Ctrl-C during those imports needs no traceback
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-    parser = Parser(
-        description=about, epilog="The defaults shown are the paper's; a task or the nano model may change them.",
-        formatter_class=argparse.RawDescriptionHelpFormatter, argument_default=argparse.SUPPRESS, allow_abbrev=False,
-    )  # fmt: skip
-    for name, default in vars(Config()).items():
-        meta = FIELDS[name].metadata
-        if stage in meta["stages"]:
-            how: dict[type, dict[str, Any]] = {
-                bool: {"action": argparse.BooleanOptionalAction},
-                dict: {"action": "append", "metavar": "KEY=VALUE"},
-                list: {"nargs": "+", "metavar": "M"},
-                str: {"choices": meta["choices"] or None},
-            }
-            shown = "" if default in ("", {}, []) else f" (default: {default})"
-            options = how.get(type(default), {"type": type(default), "metavar": "N" if type(default) is int else "X"})
-            parser.add_argument(dashed(name), help=meta["help"] + shown, required=name in REQUIRED[stage], **options)
-    given = vars(parser.parse_args(argv))
-    for name, value in given.items():
-        meta = FIELDS[name].metadata
-        if type(value) in (int, float):
-            low, high, strict = meta["low"], meta["high"], meta.get("positive")
-            if not (math.isfinite(value) and low <= value <= high) or (strict and value == 0):
-                parser.error(f"{dashed(name)} {value} is out of range {'(' if strict else '['}{low}, {high}]")
-        elif name.endswith("_option"):
-            if any("=" not in pair for pair in value):
-                parser.error(f"{dashed(name)} takes KEY=VALUE")
-            given[name] = dict(pair.split("=", 1) for pair in value)
-    return given
 
 
 def is_nano(model: str) -> bool:

@@ -7,10 +7,10 @@
 The teacher sees the agent's picture and prompt, and never judges the action. The output is rollouts for ppo.py.
 """
 
-import config
+import cli
 
 if __name__ == "__main__":
-    config.flags("guidance", __doc__)
+    cli.flags("guidance", __doc__)
 
 import dataclasses
 from collections import Counter

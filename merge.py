@@ -6,10 +6,10 @@ Checkpoints are model folders or LoRA adapters, oldest first. The result is a de
 run are near bf16's rounding step. Memory holds a few tensors and one output shard, however many checkpoints there are.
 """
 
-import config
+import cli
 
 if __name__ == "__main__":
-    config.flags("merge", __doc__)
+    cli.flags("merge", __doc__)
 
 import contextlib
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import config
 import parallel
 import weights
 from config import Config

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-import config
+import cli
 from envs import UserError
 
 T = TypeVar("T")
@@ -142,15 +142,15 @@ def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0) -> fl
 def explained(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]], again: str) -> dict[str, Any]:
     """Run a stage, and turn what a user can act on into one message."""
     try:
-        return main(config.flags(stage))
+        return main(cli.flags(stage))
     except (UserError, OSError) as error:
-        config.fail(f"error: {error}")
+        cli.fail(f"error: {error}")
     except torch.OutOfMemoryError:
-        config.fail("error: out of GPU memory. Lower --token-budget; if vLLM was awake, lower --vllm-memory.")
+        cli.fail("error: out of GPU memory. Lower --token-budget; if vLLM was awake, lower --vllm-memory.")
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
             raise
-        config.fail(f"error: rank {RANK} lost contact with another rank, which has stopped or died.{again}")
+        cli.fail(f"error: rank {RANK} lost contact with another rank, which has stopped or died.{again}")
 
 
 def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
@@ -167,7 +167,7 @@ def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None
     try:
         summary = explained(stage, main, again)
     except KeyboardInterrupt:
-        config.say(f"stopped.{again}")
+        cli.say(f"stopped.{again}")
         sys.exit(130)
     if RANK == 0:
         print(json.dumps(summary), file=stdout, flush=True)

@@ -7,10 +7,10 @@ The output is a model, or an adapter. Its folder learner/ holds the value head a
 on that model goes on from them.
 """
 
-import config
+import cli
 
 if __name__ == "__main__":
-    config.flags("ppo", __doc__)
+    cli.flags("ppo", __doc__)
 
 import functools
 import itertools
@@ -212,7 +212,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     gap = review(learner.agent, learner.value_head, episodes, cfg)
     warn_if_off_policy(gap, learner.agent)
     if not cfg.train:
-        config.say("warning: these rollouts follow the evaluation rules; rollout.py --train plays the training rules")
+        cli.say("warning: these rollouts follow the evaluation rules; rollout.py --train plays the training rules")
     anchor = model.load_frozen(cfg.reference or cfg.model, cfg) if cfg.reference_weight else None
     if cfg.algo == "opd":
         check_teacher(cfg, learner.agent.chat)

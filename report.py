@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import cli
 import config
 from envs import UserError
 from envs.files import load_json, load_lines
@@ -186,7 +187,7 @@ def page(runs: list[Run]) -> str:
 
 
 def main() -> None:
-    parser = config.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cli.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="folders that train.py wrote")
     parser.add_argument("--out", type=Path, help="the page to write (default: report.html in the first run)")
     args = parser.parse_args()
@@ -198,7 +199,7 @@ def main() -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(text, encoding="utf-8")
     except (UserError, OSError) as error:
-        config.fail(f"error: {error}")
+        cli.fail(f"error: {error}")
     print(json.dumps({"out": str(out), "runs": len(args.runs)}))
 
 

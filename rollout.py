@@ -6,10 +6,10 @@
 It prints success with a 95% interval, and writes the episodes for guidance.py and ppo.py.
 """
 
-import config
+import cli
 
 if __name__ == "__main__":
-    config.flags("rollout", __doc__)
+    cli.flags("rollout", __doc__)
 
 import dataclasses
 import math
@@ -18,6 +18,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import config
 import episodes as records
 import model
 import parallel
@@ -119,7 +120,7 @@ def rollout(sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: objec
             )
     episodes = sorted(parallel.gather(mine), key=lambda episode: episode.index)
     if warning := pools.tolerate([e.info["error"] for e in episodes if e.end == "error"], len(episodes), "episodes"):
-        config.say(f"warning: {warning}")
+        cli.say(f"warning: {warning}")
     return episodes
 
 
@@ -180,7 +181,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         records.save(folder, {"tokenizer": policy.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, [])
     summary = summarise(episodes)
     low, high = wilson(summary["success"], summary["episodes"])
-    config.say(
+    cli.say(
         f"success {summary['success']:.1%} (95% interval {low:.1%} to {high:.1%}) over {summary['episodes']} episodes"
     )
     return {"sampler": sampler.name, **summary, "interval": [low, high], "out": cfg.out}

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-import config
+import cli
 import model
 from config import Config
 from envs import UserError
@@ -219,7 +219,7 @@ def choose(cfg: Config) -> type[Sampler]:
     if obstacle and cfg.sampler == "vllm":
         raise UserError(f"--sampler vllm cannot start: {obstacle}")
     if obstacle or cfg.sampler == "transformers":
-        config.say("sampler: transformers" + (f" ({obstacle})" if obstacle else ""))
+        cli.say("sampler: transformers" + (f" ({obstacle})" if obstacle else ""))
         return Transformers
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     for name, value in {
@@ -228,5 +228,5 @@ def choose(cfg: Config) -> type[Sampler]:
         "VLLM_NO_USAGE_STATS": "1",
     }.items():
         os.environ.setdefault(name, value)
-    config.say("sampler: vllm")
+    cli.say("sampler: vllm")
     return VLLM

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import parallel
-from config import Config, say
+from cli import say
+from config import Config
 from episodes import Episode, Row, mean, rows_of, turns_of
 from model import Policy
 from parallel import DEVICE

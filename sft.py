@@ -7,10 +7,10 @@ A line of --demos is {"picture": "cards/1.png", "prompt": "...", "reply": "..."}
 file, and may be left out. The result is a whole model, with any adapter folded in.
 """
 
-import config
+import cli
 
 if __name__ == "__main__":
-    config.flags("sft", __doc__)
+    cli.flags("sft", __doc__)
 
 import dataclasses
 import itertools
@@ -24,6 +24,7 @@ from typing import Any
 
 import torch
 
+import config
 import model
 import nano
 import parallel
@@ -59,7 +60,7 @@ def demonstrations(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Row]:
         if not rows:
             return
         if (tokens := max(turn.tokens for turn in turns_of(rows))) > cfg.max_new_tokens and not warned:
-            config.say(f"warning: a demonstration's reply takes {tokens} tokens; raise --max-new-tokens")
+            cli.say(f"warning: a demonstration's reply takes {tokens} tokens; raise --max-new-tokens")
             warned = True
         kept += rows if problems else []
         yield from rows
@@ -174,7 +175,7 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
         rows = user_demos(env, policy.chat, cfg) if cfg.demos else demonstrations(pool, policy.chat, cfg)
         losses = fit(policy, rows, cfg)
         if cfg.sft_steps and not losses:
-            config.say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
+            cli.say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
         policy.fold()
         with weights.atomic(out) as folder:
             policy.write(folder)

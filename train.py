@@ -9,11 +9,11 @@ With a GPU this is the paper's Qwen2.5-VL-7B recipe; without one, the nano model
 goes on from the last finished iteration. docs/method.md lists where this code departs from the paper's.
 """
 
-import config
+import cli
 
 if __name__ == "__main__":
-    config.flags("train", __doc__)
-    config.say("loading torch and transformers")
+    cli.flags("train", __doc__)
+    cli.say("loading torch and transformers")
 
 import contextlib
 import dataclasses
@@ -24,6 +24,7 @@ from typing import Any
 
 import torch
 
+import config
 import corrector
 import distill
 import guidance
@@ -35,7 +36,8 @@ import rollout
 import runs
 import sampler as samplers
 import sft
-from config import Config, say
+from cli import say
+from config import Config
 from envs import UserError
 from episodes import Episode, Row
 from model import Policy

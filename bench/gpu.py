@@ -24,6 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 import transformers
 
+import cli
 import config
 import merge
 import nano
@@ -133,7 +134,7 @@ def main() -> None:
     hours = sum(seconds.values()) / (line["episodes"] * line["turns"]) * 1024 * ITERATIONS / 3600
     for stage, spent in seconds.items():
         note = f"  (one epoch, times {EPOCHS})" if stage == "update" else ""
-        config.say(f"{stage:10}{spent:8.1f} s{trainer.peaks[stage]:8.1f} GB{note}")
+        cli.say(f"{stage:10}{spent:8.1f} s{trainer.peaks[stage]:8.1f} GB{note}")
     summary = {"shape": args.shape, "sampler": trainer.sampler.name, "projected_hours": hours, "seconds": seconds}
     summary |= {
         "logprob_gap": line["logprob_gap"],

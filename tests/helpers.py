@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import cli
 import config
 import model
 import rollout
@@ -41,7 +42,7 @@ def argv(**flags):
 
 def stage(name, **flags):
     """Run a stage in this process, from its command line."""
-    return importlib.import_module(name).main(config.flags(name, None, argv(**flags)))
+    return importlib.import_module(name).main(cli.flags(name, None, argv(**flags)))
 
 
 def settings(base, **changes):

@@ -54,5 +54,5 @@ def work(base, out):
 
 if __name__ == "__main__":
     base, out = map(Path, sys.argv[1:])
-    parallel.config.flags, flags = (lambda name, *rest: flags(name, *rest) if rest else {}), parallel.config.flags
+    parallel.cli.flags, flags = (lambda name, *rest: flags(name, *rest) if rest else {}), parallel.cli.flags
     parallel.launch("test", lambda given: work(base, out))
