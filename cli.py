@@ -28,9 +28,11 @@ def say(text: str) -> None:
 
 def fail(message: str) -> NoReturn:
     """End with one message. Other ranks wait first: if rank 0 says the same, torchrun ends them before they do."""
+    say(message)  # at once: if a rank has died, torchrun's SIGTERM is on its way
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if os.environ.get("RANK", "0") != "0":
-        time.sleep(5)
+    if os.environ.get("RANK", "0") == "0":
+        sys.exit(1)
+    time.sleep(5)
     sys.exit(message)
 
 

@@ -1,8 +1,11 @@
 """Bad input gets one plain message and leaves nothing behind. Ordinary files just work."""
 
+import contextlib
+import io
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -22,8 +25,9 @@ STAGES = ["train", "sft", "rollout", "guidance", "ppo", "merge", "report"]
 
 def refused(name, message, tmp_path, **flags):
     before = set(tmp_path.rglob("*"))
-    with pytest.raises((UserError, SystemExit, OSError), match=message):
+    with pytest.raises((UserError, SystemExit, OSError)) as error, contextlib.redirect_stderr(io.StringIO()) as said:
         stage(name, **{"out": tmp_path / "new" / "out"} | flags)
+    assert re.search(message, said.getvalue() if error.type is SystemExit else str(error.value))
     assert set(tmp_path.rglob("*")) == before
 
 
@@ -158,6 +162,11 @@ def test_a_mistake_ends_the_command_with_one_line_and_no_traceback(tmp_path):
     command = [sys.executable, ROOT / "merge.py", "--base", "absent", "--checkpoints", "x", "--out", "out"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (1, "", "error: the model folder absent does not exist\n")
+
+
+def test_the_last_message_outruns_a_sigterm():
+    code = "import cli, signal\ntry: cli.fail('said')\nfinally: signal.raise_signal(signal.SIGTERM)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stderr == "said\n"
 
 
 @pytest.mark.parametrize("name", STAGES)
