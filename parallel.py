@@ -6,6 +6,7 @@ So statistics need no collective, and no collective depends on what a rank happe
 
 import datetime
 import functools
+import gc
 import json
 import os
 import signal
@@ -155,6 +156,7 @@ def explained(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]], agai
 
 def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
     """Run a stage as a command: join the ranks, and print its summary as the last line."""
+    gc.freeze()  # what the imports made never dies, and scanning it takes seconds at exit alone
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     stdout = os.fdopen(os.dup(1), "w")

@@ -41,15 +41,26 @@ def test_two_ranks_with_an_engine_each_go_on_from_a_lora_run(base, env, tmp_path
         "dtype": "float32",
         "out": tmp_path,
     }
-    python("train.py", *argv(**flags, iterations=1))
+    stage("train", **flags, iterations=1, sampler="transformers")
     assert python(*torchrun(2), "train.py", *argv(**flags, iterations=3, sampler="vllm"), **env)["sampler"] == "vllm"
     assert [line["logprob_gap"] < 1e-3 for line in metrics(tmp_path)[1:]] == [True] * 3
 
 
-@pytest.mark.parametrize("how", ["kl", "sft"])
-def test_smolvlm_with_lora(env, tmp_path, how):
+@pytest.fixture
+def shallow_smolvlm(tmp_path_factory):
+    """SmolVLM with only the first two layers of each tower, since the whole of it takes minutes on a CPU."""
+    out, config = tmp_path_factory.mktemp("smolvlm"), transformers.AutoConfig.from_pretrained(SMOLVLM)
+    config.text_config.num_hidden_layers = config.vision_config.num_hidden_layers = 2
+    transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, config=config).save_pretrained(out)
+    transformers.AutoProcessor.from_pretrained(SMOLVLM).save_pretrained(out)
+    return out
+
+
+@pytest.mark.parametrize(("how", "whole"), [("kl", True), ("sft", False)])
+def test_smolvlm_with_lora(env, tmp_path, request, how, whole):
+    model = SMOLVLM if whole else request.getfixturevalue("shallow_smolvlm")
     flags = argv(
-        task=f"{ROOT}/tests/toy.py:Describe", model=SMOLVLM, processor_option={"do_image_splitting": "false"},
+        task=f"{ROOT}/tests/toy.py:Describe", model=model, processor_option={"do_image_splitting": "false"},
         lora_rank=8, guidance=how, sampler="vllm", dtype="float32", out=tmp_path,
     )  # fmt: skip
     assert python("train.py", *flags, **env)["iteration"] == 2
