@@ -12,6 +12,7 @@ from envs.alfworld import KINDS
 pytest.importorskip("alfworld", reason="needs the alfworld extra")
 
 
+@pytest.mark.slow
 def test_the_expert_wins_all_32_games_through_our_env_and_parser():
     env, argv, won = envs.make("alfworld-text", data=str(data("alfworld"))), list(sys.argv), []
     for split in ("train", "valid_seen", "valid_unseen"):

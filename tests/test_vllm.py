@@ -56,7 +56,7 @@ def shallow_smolvlm(tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize(("how", "whole"), [("kl", True), ("sft", False)])
+@pytest.mark.parametrize(("how", "whole"), [pytest.param("kl", True, marks=pytest.mark.slow), ("sft", False)])
 def test_smolvlm_with_lora(env, tmp_path, request, how, whole):
     model = SMOLVLM if whole else request.getfixturevalue("shallow_smolvlm")
     flags = argv(
