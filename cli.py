@@ -46,7 +46,7 @@ def flags(stage: str, about: str | None = None, argv: list[str] | None = None) -
     if about:  # Ctrl-C during those imports needs no traceback
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     parser = Parser(
-        description=about, epilog="The defaults shown are the paper's; a task or the nano model may change them.",
+        description=about, epilog="A task's recipe, or the nano model's, may change the defaults shown.",
         formatter_class=argparse.RawDescriptionHelpFormatter, argument_default=argparse.SUPPRESS, allow_abbrev=False,
     )  # fmt: skip
     for name, default in vars(Config()).items():

@@ -1,6 +1,6 @@
 """The settings of every stage. cli.py makes a flag of each.
 
-A value comes from the last of these that sets it: the default below (the paper's Points24 recipe), the task's recipe,
+A value comes from the last of these that sets it: the default below, the task's recipe,
 the constants of an algorithm other than that recipe's, the nano recipes if the model is nano, and the flags.
 This file needs no torch.
 """
@@ -39,6 +39,7 @@ NANO = {
 }  # fmt: skip
 
 GUIDING = ["clip", "token-clip", "abs", "k3", "forward", "raw", "exact"]  # the estimators of KL guidance
+DTYPES = ["float32", "float16", "bfloat16"]
 
 # Which stages take a flag, besides train.py, which takes all but those marked `alone`.
 PLAY, MODEL = "sft rollout", "sft rollout guidance ppo"
@@ -66,6 +67,7 @@ class Config:
     out: str = flag("", MODEL + " merge", "the folder to write (train.py's default: runs/TASK)", free=True)
     seed: int = flag(0, MODEL, "fixes weights, deals, samples and minibatches")
     iterations: int = flag(30, "", "rounds of rollout, guidance and update", free=True)
+    save_minutes: float = flag(10.0, "", "minutes between saves of the state; 0 saves every iteration", free=True)
     wandb: str = flag("", "", "also log to this Weights & Biases project", free=True)
     rollouts: str = flag("", "guidance ppo", "a folder that rollout.py or guidance.py wrote", alone=True)
 
@@ -77,7 +79,7 @@ class Config:
     shard: bool = flag(True, "sft ppo", "shard a fully tuned model over the ranks, with FSDP2", free=True)
     processor_option: dict[str, str] = flag({}, "sft", "a setting of the image processor, saved with the warm start")
     nano_spread: float = flag(0.02, "sft", "standard deviation of nano's first weights", positive=True)
-    dtype: str = flag("auto", MODEL, "what to compute in; auto is bfloat16 on a GPU", "auto", "float32", "bfloat16")
+    dtype: str = flag("auto", MODEL, "what to compute in; auto is float16 on a GPU", "auto", *DTYPES, free=True)
     context: int = flag(4096, MODEL, "the most tokens in a row, reply included", low=16, high=2**20)
     token_budget: int = flag(16384, MODEL, "tokens in a micro-batch on each rank; lower saves memory", low=1, free=True)
     trust_remote_code: bool = flag(False, MODEL, "run Python code that comes with the model", free=True)
@@ -86,7 +88,7 @@ class Config:
     sft_steps: int = flag(300, "sft", "optimiser steps of the warm start; 0 skips it")
     sft_batch: int = flag(128, "sft", "rows in a step of the warm start", low=1)
     sft_lr: float = flag(1e-4, "sft", "peak learning rate of the warm start")
-    demos: str = flag("", "sft", "JSON Lines of picture, prompt and reply, in place of the task's demonstrations")
+    demos: str = flag("", "sft", "a file of demonstrations, in place of the task's; see sft.py --help")
 
     # Rollouts
     episodes: int = flag(128, "rollout", "episodes an iteration, over all ranks", low=1)
@@ -150,6 +152,7 @@ class Config:
     minibatches: int = flag(8, "ppo", "optimiser steps in an epoch", low=1)
     lr: float = flag(1e-5, "ppo", "learning rate of the first iteration")
     final_lr: float = flag(1e-9, "", "learning rate at the end of the cosine; at or above --lr, the rate stays")
+    cosine_share: float = flag(1.0, "", "share of the iterations that the cosine takes", high=1, positive=True)
     warm_up: float = flag(0.0, "", "share of the iterations over which the rate rises from zero", high=1)
     weight_decay: float = flag(0.0, "ppo", "AdamW's weight decay")
     value_lr: float = flag(1e-5, "ppo", "learning rate of the value head; it follows the same schedule")

@@ -180,7 +180,7 @@ def settings(given: dict[str, Any]) -> Config:
     of_the_machine = [
         name
         for name, field in config.FIELDS.items()
-        if field.metadata.get("free") and name not in ("token_budget", "env_workers")
+        if field.metadata.get("free") and name not in ("token_budget", "env_workers", "dtype")
     ]
     return config.resolve(given, stored={name: value for name, value in stored.items() if name not in of_the_machine})
 

@@ -132,6 +132,15 @@ def corrector_guidance(
     return [row for _, row in sorted(parallel.gather(found), key=lambda pair: pair[0]) if row], totals
 
 
+def sampler_for(teacher: Policy, cfg: Config) -> Sampler:
+    """A sampler for a teacher from a folder. vLLM would round an fp32 merge to 16 bits, so `auto` avoids that."""
+    if teacher.deltas() and cfg.sampler != "transformers":
+        cli.say("warning: vLLM rounds this teacher to 16 bits, and loses a part of its delta; --dtype float32 keeps it")
+        if cfg.sampler == "auto":
+            cfg = dataclasses.replace(cfg, sampler="transformers")
+    return samplers.choose(cfg)(teacher, cfg)
+
+
 def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = records.settings(given)
     weights.check_new(cfg.out)
@@ -151,13 +160,15 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         warn_if_off_policy(summary["logprob_gap"], agent)
         summary["teacher_kl"] = kl_guidance(agent, teacher, episodes, cfg)
     elif cfg.guidance == "sft":
-        sampler = samplers.choose(cfg)(teacher, cfg)
+        sampler = sampler_for(teacher, cfg)
         with sampler.serving(teacher):
             targets += sft_guidance(sampler, agent.chat, cfg.make_env(train=True), episodes, cfg, "by hand")
     with weights.atomic(cfg.out) as folder:
         records.save(
             folder, {"tokenizer": agent.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, targets
         )
+    if cfg.guidance == "sft":
+        sampler.close()
     return summary | {"targets": len(targets)}
 
 

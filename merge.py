@@ -35,7 +35,7 @@ def trim_threshold(delta: torch.Tensor, cfg: Config) -> float:
     if cfg.method == "linear" or dropped <= 0:
         return 0.0
     magnitudes = parallel.whole(delta).abs().flatten()
-    if magnitudes.is_cuda:
+    if parallel.GPU:
         return magnitudes.topk(dropped + 1, largest=False, sorted=False).values.max().item()
     values = magnitudes.numpy().view(
         np.int32
@@ -57,7 +57,7 @@ class Sums:
 
     def blocks(self, other: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
         flat = [parallel.local(tensor).view(-1) for tensor in (other, *self.parts)]
-        return zip(*(tensor.split(2**30 if tensor.is_cuda else BLOCK) for tensor in flat), strict=True)
+        return zip(*(tensor.split(2**30 if parallel.GPU else BLOCK) for tensor in flat), strict=True)
 
     def add(self, delta: torch.Tensor, threshold: float) -> None:
         """Age the sums, and add the entries of a delta whose magnitude reaches the threshold."""

@@ -18,20 +18,18 @@ import transformers
 from torch import Tensor, nn
 
 import parallel
+import precision
 import weights
 from chat import Chat
 from config import Config, seed_of
 from envs import UserError
 from episodes import Picture, Row
 from parallel import DEVICE
+from precision import compute_dtype, wide
 from weights import Checkpoint, Tensors
 
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
-
-
-def compute_dtype(cfg: Config) -> torch.dtype:
-    return torch.bfloat16 if cfg.dtype == "bfloat16" or (cfg.dtype == "auto" and parallel.GPU) else torch.float32
 
 
 def decoder_linears(net: Any) -> dict[str, nn.Linear]:
@@ -40,7 +38,7 @@ def decoder_linears(net: Any) -> dict[str, nn.Linear]:
 
 
 class Shifted(nn.Module):
-    """A frozen linear layer plus a dense delta, kept apart because rounding their sum to bf16 would lose the delta."""
+    """A frozen linear layer plus a dense delta, kept apart because rounding their sum to 16 bits loses the delta."""
 
     delta: Tensor | None
 
@@ -68,9 +66,11 @@ class Policy:
         self.token_types = [key for key in ("mm_token_type_ids", "token_type_ids") if key in accepted and chat.sees]
         # The body is handed its pictures' features in place of pixels, so that each picture is encoded once.
         self.body.get_image_features = lambda pixel_values, *args, **kwargs: pixel_values
+        # The residual stream starts in fp32, and so stays in it: layers only add to it.
+        net.get_input_embeddings().register_forward_hook(lambda layer, inputs, embeddings: embeddings.float())
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(DEVICE.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    def autocast(self, dtype: torch.dtype | None = None) -> torch.autocast:
+        return torch.autocast(DEVICE.type, dtype or self.dtype, enabled=self.dtype != torch.float32)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: param for name, param in self.net.named_parameters() if param.requires_grad}
@@ -98,7 +98,8 @@ class Policy:
             encode = type(self.body).get_image_features
             pixels = self.chat.processor.image_processor([p.image for p in group], return_tensors="pt")
             inputs = {k: v.to(DEVICE) for k, v in pixels.items() if k in inspect.signature(encode).parameters}
-            out = encode(self.body, **inputs, return_dict=True)
+            with self.autocast(wide(self.dtype)):  # Qwen2.5-VL's tower can overflow fp16
+                out = encode(self.body, **inputs, return_dict=True)
             levels = [out.pooler_output, *out.get("deepstack_features", [])]  # each one tensor, or one for each picture
             parts = [x.chunk(len(group)) if isinstance(x, Tensor) else [[one] for one in x] for x in levels]
             known.update(zip(group, map(list, zip(*parts, strict=True)), strict=True))
@@ -133,26 +134,31 @@ class Policy:
         """The last hidden states, [rows, length, width]."""
         for layer in self.checkpointed:  # they checkpoint in training mode only, and there they drop the KV cache
             layer.training = torch.is_grad_enabled()
+        if pictures:
+            inputs["pixel_values"] = self.see(pictures)
+            inputs |= dict.fromkeys(self.token_types, (ids == self.chat.config.image_token_id).long())
         with self.autocast():
-            if pictures:
-                inputs["pixel_values"] = self.see(pictures)
-                inputs |= dict.fromkeys(self.token_types, (ids == self.chat.config.image_token_id).long())
             return self.body(input_ids=ids, position_ids=positions.to(DEVICE), **inputs).last_hidden_state
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self.autocast():
             logits = self.head(hidden)[..., : self.chat.vocab].float()
+        if self.dtype != torch.float32 and isinstance(self.head, nn.Linear):
+            logits = precision.refine(logits, hidden, self.head)
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
-    def dense(self) -> Tensors:
+    def deltas(self) -> dict[str, Tensor]:
+        """What a teacher adds to its frozen weights, by layer."""
+        shifted = ((name, layer) for name, layer in self.net.named_modules() if isinstance(layer, Shifted))
+        return {name: layer.delta for name, layer in shifted if layer.delta is not None}
+
+    def dense(self, repeat_tied: bool = False) -> Tensors:
         """Every weight but an adapter's, whole, under the plain model's names. If sharded, a collective."""
-        for name, param in self.net.named_parameters():
+        deltas = {f"{name}.base_layer.weight": delta for name, delta in self.deltas().items()}
+        for name, param in self.net.named_parameters(remove_duplicate=not repeat_tied):
             if ".lora_" not in name:
                 tensor = parallel.whole(param.detach())
-                if name.endswith(".base_layer.weight"):
-                    delta = getattr(self.net.get_submodule(name.removesuffix(".base_layer.weight")), "delta", None)
-                    tensor = tensor if delta is None else tensor.float() + delta
-                yield name.replace(".base_layer", ""), tensor
+                yield name.replace(".base_layer", ""), tensor.float() + deltas[name] if name in deltas else tensor
 
     def fold(self) -> None:
         """Add any adapter into the weights for good."""
@@ -203,9 +209,10 @@ def load(model: str | Path, cfg: Config, dtype: torch.dtype | None = None) -> Po
     """A frozen policy from a model folder, a hub name or an adapter. Its weights are on the CPU until `place`."""
     files, base = weights.verified(model)
     chat = Chat(base.folder, cfg)
+    computes_in = compute_dtype(cfg, chat.config.model_type)
     loader: Any = transformers.AutoModelForImageTextToText if chat.sees else transformers.AutoModelForCausalLM
     net, report = loader.from_pretrained(
-        base.folder, dtype=dtype or compute_dtype(cfg), attn_implementation="sdpa", use_safetensors=True,
+        base.folder, dtype=dtype or computes_in, attn_implementation="sdpa", use_safetensors=True,
         trust_remote_code=cfg.trust_remote_code, output_loading_info=True, ignore_mismatched_sizes=True,
     )  # fmt: skip
     if wrong := sorted(report["missing_keys"]) + sorted(name for name, *_ in report["mismatched_keys"]):
@@ -219,7 +226,10 @@ def load(model: str | Path, cfg: Config, dtype: torch.dtype | None = None) -> Po
         for name, param in net.named_parameters():
             if ".lora_" in name:
                 param.data = files[files.names[weights.canonical(name.replace(".default", ""))]].float().clone()
-    return Policy(net.requires_grad_(False).eval(), chat, base.folder, compute_dtype(cfg))
+    policy = Policy(net.requires_grad_(False).eval(), chat, base.folder, computes_in)
+    for param in policy.vision():
+        param.data = param.data.to(wide(param.dtype))
+    return policy
 
 
 def load_frozen(model: str | Path, cfg: Config) -> Policy:
@@ -229,7 +239,7 @@ def load_frozen(model: str | Path, cfg: Config) -> Policy:
 
 
 def load_teacher(model: str | Path, cfg: Config, device: torch.device | str = DEVICE) -> Policy:
-    """A frozen policy. In bf16 it keeps what rounding takes from an fp32 merge, which can be most of the delta."""
+    """A frozen policy. In 16 bits it keeps what rounding takes from an fp32 merge, which can be most of the delta."""
     policy = load(model, cfg)
     files = policy.base_files
     for name, layer in decoder_linears(policy.net).items():
@@ -259,10 +269,11 @@ def make_trainable(policy: Policy, cfg: Config) -> Policy:
             peft.LoraConfig(r=cfg.lora_rank, lora_alpha=2 * cfg.lora_rank, target_modules=pattern), net
         )
         policy.lora = net.peft_config["default"]
-    frozen = set(policy.vision() if cfg.freeze_vision else [])
+    tower = set(policy.vision())
     for name, param in net.named_parameters():
-        param.requires_grad_(".lora_" in name if policy.lora else param not in frozen)
-        param.data = param.data.to(torch.float32 if param.requires_grad else policy.dtype)
+        param.requires_grad_(".lora_" in name if policy.lora else not (cfg.freeze_vision and param in tower))
+        if_frozen = wide(policy.dtype) if param in tower else policy.dtype
+        param.data = param.data.to(torch.float32 if param.requires_grad else if_frozen)
     if parallel.GPU:
         net.gradient_checkpointing_enable({"use_reentrant": False})
         net.disable_input_require_grads()

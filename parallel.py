@@ -9,7 +9,9 @@ import functools
 import gc
 import json
 import os
+import shutil
 import signal
+import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -25,6 +27,7 @@ T = TypeVar("T")
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
 GPU = DEVICE.type == "cuda"
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)  # Ctrl-C, and what a cluster's scheduler sends
 
 
 def progress(what: str, items: Iterable[T] | None = None, total: int | None = None) -> tqdm:
@@ -62,8 +65,13 @@ def total(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def anyone(mine: bool) -> bool:
+    """Whether something holds on any rank."""
+    return total(torch.tensor([float(mine)], device=DEVICE)).item() > 0
+
+
 def barrier() -> None:
-    total(torch.zeros(1, device=DEVICE)).item()
+    anyone(False)
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -101,11 +109,11 @@ def mesh() -> Any:
 
 def shard(layers: Iterable[torch.nn.Module], dtype: torch.dtype) -> None:
     """Shard decoder layers with FSDP2. The vision tower stays whole, so that a rank without pictures can skip it."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, share_comm_ctx
 
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for layer in layers:
-        fully_shard(layer, mesh=mesh(), mp_policy=precision, reshard_after_forward=True)
+    sharded = [fully_shard(layer, mesh=mesh(), mp_policy=precision, reshard_after_forward=True) for layer in layers]
+    share_comm_ctx(sharded)  # or each layer would keep its whole fp32 gradient until backward ends
 
 
 def groups(params: Iterable[torch.Tensor]) -> list[dict[str, Any]]:
@@ -115,8 +123,8 @@ def groups(params: Iterable[torch.Tensor]) -> list[dict[str, Any]]:
     return [{"params": kind} for kind in kinds if kind]
 
 
-def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0) -> float:
-    """Average the gradient over ranks, clip it and apply it. Returns its norm.
+def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0, scale: float = 1.0) -> float:
+    """Average the gradient over ranks, divide it by the loss's scale, clip it and apply it. Returns its norm.
 
     If that or the loss, which all ranks must agree on, is not finite, nothing is applied and neither is the result.
     """
@@ -130,9 +138,9 @@ def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0) -> fl
     square = torch.nn.utils.get_total_norm(copies).square()
     if shards:
         square += total(torch.nn.utils.get_total_norm(shards).square())
-    norm = square.sqrt() + 0 * loss
+    norm = square.sqrt() / scale + 0 * loss
     if norm.isfinite():
-        torch._foreach_mul_(shards + copies, (clip / (norm + 1e-6)).clamp(max=1))
+        torch._foreach_mul_(shards + copies, (clip / (norm + 1e-6)).clamp(max=1) / scale)
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad
         optimiser.step()
@@ -140,9 +148,26 @@ def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0) -> fl
     return norm.item()
 
 
+def check_gpu() -> None:
+    """Stop if the machine has a GPU that torch cannot use, where a run would quietly train nano on the CPU."""
+    if GPU or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return
+    cards = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    if cards.startswith("GPU") or "version mismatch" in cards:
+        try:
+            torch.cuda.init()
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(
+                f"this machine has a GPU that torch {torch.__version__} cannot use: {' '.join(str(error).split())}\n"
+                "Install a driver and a torch that match, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
+            ) from None
+
+
 def explained(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]], again: str) -> dict[str, Any]:
     """Run a stage, and turn what a user can act on into one message."""
     try:
+        if stage != "merge":  # it gives the same result on a CPU
+            check_gpu()
         return main(cli.flags(stage))
     except (UserError, OSError) as error:
         cli.fail(f"error: {error}")
@@ -157,7 +182,7 @@ def explained(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]], agai
 def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
     """Run a stage as a command: join the ranks, and print its summary as the last line."""
     gc.freeze()  # what the imports made never dies, and scanning it takes seconds at exit alone
-    for stop in (signal.SIGINT, signal.SIGTERM):
+    for stop in STOPS:
         signal.signal(stop, signal.default_int_handler)
     stdout = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever libraries print is progress
@@ -165,7 +190,7 @@ def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None
         torch.cuda.set_device(DEVICE)
     if WORLD > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if GPU else "gloo", timeout=datetime.timedelta(minutes=60))
-    again = " Run the same command to go on from the last finished iteration." if stage == "train" else ""
+    again = " Run the same command to go on from the last saved iteration." if stage == "train" else ""
     try:
         summary = explained(stage, main, again)
     except KeyboardInterrupt:

@@ -27,6 +27,7 @@ from torch import Tensor, nn
 import episodes as records
 import model
 import parallel
+import precision
 import weights
 from advantages import grpo_advantages, ppo_advantages
 from chat import check_teacher
@@ -55,6 +56,7 @@ class Learner:
         self.agent, self.value_head = agent, value_head(agent.head.in_features, cfg) if cfg.algo == "ppo" else None
         self.own = dict(self.value_head.named_parameters("value_head")) if self.value_head else {}
         self.params = agent.trainable() | self.own
+        self.loss_scale, self.overflows = 1.0, 0  # of the update in hand; only fp16 changes them
         groups = [group | {"peak": cfg.lr} for group in parallel.groups(agent.trainable().values())]
         groups += [group | {"peak": cfg.value_lr} for group in parallel.groups(self.own.values())]
         eps = 1e-7 if self.value_head else 1e-8  # RL4VLM's, and torch's
@@ -107,10 +109,34 @@ def distillation(scores: Scores, teacher: Scores, cfg: Config) -> tuple[Tensor, 
     return kl, kl.detach()
 
 
+def log_ratios(scores: Scores, logprobs: Tensor, cfg: Config) -> Tensor:
+    """log(p / p_old): [tokens] or, under PPO, [turns], with log p = w sum(thought tokens) + sum(action tokens)."""
+    log_ratio = logprobs - scores.old_logprobs()  # [tokens]
+    if cfg.algo == "ppo":
+        return scores.by_turn(torch.where(scores.in_thought, cfg.thought_weight, 1.0) * log_ratio)
+    return log_ratio
+
+
+def outside_clip(log_ratio: Tensor, cfg: Config) -> Tensor:
+    drift = log_ratio.expm1()
+    return (drift < -cfg.clip) | (drift > (cfg.clip_high or cfg.clip))
+
+
+@torch.no_grad()
+def rounding_clip_fraction(agent: Policy, episodes: list[Episode], cfg: Config) -> float:
+    """The share of ratios that leave the clip when the agent moves by next to nothing, over about 64 reviewed rows."""
+    rows, outside = rows_of(episodes), []
+    with precision.nudged(agent.trainable().values()):
+        for batch, share in micro_batches(rows[:: max(1, len(rows) // 64)], cfg.token_budget):
+            scores = Scores(agent, batch, Sampling.of(cfg))
+            outside += outside_clip(log_ratios(scores, scores.logprobs(), cfg), cfg).tolist() if share else []
+    return mean(parallel.gather(outside))
+
+
 def losses(learner: Learner, anchor: Policy | None, rows: list[Row], cfg: Config) -> dict[str, Tensor]:
     """One micro-batch's loss, with its parts and statistics, each a weighted sum over segments.
 
-    Under PPO a segment is a turn, with log p = w sum(thought tokens) + sum(action tokens). Otherwise it is a token.
+    Under PPO a segment is a turn. Otherwise it is a token.
     The anchor is what the loss pulls towards: GRPO's reference, or the teacher of a distillation.
     """
     with torch.no_grad():
@@ -126,12 +152,9 @@ def losses(learner: Learner, anchor: Policy | None, rows: list[Row], cfg: Config
         return {"loss": (weight * loss).sum()}
 
     logprobs = scores.logprobs()
-    log_ratio = logprobs - scores.old_logprobs()
-    if cfg.algo == "ppo":
-        log_ratio = scores.by_turn(torch.where(scores.in_thought, cfg.thought_weight, 1.0) * log_ratio)
-    drift = log_ratio.detach().clamp(max=20).expm1()
-    clipped = (drift < -cfg.clip) | (drift > (cfg.clip_high or cfg.clip))
-    parts = {"clip_fraction": clipped, "approx_kl": drift - log_ratio.detach()}
+    log_ratio = log_ratios(scores, logprobs, cfg)
+    moved = log_ratio.detach()
+    parts = {"clip_fraction": outside_clip(moved, cfg), "approx_kl": moved.clamp(max=20).expm1() - moved}
     loss = parts["policy_loss"] = surrogate(log_ratio, advantage, cfg)
     if learner.value_head:
         state = scores.hidden[scores.first].float()  # of the last prompt token
@@ -151,21 +174,35 @@ def backward(learner: Learner, anchor: Policy | None, rows: list[Row], targets: 
     batches = micro_batches(rows, cfg.token_budget)
     for batch, share in batches:
         parts = {name: part * (share / total) for name, part in losses(learner, anchor, batch, cfg).items()}
-        parts["loss"].backward()
+        (learner.loss_scale * parts["loss"]).backward()
         for name, part in parts.items():
             stats[name] += part.detach()
     if cfg.algo == "opd":
         publish(rows, batches, "kl", "token_kl")
     for part in cross_entropy(learner.agent, targets, cfg.token_budget):
-        (cfg.sft_weight * part).backward()
+        (learner.loss_scale * cfg.sft_weight * part).backward()
         stats["target_loss"] += part.detach()
     return dict(zip(stats, (parallel.total(torch.stack(list(stats.values()))) / parallel.WORLD).tolist(), strict=True))
+
+
+def descend(learner: Learner, anchor: Policy | None, rows: list[Row], targets: list[Row], cfg: Config) -> dict:
+    """Take one optimiser step. If its gradient overflows fp16, take it again with a lower loss scale."""
+    while True:
+        stats = backward(learner, anchor, rows, targets, cfg)
+        loss = sum(stats.values())
+        norm = parallel.step(learner.optimiser, cfg.grad_clip, loss, learner.loss_scale)
+        overflowed = math.isfinite(loss) and not math.isfinite(norm)
+        if not overflowed or learner.loss_scale == 1:
+            return stats | {"grad_norm": norm}
+        learner.loss_scale /= 4
+        learner.overflows += 1
 
 
 def rate(cfg: Config, iteration: int) -> float:
     """The share of --lr at an iteration, counted from 1: a linear warm-up, times a cosine down to --final-lr."""
     floor = min(1.0, cfg.final_lr / cfg.lr) if cfg.lr else 1.0
-    cosine = floor + (1 - floor) * (1 + math.cos(math.pi * (iteration - 1) / cfg.iterations)) / 2
+    angle = min(math.pi, math.pi * (iteration - 1) / (cfg.cosine_share * cfg.iterations))
+    cosine = floor + (1 - floor) * (1 + math.cos(angle)) / 2
     return cosine * min(1.0, iteration / max(1.0, cfg.warm_up * cfg.iterations))
 
 
@@ -185,15 +222,20 @@ def update(
     """Train on reviewed episodes, at a share of --lr. Each row is paired with one of any `targets`, drawn uniformly."""
     episodes = [episode for episode in episodes if episode.rows]
     stats = {} if cfg.algo == "opd" else (ppo_advantages if cfg.algo == "ppo" else grpo_advantages)(episodes, cfg)
+    if learner.agent.dtype != torch.float32 and cfg.algo != "opd":
+        stats["rounding_clip_fraction"] = rounding_clip_fraction(learner.agent, episodes, cfg)
+    scaled = learner.agent.dtype == torch.float16
+    learner.loss_scale, learner.overflows = precision.LOSS_SCALE if scaled else 1.0, 0  # so there is none to save
     for group in learner.optimiser.param_groups:
         group["lr"] = group["peak"] * share
     rng, steps = random.Random(seed_of(cfg.seed, "minibatches", learner.agent.version)), []
     for rows in parallel.progress("update", list(minibatches(episodes, cfg, rng))):
-        step = backward(learner, anchor, rows, rng.choices(targets, k=len(rows)) if targets else [], cfg)
-        steps.append(step | {"grad_norm": parallel.step(learner.optimiser, cfg.grad_clip, sum(step.values()))})
+        steps.append(descend(learner, anchor, rows, rng.choices(targets, k=len(rows)) if targets else [], cfg))
+    if scaled:
+        stats |= {"loss_scale": learner.loss_scale, "overflows": learner.overflows}
     taken = [step for step in steps if math.isfinite(step["grad_norm"])]
     if not taken:
-        raise UserError("no step of this iteration had a finite loss and gradient; check the rewards and --lr")
+        raise UserError("no step of this iteration had a finite loss and gradient; check the rewards, --lr and --dtype")
     learner.agent.version += 1
     stats |= {name: mean(step[name] for step in taken) for name in taken[0]}
     entropy = mean(turn.entropy for turn in turns_of(rows_of(episodes)))

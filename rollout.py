@@ -179,6 +179,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         episodes = rollout(sampler, policy.chat, pool, cfg, "by hand" if cfg.train else "test")
     with weights.atomic(cfg.out) as folder:
         records.save(folder, {"tokenizer": policy.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, [])
+    sampler.close()
     summary = summarise(episodes)
     low, high = wilson(summary["success"], summary["episodes"])
     cli.say(

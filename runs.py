@@ -1,6 +1,7 @@
 """A run's folder: claiming it, saving an iteration so that no kill can lose an earlier one, and going on from it.
 
 An iteration is finished when its line is in metrics.jsonl, which is replaced in one step after all else is on disk.
+Its state is large, and is saved only now and then. A run goes on from the last finished iteration that has one.
 There is no random state to save: every seed is derived from the run's seed and the iteration.
 """
 
@@ -10,7 +11,7 @@ import fcntl
 import importlib.metadata
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ import config
 import episodes as records
 import parallel
 import weights
+from cli import say
 from config import Config
 from envs import UserError
 from envs.files import load_json, load_lines
@@ -38,6 +40,33 @@ def replace(path: Path, text: str) -> None:
     weights.sync(path.parent)
 
 
+def settings(given: dict[str, Any]) -> Config:
+    """The settings of train.py. A run that goes on keeps the defaults that it began with, even if they have changed."""
+    cfg = config.resolve(given, parallel.GPU)
+    path = Path(cfg.out, "config.json")
+    saved = load_json(path) if path.is_file() and started(path.parent) else {}
+    if "settings" not in saved:
+        return cfg
+    flags = {*given, *saved.get("given", [])}  # a flag that has been changed or dropped is for check_settings to refuse
+    kept = {name: before for name, before in changes(path.parent, saved, cfg).items() if name not in flags}
+    if kept:
+        say("keeping the run's own " + ", ".join(f"{config.dashed(name)} {value}" for name, value in kept.items()))
+    return dataclasses.replace(cfg, **kept)
+
+
+def changes(folder: Path, saved: dict[str, Any], cfg: Config) -> dict[str, Any]:
+    """The stored value of each setting that a run is bound to, and that now differs."""
+    playing = (folder / "metrics.jsonl").exists()  # until then, only the warm start's settings have been used
+    stored = vars(Config()) | saved["settings"]  # the default of a newer setting does what older code did
+    changed = {}
+    for name, now in dataclasses.asdict(cfg).items():
+        before, marks = stored[name], config.FIELDS[name].metadata
+        same = before == now or (isinstance(now, str) and Path(before).resolve() == Path(now).resolve())
+        if not (same or marks.get("free")) and (playing or "sft" in marks["stages"]):
+            changed[name] = before
+    return changed
+
+
 def check_settings(folder: Path, cfg: Config) -> None:
     """Refuse a folder that holds something other than this run."""
     path = folder / "config.json"
@@ -48,14 +77,9 @@ def check_settings(folder: Path, cfg: Config) -> None:
     elif saved["format"] > FORMAT:
         raise UserError(f"{path} has format {saved['format']}, newer than this code's {FORMAT}; update gtr-turbo")
     elif started(folder):
-        playing = (folder / "metrics.jsonl").exists()  # until then, only the warm start's settings have been used
-        for name, now in dataclasses.asdict(cfg).items():
-            before, marks = saved["settings"].get(name, now), config.FIELDS[name].metadata
-            same = before == now or (isinstance(now, str) and Path(before).resolve() == Path(now).resolve())
-            if not (same or marks.get("free")) and (playing or "sft" in marks["stages"]):
-                raise UserError(
-                    f"the run in {folder} has {config.dashed(name)} {before}, not {now}; a new run needs a new --out"
-                )
+        for name, before in changes(folder, saved, cfg).items():
+            difference = f"{config.dashed(name)} {before}, not {getattr(cfg, name)}"
+            raise UserError(f"the run in {folder} has {difference}; a new run needs a new --out")
 
 
 def started(folder: Path) -> bool:
@@ -63,7 +87,7 @@ def started(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def claim(cfg: Config) -> Iterator["Run"]:
+def claim(cfg: Config, given: Iterable[str] = ()) -> Iterator["Run"]:
     """Hold the run's folder. If the run stops before its warm start is saved, nothing is left behind."""
     folder = Path(cfg.out)
     with contextlib.ExitStack() as stack:
@@ -78,11 +102,18 @@ def claim(cfg: Config) -> Iterator["Run"]:
             except BlockingIOError:
                 raise UserError(f"another run is using {folder}") from None
             stack.callback(discard_if_unstarted, folder, made)
-            Run(folder, cfg).check_whole()
+            run = Run(folder, cfg)
+            run.check_whole()
+            run.rewind()
             installed = {
                 name: found.version for name in LIBRARIES for found in importlib.metadata.distributions(name=name)
             }
-            about = {"format": FORMAT, "settings": dataclasses.asdict(cfg), "versions": installed}
+            about = {
+                "format": FORMAT,
+                "settings": dataclasses.asdict(cfg),
+                "given": sorted(given),
+                "versions": installed,
+            }
             replace(folder / "config.json", json.dumps(about, indent=1))
         parallel.barrier()
         yield Run(folder, cfg)
@@ -102,22 +133,31 @@ class Run:
     def __init__(self, folder: Path, cfg: Config) -> None:
         self.folder, self.cfg, self.base = folder, cfg, folder / "base"
         self.metrics = list(load_lines(path).values()) if (path := folder / "metrics.jsonl").exists() else []
+        self.saved = max((i for i in self.on_disk("state") if i <= self.iteration), default=0)  # 0 is the base
 
     def check_whole(self) -> None:
         """Refuse a run that has lost a part, as going on would train something else, or overwrite the agent."""
-        cfg, done = self.cfg, range(1, self.iteration + 1)
-        if any(
-            path.name > self.path("state", max(self.iteration, 0) + 1).name for path in self.folder.glob("state/[0-9]*")
-        ):
+        cfg = self.cfg
+        if any(i > max(self.iteration, 0) + 1 for i in self.on_disk("state")):
             raise UserError(f"{self.folder}/metrics.jsonl is missing or cut short: state/ holds a later iteration")
         if cfg.iterations < self.iteration:
             raise UserError(f"the run in {self.folder} is past --iterations {cfg.iterations}, at {self.iteration}")
+        done = range(1, (self.saved or self.iteration) + 1)  # iteration 1 is always saved, so some state must be there
         needed = [self.base] * bool(self.metrics) + [self.path("state", i) for i in done[-1:]]
         needed += [self.path("dagger", i) for i in done if self.metrics[i]["targets"]]
         if cfg.lora_rank and cfg.has_teacher and cfg.teacher == "merged":
             needed += [self.path("checkpoints", i) for i in done]
         if missing := [path for path in needed if not path.is_dir()]:
             raise UserError(f"the run cannot go on without {missing[0]}, which is missing")
+
+    def rewind(self) -> None:
+        """Forget the iterations after the last saved state. They will be played again, with the same seeds."""
+        for kind in ("state", "checkpoints", "dagger"):
+            self.remove(kind, [i for i in self.on_disk(kind) if i > self.saved])
+        if self.iteration > self.saved:
+            say(f"the last saved state is that of iteration {self.saved}, so later ones are played again")
+            del self.metrics[self.saved + 1 :]
+            self.write_metrics()
 
     @property
     def iteration(self) -> int:
@@ -126,6 +166,15 @@ class Run:
 
     def path(self, kind: str, iteration: int) -> Path:
         return self.folder / kind / f"{iteration:04}"
+
+    def on_disk(self, kind: str) -> list[int]:
+        """The iterations that have a folder of this kind."""
+        names = [path.name for path in self.folder.glob(f"{kind}/*") if path.is_dir()]
+        return [int(name) for name in names if name.isdecimal() and name == self.path(kind, int(name)).name]
+
+    def remove(self, kind: str, iterations: list[int]) -> None:
+        for iteration in iterations if parallel.RANK == 0 else []:
+            shutil.rmtree(self.path(kind, iteration))
 
     def finished(self, kind: str) -> list[Path]:
         return [path for i in range(1, self.iteration + 1) if (path := self.path(kind, i)).is_dir()]
@@ -144,9 +193,14 @@ class Run:
             agent.save(path)
         return path
 
-    def save(self, state: dict[str, Tensor], agent: Policy, targets: list[Row]) -> None:
+    def save(self, state: dict[str, Tensor], agent: Policy, targets: list[Row] | None = None) -> None:
+        """Write all that the run needs to go on from here."""
+        self.keep_targets(agent, targets or [])
         with weights.atomic(self.path("state", agent.version)) as folder:
             weights.write_shards(state.items(), folder)
+        self.saved = agent.version
+
+    def keep_targets(self, agent: Policy, targets: list[Row]) -> None:
         if targets:
             with weights.atomic(self.path("dagger", agent.version)) as folder:
                 records.save(folder, {"tokenizer": agent.chat.fingerprint}, [], targets)
@@ -157,9 +211,14 @@ class Run:
             replace(self.folder / "samples" / ("first.json" if iteration == 1 else "last.json"), json.dumps(samples))
 
     def finish(self, line: dict[str, Any]) -> None:
-        """Commit an iteration, and only then drop the state of the one before."""
+        """Commit an iteration, and only then drop any state that a newer one replaces."""
         self.metrics.append(line)
+        self.write_metrics()
+        self.drop_old_states()
+
+    def drop_old_states(self) -> None:
+        self.remove("state", [i for i in self.on_disk("state") if i < self.saved])
+
+    def write_metrics(self) -> None:
         if parallel.RANK == 0:
             replace(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.metrics))
-            for old in set(self.folder.glob("state/*")) - {self.path("state", self.iteration)}:
-                shutil.rmtree(old)

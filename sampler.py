@@ -7,9 +7,12 @@
 """
 
 import contextlib
+import gc
 import importlib.metadata
 import importlib.util
 import itertools
+import json
+import math
 import os
 import re
 import socket
@@ -24,6 +27,8 @@ from transformers import DynamicCache
 
 import cli
 import model
+import precision
+import weights
 from config import Config
 from envs import UserError
 from episodes import Row
@@ -37,6 +42,7 @@ CACHE_FACTOR = 8  # generating keeps no activations, so its batches hold this ma
 
 class Transformers:
     name = "transformers"
+    error = 0.0  # it serves every policy as it is
 
     def __init__(self, agent: Policy, cfg: Config) -> None:
         self.budget = cfg.token_budget
@@ -52,6 +58,9 @@ class Transformers:
             self.policy = self.replica
         yield
         del self.policy
+
+    def close(self) -> None:
+        self.replica = None
 
     def generate(self, prompts: list[Row], seeds: list[int], sampling: Sampling) -> list[Reply]:
         order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i].ids))
@@ -107,6 +116,7 @@ class Transformers:
                 keep = (~done).nonzero()[:, 0]
                 cache.batch_select_indices(keep)
                 live, ids, done = live[keep], ids[keep], done[keep]
+        precision.check_range([logprobs.sum().item()], policy.dtype)
         ends = [row.index(policy.chat.stop) + 1 if policy.chat.stop in row else limit for row in tokens.tolist()]
         return [(a[:end], b[:end]) for a, b, end in zip(tokens.tolist(), logprobs.tolist(), ends, strict=True)]
 
@@ -123,12 +133,14 @@ class VLLM:
                 port = str(free.getsockname()[1])
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
         self.agent, self.chat = agent, agent.chat
+        self.holds_base = True  # whether the engine's weights are those of the agent's base
         options: dict[str, Any] = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31}
         options["enable_chunked_prefill"] = False  # on a CPU, a seeded request crashes if its prompt is split
         if GPU:
             options = {"enable_sleep_mode": True, "gpu_memory_utilization": cfg.vllm_memory}
         if agent.lora:
-            options |= {"enable_lora": True, "max_lora_rank": max(8, 1 << (agent.lora.r - 1).bit_length())}
+            self.rank = max(8, 1 << (agent.lora.r - 1).bit_length())  # vLLM takes powers of two
+            options |= {"enable_lora": True, "max_lora_rank": self.rank}
         if agent.chat.sees:
             options["limit_mm_per_prompt"] = {"image": 64, "video": 0}
         with agent.offloaded():
@@ -142,28 +154,54 @@ class VLLM:
 
     def sleep(self) -> None:
         if GPU:
-            self.llm.sleep(level=1)
+            self.llm.sleep(level=1)  # the weights wait on the host, and the KV cache is dropped
+
+    def wake(self) -> None:
+        if GPU:
+            self.llm.wake_up()
+
+    def close(self) -> None:
+        """Shut the engine down, and the process group with it. One that is destroyed while asleep crashes."""
+        with self.agent.offloaded():
+            self.wake()
+            self.llm.llm_engine.engine_core.shutdown()
+        gc.freeze()  # vLLM has just undone parallel.launch's
 
     @contextlib.contextmanager
     def serving(self, policy: Policy) -> Iterator[None]:
-        """Wake, load the policy, forget all that older weights computed; and afterwards sleep again."""
+        """Wake, load the policy, forget all that older weights computed; and afterwards sleep again.
+
+        Small deltas would round away if added to a 16-bit base, so they are served apart from it, as an adapter.
+        """
         from vllm.lora.request import LoRARequest
 
-        with self.agent.offloaded(), policy.offloaded(), tempfile.TemporaryDirectory() as folder:
-            if GPU:
-                self.llm.wake_up()
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": policy.dense()})
-            self.llm.reset_prefix_cache()
-            self.llm.reset_mm_cache()
-            self.llm.llm_engine.reset_encoder_cache()
-            self.version, self.adapter = policy.version, None
-            if policy.lora:  # served apart from its base, since folding it into bf16 would round it away
+        folded = policy.dtype == torch.float32 and bool(policy.deltas())  # in fp32 their sum loses nothing
+        on_base = shares_base(self.agent, policy) and not folded
+        with tempfile.TemporaryDirectory() as folder:
+            self.version, self.adapter, self.error = policy.version, None, 0.0
+            if policy.lora:
                 policy.save_adapter(Path(folder))
+            elif on_base and policy.deltas():  # a merged teacher
+                self.error = save_low_rank(policy.deltas(), self.rank, Path(folder))
+            if os.listdir(folder):
                 number = next(self.adapter_ids)
                 self.adapter = LoRARequest(f"adapter-{number}", number, folder)
-            yield
-            del self.adapter
-            self.sleep()
+            with self.agent.offloaded(), policy.offloaded():
+                self.wake()
+                if not (on_base and self.holds_base):
+                    self.reload(self.agent if on_base else policy)
+                self.holds_base = on_base
+                self.llm.reset_prefix_cache()
+                yield
+                del self.adapter
+                self.sleep()
+
+    def reload(self, policy: Policy) -> None:
+        """Replace the engine's weights, and forget the pictures that it has encoded."""
+        tensors = policy.dense(repeat_tied=True)  # the engine may keep a tied output head as a copy of its own
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+        self.llm.reset_mm_cache()
+        self.llm.llm_engine.reset_encoder_cache()
 
     def generate(self, prompts: list[Row], seeds: list[int], sampling: Sampling) -> list[Reply]:
         from vllm import SamplingParams
@@ -191,14 +229,37 @@ class VLLM:
                 )
             ids, logprobs = list(result.outputs[0].token_ids), result.outputs[0].logprobs or []
             replies.append((ids, [step[token].logprob for token, step in zip(ids, logprobs, strict=True)]))
+            precision.check_range(replies[-1][1], self.agent.dtype)
         return replies
 
 
 Sampler = Transformers | VLLM
 
 
+def save_low_rank(deltas: dict[str, torch.Tensor], rank: int, folder: Path) -> float:
+    """Write dense deltas as the closest LoRA adapter of a rank. Returns what that loses, as a share of their norm."""
+    factors, lost, whole = {}, 0.0, 0.0
+    for name, delta in deltas.items():
+        b, a = precision.low_rank(delta, rank)
+        factors[f"base_model.model.{name}.lora_A.weight"] = a.cpu()
+        factors[f"base_model.model.{name}.lora_B.weight"] = b.cpu()
+        lost += (delta - b @ a).square().sum().item()
+        whole += delta.float().square().sum().item()
+    weights.write(factors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(deltas)}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return math.sqrt(lost / whole) if whole else 0.0
+
+
+def shares_base(agent: Policy, other: Policy) -> bool:
+    """Whether a policy stands on a LoRA agent's frozen weights, as the agent and its twin do."""
+    return bool(agent.lora) and other.head.weight is agent.head.weight
+
+
 def can_share(agent: Policy, other: Policy) -> bool:
-    """Whether an engine built for the agent can take another policy's weights: the configs must match."""
+    """Whether an engine built for the agent can take another policy: the configs must match, and no delta be lost."""
+    if other.deltas() and not shares_base(agent, other):  # an fp32 model, of which 16 bits hold only a part
+        return False
     beside_the_point = r'.*"(dtype|torch_dtype|use_cache|_name_or_path|transformers_version)".*'
     ours, theirs = (re.sub(beside_the_point, "", p.chat.config.to_json_string()).split() for p in (agent, other))
     return ours == theirs and (not other.lora or (bool(agent.lora) and other.lora.r <= agent.lora.r))

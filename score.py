@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import parallel
+import precision
 from cli import say
 from config import Config
 from episodes import Episode, Row, mean, rows_of, turns_of
@@ -21,7 +22,8 @@ from parallel import DEVICE
 
 BANNED = -1e9  # a banned id's logit. It is finite, so that p log p is 0 and not NaN
 CHUNK_LOGITS = 2**27
-GAP_LIMIT = {torch.float32: 0.01, torch.bfloat16: 3.0}  # a larger gap to the sampler on one token is not rounding
+# A larger gap to the sampler on one token is not rounding.
+GAP_LIMIT = {torch.float32: 0.01, torch.float16: 3.0, torch.bfloat16: 3.0}
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,7 @@ def publish(rows: list[Row], batches: list[tuple[list[Row], float]], *names: str
 def review(agent: Policy, value_head: nn.Module | None, episodes: list[Episode], cfg: Config) -> float:
     """The one pass before an update: old log-probs, entropies and values. Returns the largest gap to the sampler.
 
-    The sampler's log-probs never stand in for these: in bf16, their noise over a reply would exceed PPO's clip.
+    The sampler's log-probs never stand in for these: in 16 bits, their noise over a reply can exceed PPO's clip.
     """
     rows = rows_of(episodes) + [episode.last for episode in episodes if episode.last and value_head]
     batches = micro_batches(rows, cfg.token_budget)
@@ -179,6 +181,7 @@ def review(agent: Policy, value_head: nn.Module | None, episodes: list[Episode],
             scores.record(value=value_head(scores.hidden[scores.first].float()).tolist())
     publish(rows, batches, "logprobs", "entropy", "value")
     turns = turns_of(rows_of(episodes))
+    precision.check_range((logprob for turn in turns for logprob in turn.logprobs), agent.dtype)
     return max((abs(a - b) for t in turns for a, b in zip(t.logprobs, t.sampled, strict=True)), default=0.0)
 
 

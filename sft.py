@@ -3,8 +3,9 @@
     python sft.py --task points24 --model nano --out runs/by-hand/base
     python sft.py --task points24 --model Qwen/Qwen2.5-VL-3B-Instruct --demos demos.jsonl --out base
 
-A line of --demos is {"picture": "cards/1.png", "prompt": "...", "reply": "..."}. The picture's path is relative to the
-file, and may be left out. The result is a whole model, with any adapter folded in.
+--demos is JSON Lines or a JSON list. An item is {"picture": "cards/1.png", "prompt": "...", "reply": "..."}, or has
+LLaVA's "image" and "conversations". The picture's path is relative to the file, and may be left out.
+The result is a whole model, with any adapter folded in.
 """
 
 import cli
@@ -28,12 +29,14 @@ import config
 import model
 import nano
 import parallel
+import precision
 import weights
 from chat import Chat, check_teacher
 from config import Config, seed_of
 from envs import Observation, Task, UserError
 from envs import pool as pools
-from envs.files import load_lines, load_picture
+from envs.demos import exchanges
+from envs.files import load_records
 from envs.pool import Fault, Pool
 from episodes import Row, turns_of
 from model import Policy
@@ -80,26 +83,22 @@ def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: C
 
 
 def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
-    """The lines of --demos, in a new order each epoch. All are checked before the first is used."""
+    """The items of --demos, in a new order each epoch. All are checked before the first is used."""
     path = Path(cfg.demos)
 
     def row_of(place: str, demo: dict[str, Any]) -> Row:
         try:
-            if not all(isinstance(demo.get(key), str) for key in ("prompt", "reply")):
-                raise UserError('it must be an object with the texts "prompt" and "reply"')
-            for key in demo.keys() - {"picture"}:
-                if key.strip().lower() in ("image", "images", "picture"):
-                    raise UserError(f'the key {key!r} must be named "picture"')
-            pictures = [load_picture(path.parent / str(demo["picture"]))] if demo.get("picture") else []
-            row = chat.ask(env.system, Observation(demo["prompt"], pictures))
-            row.reply(chat.answer(demo["reply"]))
+            row = Row([])
+            for observation, reply in exchanges(demo, path.parent):
+                row = chat.ask(env.system, observation, row if row.turns else None)
+                row.reply(chat.answer(reply))
             if len(row.ids) > cfg.context:
                 raise UserError(f"it takes {len(row.ids)} tokens, more than --context {cfg.context}")
         except (UserError, ValueError, TypeError) as error:
             raise UserError(f"{place}: {error}") from None
         return row
 
-    lines = list(load_lines(path).items())
+    lines = list(load_records(path).items())
     if not lines:
         raise UserError(f"{path} holds no demonstrations")
     for line in parallel.progress("check demos", lines):
@@ -163,7 +162,8 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         if cfg.model == "nano":
             nano.create(Path(scratch), env.phrases(), cfg.seed, cfg.nano_spread)
-        tuning = dataclasses.replace(cfg, freeze_vision=False)  # nano has yet to learn to see
+        dtype = str(precision.wide(precision.compute_dtype(cfg))).removeprefix("torch.")  # there is no clip to fill
+        tuning = dataclasses.replace(cfg, dtype=dtype, freeze_vision=False)  # nano has yet to learn to see
         policy = model.load_trainable(scratch if cfg.model == "nano" else cfg.model, tuning)
         set_processor_options(policy.chat, cfg.processor_option)
         prompt = policy.chat.ask(env.system, first)  # the model must be able to read the task

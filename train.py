@@ -5,8 +5,8 @@
     python train.py --task vstar                                          multi-turn GRPO, as in ViGoRL
     python train.py --task search --data FILE --algo opd --teacher M      on-policy distillation, as in TurnOPD
 
-With a GPU this is the paper's Qwen2.5-VL-7B recipe; without one, the nano model's. The same command on the same folder
-goes on from the last finished iteration. docs/method.md lists where this code departs from the paper's.
+With a GPU this trains Qwen2.5-VL-7B with LoRA; without one, the nano model. The same command on the same folder goes
+on from the last saved iteration. docs/method.md lists where this code and its recipe depart from the paper's.
 """
 
 import cli
@@ -18,14 +18,16 @@ if __name__ == "__main__":
 import contextlib
 import dataclasses
 import inspect
+import os
+import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-import config
 import corrector
+import disk
 import distill
 import guidance
 import logs
@@ -65,6 +67,7 @@ class Trainer:
         self.learner = ppo.Learner(agent, cfg)
         self.pool, self.eval_pool = cfg.make_pool(train=True), for_evaluation(cfg).make_pool(train=False)
         self.seconds: dict[str, float] = {}
+        self.saved_at, self.asked_to_stop = time.monotonic(), False
 
         self.reference = model.twin(agent, cfg) if cfg.reference_weight else None  # it stays the warm start
         self.teacher = Teacher(agent, run.finished("checkpoints"), cfg) if cfg.has_teacher else None
@@ -82,6 +85,7 @@ class Trainer:
             cap = self.depth.cap(cfg, iteration, self.pool.rules.max_turns)  # only a distillation has a lower one
             episodes = rollout.rollout(sampler, agent.chat, self.pool, cfg, iteration, cap)
 
+        self.stop_if_asked()
         with self.timed("score"):
             line: dict[str, Any] = {"logprob_gap": review(agent, self.learner.value_head, episodes, cfg)}
 
@@ -90,6 +94,7 @@ class Trainer:
             self.dagger += targets
             line |= guided
 
+        self.stop_if_asked()  # the last chance: from here to the iteration's end, the state is in flux
         with self.timed("update"):
             rate = ppo.rate(cfg, iteration)
             if teacher and cfg.algo == "opd":  # the teacher scores inside the update, and its KL steers the depth
@@ -107,8 +112,7 @@ class Trainer:
                 teacher.absorb(agent, saved)
 
         with self.timed("save"):
-            self.run.save(self.state, agent, targets)
-            agent.save(self.run.folder / "agent")
+            self.run.keep_targets(agent, targets)
             self.run.keep_samples(iteration, logs.samples(episodes, agent.chat))
 
         return rollout.summarise(episodes) | line
@@ -116,7 +120,7 @@ class Trainer:
     def guide(self, episodes: list[Episode], iteration: int) -> tuple[list[Row], dict[str, Any]]:
         """Fill in K on each turn, or make target thoughts. Returns the new targets, and metrics."""
         cfg, chat, kl = self.cfg, self.agent.chat, None
-        counts: dict[str, int] = {}
+        counts: dict[str, Any] = {}
         targets: list[Row] = []
         if self.teacher and cfg.guidance == "kl":
             with self.teacher.at_work() as policy:
@@ -124,6 +128,7 @@ class Trainer:
         elif self.teacher and cfg.guidance == "sft":
             with self.teacher.at_work() as policy, self.serving(policy) as sampler:
                 targets = guidance.sft_guidance(sampler, chat, self.pool.rules, episodes, cfg, iteration)
+                counts = {"teacher_serving_error": sampler.error}
         elif cfg.guidance == "corrector":
             targets, counts = guidance.corrector_guidance(self.endpoint, self.pool, chat, episodes, cfg)
         return targets, {"teacher_kl": kl, "targets": len(targets), **counts}
@@ -139,14 +144,17 @@ class Trainer:
         """Play by the evaluation rules: on the same seeds every time, which training never uses."""
         cfg = for_evaluation(self.cfg)
         with self.timed("evaluate"), self.serving(policy) as sampler:
-            return rollout.summarise(rollout.rollout(sampler, policy.chat, self.eval_pool, cfg, "evaluation"))
+            episodes = rollout.rollout(sampler, policy.chat, self.eval_pool, cfg, "evaluation")
+        return rollout.summarise(episodes) | ({"teacher_serving_error": sampler.error} if sampler.error else {})
 
     def evaluations(self, played: dict[str, Any]) -> dict[str, Any]:
         """The metrics of the agent's evaluation, and the teacher's success. It plays only if it has changed."""
         line = {f"eval_{name}": played[name] for name in EVALUATED}
         if self.teacher and self.teacher.success is None:
             with self.teacher.at_work() as policy:
-                self.teacher.success = self.evaluate(policy)["success"]
+                taught = self.evaluate(policy)
+            self.teacher.success = taught["success"]
+            line |= {name: taught[name] for name in taught.keys() & {"teacher_serving_error"}}
         return line | ({"teacher_success": self.teacher.success} if self.teacher else {})
 
     def first_line(self) -> dict[str, Any]:
@@ -167,8 +175,43 @@ class Trainer:
             torch.cuda.synchronize()
         self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start
 
+    def save(self) -> None:
+        """Write the agent and the state, unless they are on disk already."""
+        if self.run.saved < self.agent.version:
+            with self.timed("save"):
+                self.agent.save(self.run.folder / "agent")
+                self.run.save(self.state, self.agent)
+            self.saved_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def deferring_stops(self) -> Iterator[None]:
+        """Make Ctrl-C, SIGTERM and SIGUSR1 wait for `stop_if_asked`. A second Ctrl-C does not wait."""
+
+        def note(number: int, frame: object) -> None:
+            if self.asked_to_stop and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            if not self.asked_to_stop and parallel.RANK == 0:  # print is not safe in a signal's handler
+                os.write(2, b"\nsaving and stopping after the stage in hand\n")
+            self.asked_to_stop = True
+
+        with contextlib.ExitStack() as stack:
+            for number in parallel.STOPS:
+                stack.callback(signal.signal, number, signal.signal(number, note))
+            yield
+
+    def stop_if_asked(self) -> None:
+        """If any rank has had a signal, save the last finished iteration and stop them all."""
+        if parallel.anyone(self.asked_to_stop):
+            self.save()
+            self.run.drop_old_states()
+            self.sampler.close()
+            raise KeyboardInterrupt
+
     def finish(self, iteration: int, line: dict[str, Any]) -> dict[str, Any]:
-        """Commit an iteration, and tell the user."""
+        """Commit an iteration, with its state if a save is due, and tell the user."""
+        due = parallel.anyone(time.monotonic() - self.saved_at >= 60 * self.cfg.save_minutes)
+        if due or iteration in (1, self.cfg.iterations):  # if saving fails, it fails early
+            self.save()
         line, self.seconds = {"iteration": iteration, **line, "seconds": self.seconds}, {}
         self.run.finish(line)
         for policy in filter(None, (self.agent, self.reference, self.teacher.policy if self.teacher else None)):
@@ -192,13 +235,14 @@ def check(cfg: Config) -> None:
         say(f"warning: a {cfg.teacher} teacher starts as the student, so there is only rounding noise to learn")
 
 
-def train(cfg: Config) -> dict[str, Any]:
+def train(cfg: Config, given: Iterable[str] = ()) -> dict[str, Any]:
     check(cfg)
     make_sampler, endpoint = samplers.choose(cfg), corrector.connect(cfg)
-    with runs.claim(cfg) as run, contextlib.closing(logs.Dashboards(cfg)) as dashboards:
+    with runs.claim(cfg, given) as run, contextlib.closing(logs.Dashboards(cfg)) as dashboards:
         say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")
         start = time.perf_counter()
         if not run.base.is_dir():
+            disk.check_room(cfg)
             sft.warm_start(cfg, run.base)
         warm_start = time.perf_counter() - start
 
@@ -209,23 +253,26 @@ def train(cfg: Config) -> dict[str, Any]:
             dashboards.write(trainer.finish(0, trainer.first_line()))
         else:
             say(f"going on after iteration {run.iteration}")
-        for iteration in range(run.iteration + 1, cfg.iterations + 1):
-            line = trainer.iterate(iteration)
-            if cfg.eval_episodes and (iteration % cfg.eval_every == 0 or iteration == cfg.iterations):
-                line |= trainer.evaluations(trainer.evaluate(trainer.agent))
-            dashboards.write(trainer.finish(iteration, line))
+        with trainer.deferring_stops():
+            for iteration in range(run.iteration + 1, cfg.iterations + 1):
+                trainer.stop_if_asked()
+                line = trainer.iterate(iteration)
+                if cfg.eval_episodes and (iteration % cfg.eval_every == 0 or iteration == cfg.iterations):
+                    line |= trainer.evaluations(trainer.evaluate(trainer.agent))
+                dashboards.write(trainer.finish(iteration, line))
 
         if trainer.teacher and not cfg.outside_teacher:
             with trainer.teacher.at_work() as policy:
                 policy.save(run.folder / "teacher")
+        trainer.sampler.close()
     return {"sampler": trainer.sampler.name, "out": cfg.out, **run.metrics[-1]}
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
-    cfg = config.resolve(given, parallel.GPU)
+    cfg = runs.settings(given)
     if cfg.algo == "opd" and not ("teacher" in given or cfg.outside_teacher):
         raise UserError("--algo opd needs --teacher: a stronger model with the same tokenizer")
-    return train(cfg)
+    return train(cfg, given)
 
 
 if __name__ == "__main__":

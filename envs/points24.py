@@ -100,6 +100,14 @@ class Points24(Task):
             "required": ["ranks"],
         },
     }
+    recipe = {  # the paper's numbers, where they are not config.py's defaults
+        "sft_steps": 782,  # 50,000 rows
+        "sft_batch": 64,
+        "episodes": 152,  # about 1,024 turns
+        "repetition_penalty": 1.2,
+        "placement": "advantage",
+        "cosine_share": 25 / 30,
+    }
     nano_recipe = {
         "task_option": {"size": "112x28"},  # one image token a card
         "sft_steps": 1500,
@@ -107,6 +115,8 @@ class Points24(Task):
         "eval_every": 10,
         "episodes": 512,
         "max_new_tokens": 48,
+        "repetition_penalty": 1.0,
+        "cosine_share": 1.0,
     }
 
     def __init__(self, train: bool = False, size: str = "300", ranks: int = 13, text: bool = False) -> None:
