@@ -104,7 +104,8 @@ class Policy:
             parts = [x.chunk(len(group)) if isinstance(x, Tensor) else [[one] for one in x] for x in levels]
             known.update(zip(group, map(list, zip(*parts, strict=True)), strict=True))
         levels = list(zip(*(known[p] for p in pictures), strict=True))
-        joined = [torch.cat(x) if isinstance(x[0], Tensor) else [one for (one,) in x] for x in levels]
+        # They join the residual stream, which is fp32.
+        joined = [torch.cat(x).float() if isinstance(x[0], Tensor) else [one.float() for (one,) in x] for x in levels]
         return SimpleNamespace(pooler_output=joined[0], deepstack_features=joined[1:])
 
     def _rope_prefix(self, is_picture: tuple[bool, ...], sizes: tuple[tuple[int, int], ...]) -> Tensor:

@@ -22,10 +22,11 @@ def base(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def text_model(tmp_path_factory):
-    """A small random Llama, with nano's tokenizer."""
+    """A small random Llama with tied embeddings, and nano's tokenizer."""
     out, processor = tmp_path_factory.mktemp("llama"), nano.make_processor([])
     processor.tokenizer.chat_template = processor.chat_template
     processor.tokenizer.save_pretrained(out)
     torch.manual_seed(0)
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**nano.TEXT, vocab_size=272)).save_pretrained(out)
+    shapes = transformers.LlamaConfig(**nano.TEXT, vocab_size=272, tie_word_embeddings=True)
+    transformers.LlamaForCausalLM(shapes).save_pretrained(out)
     return out

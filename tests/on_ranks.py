@@ -11,7 +11,7 @@ import ppo
 import weights
 from advantages import ppo_advantages
 from episodes import rows_of
-from score import review
+from score import cross_entropy, review
 
 
 def gradient(base, shard, count):
@@ -27,6 +27,22 @@ def gradient(base, shard, count):
     ppo.backward(learner, None, rows, rows[:3], cfg)
     parallel.step(learner.optimiser, cfg.grad_clip)
     return {name: 10 * t for name, t in learner.state().items() if name.endswith("exp_avg")}  # Adam keeps a tenth of it
+
+
+def whole_gradients_held(base):
+    """The most whole fp32 gradients of layers that FSDP2 holds at once in a backward pass, waiting to be reduced."""
+    cfg = settings(base, shard=True)
+    agent, held = model.load_trainable(base, cfg), []
+    layers = agent.net.get_decoder().layers
+
+    def count(gradient):
+        contexts = {layer._get_fsdp_state()._comm_ctx for layer in layers}
+        held.append(sum(len(context.reduce_scatter_states) for context in contexts))
+
+    agent.net.get_input_embeddings().weight.register_hook(count)  # the embeddings' turn comes after all the layers'
+    rows = rows_of(play(model.load(base, cfg), cfg))
+    next(cross_entropy(agent, rows, cfg.token_budget)).backward()
+    return max(held)
 
 
 def work(base, out):
@@ -49,7 +65,7 @@ def work(base, out):
     flags = {"task": f"{ROOT}/tests/toy.py:Talk", "model": base, "sft_steps": 0, "episodes": 6, "token_budget": 100}
     stage("train", **flags, algo="grpo", group_size=3, guidance="kl", max_new_tokens=16, out=out / "run-grpo")
     stage("train", **flags, algo="opd", teacher=out / "run-grpo/agent", iterations=4, lr=1e-4, out=out / "opd")
-    return {"ranks": parallel.WORLD}
+    return {"ranks": parallel.WORLD, "held": parallel.WORLD > 1 and whole_gradients_held(base)}
 
 
 if __name__ == "__main__":

@@ -43,9 +43,8 @@ if lora_rank:
     with tempfile.TemporaryDirectory() as folder:
         agent.save(f"{folder}/adapter")
         teacher = model.twin(agent, cfg)
-        with merge.Stored(dataclasses.replace(cfg, density=0.3), [Checkpoint(f"{folder}/adapter")]).worn_by(
-            teacher.net, teacher.dtype
-        ):
+        history = merge.Stored(dataclasses.replace(cfg, density=0.3), [Checkpoint(f"{folder}/adapter")])
+        with history.worn_by(teacher.net, teacher.dtype):
             measure("teacher", teacher)
     measure("restored", agent)
 else:
@@ -53,4 +52,5 @@ else:
 measure("cold", agent, temperature=0.2)
 measure("penalty", agent, repetition_penalty=1.2)
 measure("hot", nudge(agent, 0.3), temperature=2.0, episodes=48)  # near uniform, so banned ids would come up
+engine.close()
 print(json.dumps({"banned": agent.chat.banned, "results": results}))

@@ -7,7 +7,8 @@ from helpers import python
 
 def test_the_gpu_check_runs_at_nano_size():
     found = python("bench/gpu.py", "--shape", "nano")
-    assert set(found["seconds"]) == {"rollout", "score", "guidance", "update", "merge", "save"}
+    stages = {"sft_step", "rollout", "score", "guidance", "update", "merge", "save", "serve_teacher"}
+    assert set(found["seconds"]) == stages and found["rounding_clip_fraction"] < 0.5
     assert 0 < found["logprob_gap"] < 0.5 and math.isfinite(found["projected_hours"]) and found["grad_norm"] > 0
 
 

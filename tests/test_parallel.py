@@ -10,7 +10,7 @@ from helpers import LEVER, ROOT, argv, environment, free_port, metrics, python, 
 def test_two_ranks_sharded_or_not_equal_one(base, tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
     on_ranks.work(base, one)
-    assert python(*torchrun(2), "tests/on_ranks.py", base, two) == {"ranks": 2}
+    assert python(*torchrun(2), "tests/on_ranks.py", base, two) == {"ranks": 2, "held": 1}
     for folder in one.glob("gradient-*"):
         torch.testing.assert_close(tensors(two / folder.name), tensors(folder), atol=1e-6, rtol=1e-3)
     for a, b in zip(metrics(one / "opd")[1:], metrics(two / "opd")[1:], strict=True):

@@ -131,3 +131,15 @@ def test_reward_rises_and_falls_with_the_advantages_sign(base, tmp_path, monkeyp
     success = [line["success"] for line in metrics(tmp_path)[1:]]
     assert 0.3 < success[0] < 0.65
     assert success[-1] > 0.85 if sign > 0 else success[-1] < 0.2
+
+
+def test_the_7b_recipe_has_the_papers_cosine_which_ends_at_iteration_26():
+    cfg = config.resolve({"task": "points24"}, gpu=True)
+    rates = [cfg.lr * ppo.rate(cfg, iteration) for iteration in range(1, 31)]
+    optimiser = torch.optim.SGD([torch.zeros(1)], lr=1e-5)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, T_max=25, eta_min=1e-9)
+    for rate in rates[:25]:
+        assert rate == pytest.approx(cosine.get_last_lr()[0])
+        optimiser.step()
+        cosine.step()
+    assert rates[25:] == pytest.approx([1e-9] * 5)

@@ -1,5 +1,6 @@
 """Runs go on after a stop, exactly; and faults never reach the weights."""
 
+import itertools
 import json
 import math
 import os
@@ -9,12 +10,14 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from helpers import LEVER, ROOT, argv, environment, metrics, play, python, settings, stage, tensors, torchrun
 
+import config
 import model
 import ppo
 import rollout
@@ -34,6 +37,7 @@ def assert_same_run(a, b):
 @pytest.mark.parametrize("how", ["kl", "sft", "corrector", "none"])
 def test_resuming_is_bit_identical(base, tmp_path, monkeypatch, lora_rank, how):
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 4, "lora_rank": lora_rank, "guidance": how}
+    flags["episodes"] = 6
     stage("train", **flags, eval_episodes=2, out=tmp_path / "calm")
     finish = runs.Run.finish
 
@@ -50,6 +54,52 @@ def test_resuming_is_bit_identical(base, tmp_path, monkeypatch, lora_rank, how):
     assert_same_run(tmp_path / "calm", tmp_path / "moved")
     assert [path.name for path in tmp_path.glob("moved/state/*")] == ["0004"]
     assert len(list(tmp_path.glob("moved/checkpoints/*"))) == (4 if lora_rank else 0)
+
+
+@pytest.mark.parametrize(("minutes", "saved"), [(0, [1, 2, 3, 4, 5, 6]), (2.5, [1, 4, 6]), (60, [1, 6])])
+def test_the_state_is_saved_by_the_clock_and_at_both_ends(base, tmp_path, monkeypatch, minutes, saved):
+    played, found, iterate, save = [], [], train.Trainer.iterate, runs.Run.save
+    clock = SimpleNamespace(monotonic=lambda: 60.0 * len(played), perf_counter=time.perf_counter)  # a minute each
+    monkeypatch.setattr(train, "time", clock)
+    monkeypatch.setattr(train.Trainer, "iterate", lambda trainer, i: played.append(i) or iterate(trainer, i))
+    monkeypatch.setattr(runs.Run, "save", lambda *given: found.append(played[-1]) or save(*given))
+    stage("train", task=LEVER, model=base, sft_steps=0, episodes=2, iterations=6, save_minutes=minutes, out=tmp_path)
+    assert found == saved
+
+
+@pytest.mark.parametrize(
+    ("number", "module", "during", "kept"),
+    [(signal.SIGUSR1, rollout, "rollout", 2), (signal.SIGTERM, ppo, "update", 3)],
+)
+def test_a_schedulers_signal_saves_what_is_finished(base, tmp_path, monkeypatch, number, module, during, kept):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "episodes": 4, "iterations": 4, "save_minutes": 60}
+    stage("train", **flags, out=tmp_path / "calm")
+    work, calls = getattr(module, during), itertools.count(1)
+
+    def signalled_in_iteration_3(*given):
+        if next(calls) == 3:
+            signal.raise_signal(number)
+        return work(*given)
+
+    monkeypatch.setattr(module, during, signalled_in_iteration_3)
+    with pytest.raises(KeyboardInterrupt):
+        stage("train", **flags, out=tmp_path / "run")
+    assert os.listdir(tmp_path / "run/state") == [f"{kept:04}"] and len(metrics(tmp_path / "run")) == kept + 1
+    stage("train", **flags, out=tmp_path / "run")
+    assert_same_run(tmp_path / "calm", tmp_path / "run")
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "episodes": 4, "final_lr": 1.0}
+    stage("train", **flags, out=tmp_path / "calm")
+    stage("train", **flags, iterations=1, out=tmp_path / "run")
+    stored = json.loads((tmp_path / "run/config.json").read_text())
+    del stored["given"], stored["settings"]["cosine_share"], stored["settings"]["save_minutes"]  # older runs have none
+    (tmp_path / "run/config.json").write_text(json.dumps(stored))
+    monkeypatch.setitem(config.NANO, "gamma", 0.5)
+    monkeypatch.setitem(config.NANO, "cosine_share", 0.5)
+    stage("train", **flags, out=tmp_path / "run")
+    assert_same_run(tmp_path / "calm", tmp_path / "run")
 
 
 def start(launcher, flags, until):

@@ -1,5 +1,6 @@
 """Real vLLM: on a GPU, or on the CPU build that `./run.sh test` installs. Each test starts its own engine."""
 
+import ast
 import os
 
 import pytest
@@ -22,7 +23,7 @@ def env():
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_vllm_and_the_trainer_agree_after_every_kind_of_update(base, env, lora_rank):
-    found = python("tests/on_vllm.py", base, lora_rank, **env)
+    found = python("tests/as_gpu.py", "tests/on_vllm.py", base, lora_rank, **env)
     results = found["results"]
     assert {name: result["gap"] for name, result in results.items() if result["gap"] > 1e-3} == {}
     for name in ["update", "second update", *(["teacher", "restored"] if lora_rank else ["vision only"])]:
@@ -31,19 +32,31 @@ def test_vllm_and_the_trainer_agree_after_every_kind_of_update(base, env, lora_r
     assert not {i for reply in results["hot"]["replies"] for i in reply} & set(found["banned"])
 
 
-def test_two_ranks_with_an_engine_each_go_on_from_a_lora_run(base, env, tmp_path):
-    flags = {
-        "task": LEVER,
-        "model": base,
-        "sft_steps": 0,
-        "lora_rank": 4,
-        "lr": 3e-3,
-        "dtype": "float32",
-        "out": tmp_path,
-    }
+def conditions_on_gpu():
+    """The file and line of each place where the source chooses by `GPU`."""
+    for path in ROOT.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            for part in ast.walk(node.test) if isinstance(node, ast.If | ast.IfExp) else []:
+                if "GPU" in (getattr(part, "id", None), getattr(part, "attr", None)):
+                    yield f"{path.name}:{part.lineno}"
+
+
+def test_two_ranks_take_every_gpu_branch_in_fp16_and_go_on_from_a_lora_run(base, env, tmp_path):
+    run, asked = tmp_path / "run", tmp_path / "asked"
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "lora_rank": 4, "lr": 3e-3, "guidance": "sft", "out": run}
     stage("train", **flags, iterations=1, sampler="transformers")
-    assert python(*torchrun(2), "train.py", *argv(**flags, iterations=3, sampler="vllm"), **env)["sampler"] == "vllm"
-    assert [line["logprob_gap"] < 1e-3 for line in metrics(tmp_path)[1:]] == [True] * 3
+    command = [
+        *torchrun(2),
+        "tests/as_gpu.py",
+        "train.py",
+        *argv(**flags, iterations=3, eval_episodes=2, sampler="vllm"),
+    ]
+    assert python(*command, **env, **({"GPU_CONDITIONS": asked} if env else {}))["sampler"] == "vllm"
+    for line in metrics(run)[2:]:
+        assert 0 < line["logprob_gap"] < 0.05 and line["loss_scale"] > 1 and line["skipped_steps"] == 0
+        assert line["targets"] > 0 and 0 < line["teacher_serving_error"] < 0.5
+    if env:
+        assert len(set(conditions_on_gpu())) > 10 and set(conditions_on_gpu()) <= set(asked.read_text().split())
 
 
 @pytest.fixture
@@ -70,7 +83,7 @@ def test_smolvlm_with_lora(env, tmp_path, request, how, whole):
     assert all(t.abs().max() > 0 for t in tensors(tmp_path / "agent").values())
 
 
-def test_a_text_only_conversation_distilled_from_a_teacher_that_the_engine_cannot_hold(text_model, env, tmp_path):
+def test_a_tied_text_model_distilled_in_full_from_a_teacher_that_the_engine_cannot_hold(text_model, env, tmp_path):
     sizes = nano.TEXT | {"hidden_size": 192, "num_hidden_layers": 1, "vocab_size": 320}
     transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes)).save_pretrained(tmp_path / "teacher")
     transformers.AutoTokenizer.from_pretrained(text_model).save_pretrained(tmp_path / "teacher")

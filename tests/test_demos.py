@@ -1,0 +1,63 @@
+"""--demos in LLaVA's form, as RL4VLM publishes its warm start."""
+
+import itertools
+import json
+
+import pytest
+from helpers import LEVER, settings, stage
+from PIL import Image
+
+import sft
+from chat import Chat
+from envs import UserError
+
+
+def llava(*texts, **more):
+    messages = [{"from": who, "value": text} for who, text in zip(itertools.cycle(["human", "gpt"]), texts)]
+    return {"id": "0", "image": "red.png", "conversations": messages} | more
+
+
+@pytest.fixture
+def row_of(base, tmp_path):
+    Image.new("RGB", (28, 28), "red").save(tmp_path / "red.png")
+
+    def read(*items):
+        (tmp_path / "demos.json").write_text(json.dumps(items, indent=2))
+        cfg = settings(base, demos=str(tmp_path / "demos.json"))
+        return next(sft.user_demos(cfg.make_env(True), Chat(base, cfg), cfg))
+
+    return read
+
+
+@pytest.mark.parametrize("prompt", ["<image>\nPull.", "<image>Pull.", "Pull."])
+def test_an_item_gives_the_row_that_our_own_form_does(row_of, prompt):
+    assert row_of(llava(prompt, "a")) == row_of({"picture": "red.png", "prompt": "Pull.", "reply": "a"})
+
+
+def test_every_reply_of_a_conversation_is_learnt_and_the_picture_stands_at_its_mark(row_of, base):
+    row, chat = row_of(llava("Look.", "one", "Here:\n<image>\nAnd?", "two")), Chat(base, settings(base))
+    assert [chat.decode(row.ids[turn.start : turn.end - 1]) for turn in row.turns] == ["one", "two"]
+    assert [turn.pictures for turn in row.turns] == [0, 1]
+    at = row.ids.index(chat.config.image_token_id)
+    assert "Here:" in chat.decode(row.ids[:at]) and "And?" in chat.decode(row.ids[at:])
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        (llava("<image>Pull."), '"from" must go'),
+        (llava("<image><image>", "a"), "2 <image>, but 1 picture"),
+        (llava("<image>", 3), 'a text as its "value"'),
+        (llava("<image>", "a", image="absent.png"), "absent.png"),
+        (llava("<image>", "a", images=["red.png"]), "'images' must be named"),
+    ],
+)
+def test_a_bad_item_is_named(row_of, item, message):
+    with pytest.raises(UserError, match=f"demos.json, item 2: .*{message}"):
+        row_of(llava("Pull.", "a"), item)
+
+
+def test_the_warm_start_learns_from_it(row_of, base, tmp_path):
+    row_of(llava("<image>\nPull.", "b"))
+    flags = {"task": LEVER, "model": base, "demos": tmp_path / "demos.json", "sft_batch": 1}
+    assert stage("sft", **flags, sft_steps=40, out=tmp_path / "out")["loss"] < 0.5
