@@ -181,6 +181,8 @@ def end(process: subprocess.Popen) -> None:
 
 
 def serve(descriptor: int) -> None:
+    for stop in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler signals every process, but the trainer must save first
+        signal.signal(stop, lambda *_: None)
     pipe = Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):  # the trainer has gone
         pool = Pool(*pipe.recv())
