@@ -16,9 +16,8 @@ from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-FLAGS = (
-    "--task points24 --model nano --sampler transformers --sft-steps 40 --iterations 40 --episodes 6 --eval-episodes 0"
-)
+FLAGS = """--task points24 --model nano --sampler transformers --sft-steps 40 --iterations 40 --episodes 6
+    --eval-episodes 0 --save-minutes 0"""
 KILLS, IN_WARM_START = 20, 3
 
 

@@ -113,7 +113,7 @@ def main() -> None:
         for dtype in config.DTYPES:
             with contextlib.nullcontext() if parallel.GPU else MultiplyInFp32():
                 found = measure(dataclasses.replace(cfg, dtype=dtype), Path(scratch), episodes)
-            print(json.dumps({"dtype": dtype, **found}))
+            print(json.dumps({"dtype": dtype, **found}), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import signal
 import time
 
 import pytest
@@ -104,6 +105,12 @@ def test_a_worker_that_dies_or_stalls_loses_only_its_own_episodes(monkeypatch):
     assert isinstance(dead, Fault) and isinstance(lost, Fault) and fine.text.startswith("Pull.")
     stalled, *others = pool.run([(0, toy.call, (time.sleep, 60)), *reset[1:]])
     assert "TimeoutError" in stalled.message and others == [fine, fine]
+
+
+def test_a_worker_outlives_a_schedulers_signal(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    signals = [(0, toy.call, (signal.raise_signal, number)) for number in (signal.SIGTERM, signal.SIGUSR1)]
+    assert Pool(LEVER, {}, 2.0, workers=1).run(signals) == [None, None]
 
 
 def test_gym_success_follows_the_envs_threshold():
