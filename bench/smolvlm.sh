@@ -9,7 +9,7 @@ if [ "$1" = numberline ]; then  # each move earns its own reward, so there is no
     sizes=(--sft-steps 10 --iterations 8 --episodes 24 --epochs 2 --minibatches 16 --lr 5e-5 --final-lr 1e-5
         --temperature 0.5 --clip 0.2 --thought-weight 1 --gamma 0 --valid-reward 0
         --detach-value --value-lr 1e-4 --value-clip 100
-        --max-new-tokens 40 --eval-episodes 200 --eval-every 4 --eval-temperature 0)
+        --max-new-tokens 40 --eval-episodes 200 --eval-every 8 --eval-temperature 0)
 else
     sizes=(--sft-steps 12 --iterations 2 --episodes 2 --epochs 1 --minibatches 2 --max-new-tokens 80 --eval-episodes 0)
 fi
