@@ -24,11 +24,11 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     "grpo": {
         "guidance": "none", "group_size": 8, "temperature": 1.0, "epochs": 1, "minibatches": 2, "clip": 0.2,
         "clip_high": 0.28, "dual_clip": 3.0, "reference_weight": 0.01, "final_lr": 1.0, "warm_up": 0.05,
-        "weight_decay": 0.01, "grad_clip": 0.2,
+        "weight_decay": 0.01, "grad_clip": 0.2, "repetition_penalty": 1.0,
     },
     "opd": {
         "guidance": "none", "estimator": "topk", "schedule": "turnopd", "temperature": 1.0, "epochs": 1,
-        "minibatches": 1, "clip": 0.2, "final_lr": 1.0, "episodes": 64, "iterations": 100,
+        "minibatches": 1, "clip": 0.2, "final_lr": 1.0, "episodes": 64, "iterations": 100, "repetition_penalty": 1.0,
     },
 }  # fmt: skip
 NANO = {
@@ -79,7 +79,7 @@ class Config:
     shard: bool = flag(True, "sft ppo", "shard a fully tuned model over the ranks, with FSDP2", free=True)
     processor_option: dict[str, str] = flag({}, "sft", "a setting of the image processor, saved with the warm start")
     nano_spread: float = flag(0.02, "sft", "standard deviation of nano's first weights", positive=True)
-    dtype: str = flag("auto", MODEL, "what to compute in; auto is float16 on a GPU", "auto", *DTYPES, free=True)
+    dtype: str = flag("auto", MODEL, "what to compute in; auto is 16 bits on a GPU", "auto", *DTYPES, free=True)
     context: int = flag(4096, MODEL, "the most tokens in a row, reply included", low=16, high=2**20)
     token_budget: int = flag(16384, MODEL, "tokens in a micro-batch on each rank; lower saves memory", low=1, free=True)
     trust_remote_code: bool = flag(False, MODEL, "run Python code that comes with the model", free=True)
@@ -243,6 +243,8 @@ def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | N
             if (choices := FIELDS[name].metadata["choices"]) and value not in choices:
                 raise UserError(f"the task's recipe has {name} {value!r}; choose one of {', '.join(choices)}")
             setattr(cfg, name, getattr(cfg, name) | value if isinstance(value, dict) else value)
+    if "task" in given and "episodes" not in given:  # a recipe's number is rounded up to whole groups
+        cfg.episodes = math.ceil(cfg.episodes / cfg.group_size) * cfg.group_size
 
     check(cfg, given)
     return cfg

@@ -138,7 +138,7 @@ def sampler_for(teacher: Policy, cfg: Config) -> Sampler:
         cli.say("warning: vLLM rounds this teacher to 16 bits, and loses a part of its delta; --dtype float32 keeps it")
         if cfg.sampler == "auto":
             cfg = dataclasses.replace(cfg, sampler="transformers")
-    return samplers.choose(cfg)(teacher, cfg)
+    return samplers.choose(cfg, bool(teacher.lora))(teacher, cfg)
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str
         yield f"the corrector gave no usable answer for {line['corrector_skipped']} turns"
     if line.get("masked", 0) > 0.5:
         yield f"{line['masked']:.0%} of episodes ran out of tokens, and teach nothing; see --max-new-tokens"
-    if line.get("rounding_clip_fraction", 0) >= 0.05:
+    if line.get("rounding_clip_fraction", 0) >= 0.1:
         advice = "use a finer --dtype (float16, then float32), or a higher --temperature"
         yield f"rounding alone puts {line['rounding_clip_fraction']:.0%} of the ratios outside the clip; {advice}"
     if line["skipped_steps"]:

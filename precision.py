@@ -26,8 +26,8 @@ def compute_dtype(cfg: Config, model_type: str = "") -> torch.dtype:
     """The type of the decoder's matmuls, in the trainer and in the sampler."""
     if cfg.dtype != "auto":
         return getattr(torch, cfg.dtype)
-    if parallel.GPU:
-        return torch.bfloat16 if model_type in TOO_LARGE_FOR_FP16 else torch.float16
+    if parallel.GPU:  # the other algorithms work token by token at temperature 1, and gain more from bf16's range
+        return torch.float16 if cfg.algo == "ppo" and model_type not in TOO_LARGE_FOR_FP16 else torch.bfloat16
     return torch.float32
 
 

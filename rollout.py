@@ -169,7 +169,8 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     if cfg.train:
         cfg.check_groups()
     weights.check_new(cfg.out)
-    pool, make_sampler = cfg.make_pool(cfg.train), samplers.choose(cfg)
+    pool = cfg.make_pool(cfg.train)
+    make_sampler = samplers.choose(cfg, lora=weights.Checkpoint(cfg.model).lora is not None)
     if not cfg.train:  # a benchmark is played whole, and at its own temperature if it has one
         cfg.episodes = given.get("episodes", pool.rules.problems or cfg.episodes)
         cfg.temperature = given.get("temperature", pool.rules.recipe.get("eval_temperature", cfg.temperature))

@@ -47,7 +47,8 @@ def settings(given: dict[str, Any]) -> Config:
     saved = load_json(path) if path.is_file() and started(path.parent) else {}
     if "settings" not in saved:
         return cfg
-    flags = {*given, *saved.get("given", [])}  # a flag that has been changed or dropped is for check_settings to refuse
+    # check_settings refuses a flag that has been changed or dropped, and the default model of another kind of machine.
+    flags = {*given, *saved.get("given", []), "model"}
     kept = {name: before for name, before in changes(path.parent, saved, cfg).items() if name not in flags}
     if kept:
         say("keeping the run's own " + ", ".join(f"{config.dashed(name)} {value}" for name, value in kept.items()))

@@ -265,8 +265,10 @@ def can_share(agent: Policy, other: Policy) -> bool:
     return ours == theirs and (not other.lora or (bool(agent.lora) and other.lora.r <= agent.lora.r))
 
 
-def why_no_vllm() -> str:
+def why_no_vllm(fp32_adapter: bool = False) -> str:
     """Why vLLM cannot start on this machine; empty if it can."""
+    if GPU and fp32_adapter:
+        return "on a GPU, vLLM runs adapters in 16 bits only, and --dtype is float32"
     if importlib.util.find_spec("vllm") is None:
         return "vLLM is not installed"
     if not GPU and not ("+cpu" in importlib.metadata.version("vllm") or os.environ.get("VLLM_TARGET_DEVICE") == "cpu"):
@@ -274,9 +276,9 @@ def why_no_vllm() -> str:
     return ""
 
 
-def choose(cfg: Config) -> type[Sampler]:
+def choose(cfg: Config, lora: bool = False) -> type[Sampler]:
     """Decide on a sampler, and say which. Asking for vLLM never falls back."""
-    obstacle = "" if cfg.sampler == "transformers" else why_no_vllm()
+    obstacle = "" if cfg.sampler == "transformers" else why_no_vllm(lora and cfg.dtype == "float32")
     if obstacle and cfg.sampler == "vllm":
         raise UserError(f"--sampler vllm cannot start: {obstacle}")
     if obstacle or cfg.sampler == "transformers":

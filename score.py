@@ -23,7 +23,7 @@ from parallel import DEVICE
 BANNED = -1e9  # a banned id's logit. It is finite, so that p log p is 0 and not NaN
 CHUNK_LOGITS = 2**27
 # A larger gap to the sampler on one token is not rounding.
-GAP_LIMIT = {torch.float32: 0.01, torch.float16: 3.0, torch.bfloat16: 3.0}
+GAP_LIMIT = {torch.float32: 0.01, torch.float16: 1.0, torch.bfloat16: 3.0}
 
 
 @dataclass(frozen=True)

@@ -237,7 +237,7 @@ def check(cfg: Config) -> None:
 
 def train(cfg: Config, given: Iterable[str] = ()) -> dict[str, Any]:
     check(cfg)
-    make_sampler, endpoint = samplers.choose(cfg), corrector.connect(cfg)
+    make_sampler, endpoint = samplers.choose(cfg, cfg.lora_rank > 0), corrector.connect(cfg)
     with runs.claim(cfg, given) as run, contextlib.closing(logs.Dashboards(cfg)) as dashboards:
         say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")
         start = time.perf_counter()

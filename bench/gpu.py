@@ -181,7 +181,7 @@ def main() -> None:
         gc.collect()  # its model must leave the GPU before vLLM measures the room
 
         cfg.task = f"{__file__}:EightTurns"
-        trainer = Measured(run, sampler.choose(cfg), None, cfg)
+        trainer = Measured(run, sampler.choose(cfg, lora=True), None, cfg)
         give_history(trainer)
         line = trainer.iterate(1)
         trainer.save()

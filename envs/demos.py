@@ -14,11 +14,15 @@ def exchanges(item: Any, folder: Path) -> list[Exchange]:
     """The turns of one demonstration. The path of its picture is relative to the folder."""
     if not isinstance(item, dict):
         raise UserError("it is not one JSON object")
+    if "messages" in item and not item.keys() & {"conversations", "reply"}:
+        raise UserError('"messages" is not a form that --demos reads; see sft.py --help')
     llava = "conversations" in item
     name = "image" if llava else "picture"
     for key in item.keys() - {name}:  # a picture under another key would be left out in silence
         if key.strip().lower() in ("image", "images", "picture"):
             raise UserError(f'the key {key!r} must be named "{name}"')
+    if isinstance(item.get(name), list):
+        raise UserError(f'"{name}" must be one path, not a list')
     pictures = [load_picture(folder / str(item[name]))] if item.get(name) else []
     if llava:
         return conversation(item["conversations"], pictures)

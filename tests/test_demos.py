@@ -49,6 +49,8 @@ def test_every_reply_of_a_conversation_is_learnt_and_the_picture_stands_at_its_m
         (llava("<image><image>", "a"), "2 <image>, but 1 picture"),
         (llava("<image>", 3), 'a text as its "value"'),
         (llava("<image>", "a", image="absent.png"), "absent.png"),
+        (llava("<image>", "a", image=["red.png"]), "one path, not a list"),
+        ({"messages": [], "images": ["red.png"]}, '"messages" is not a form'),
         (llava("<image>", "a", images=["red.png"]), "'images' must be named"),
     ],
 )

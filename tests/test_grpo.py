@@ -154,3 +154,8 @@ def test_mistakes_are_refused_before_the_warm_start(tmp_path, flags, words):
     with pytest.raises(UserError, match=words):
         stage("train", task=LEVER, algo="grpo", out=tmp_path / "run", **flags)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_papers_ppo_recipe_gives_way_to_groups():
+    cfg = config.resolve({"task": "points24", "algo": "grpo", "group_size": 16}, gpu=True)
+    assert (cfg.episodes, cfg.repetition_penalty) == (160, 1)

@@ -37,6 +37,15 @@ def test_a_gpu_that_torch_cannot_use_stops_the_command(tmp_path, monkeypatch, ca
         assert parallel.explained("train", lambda given: {"ran": True}, "") == {"ran": True}
 
 
+def test_a_gpu_does_not_go_on_with_the_nano_run_that_a_cpu_began(tmp_path, monkeypatch):
+    monkeypatch.setattr(parallel, "GPU", False)
+    flags = {"task": LEVER, "sft_steps": 0, "iterations": 0, "out": tmp_path}
+    stage("train", **flags)
+    monkeypatch.setattr(parallel, "GPU", True)
+    with pytest.raises(UserError, match="has --model nano, not Qwen"):
+        stage("train", **flags)
+
+
 @pytest.mark.parametrize("changes", [{"lora_rank": 32}, {"keep_every": 1}, {"algo": "grpo", "group_size": 2}])
 def test_the_estimate_of_disk_use_is_near_a_real_runs_peak(base, tmp_path, monkeypatch, changes):
     sizes, finish = [], runs.Run.finish

@@ -29,11 +29,19 @@ def episodes(base):
     return play(model.load(base, settings(base)), settings(base))
 
 
-def test_a_gpu_computes_in_fp16_unless_the_model_or_the_user_says_otherwise(base, monkeypatch):
+def test_ppo_on_a_gpu_computes_in_fp16_unless_the_model_or_the_user_says_otherwise(base, monkeypatch):
     monkeypatch.setattr(parallel, "GPU", True)
     assert precision.compute_dtype(settings(base), "qwen2_5_vl") == torch.float16
     assert precision.compute_dtype(settings(base), "gemma3") == torch.bfloat16
+    assert precision.compute_dtype(settings(base, algo="grpo"), "qwen2_5_vl") == torch.bfloat16
     assert precision.compute_dtype(settings(base, dtype="float32"), "qwen2_5_vl") == torch.float32
+
+
+def test_an_fp32_adapter_on_a_gpu_is_kept_from_vllm(base, monkeypatch):
+    monkeypatch.setattr(sampler, "GPU", True)
+    assert sampler.choose(settings(base, dtype="float32", sampler="auto"), lora=True) is sampler.Transformers
+    with pytest.raises(UserError, match="adapters in 16 bits only"):
+        sampler.choose(settings(base, dtype="float32", sampler="vllm"), lora=True)
 
 
 def test_the_loss_scale_keeps_a_small_gradient_that_fp16_would_lose(base, episodes, monkeypatch):
@@ -78,7 +86,7 @@ def test_rounding_fills_a_narrow_clip_in_bf16_but_not_in_fp16_and_the_run_warns(
     for dtype in ("float16", "bfloat16"):
         line = stage("train", **flags, dtype=dtype, out=tmp_path / dtype)
         found[dtype] = line["rounding_clip_fraction"], "warning: rounding alone" in capsys.readouterr().err
-    assert found["float16"][0] < 0.05 < found["bfloat16"][0], found
+    assert found["float16"][0] < 0.05 < 0.1 < found["bfloat16"][0], found
     assert [warned for _, warned in found.values()] == [False, True]
 
 
