@@ -81,10 +81,10 @@ def test_the_likeliest_logits_are_those_of_fp32(base):
 
 
 def test_rounding_fills_a_narrow_clip_in_bf16_but_not_in_fp16_and_the_run_warns(base, tmp_path, capsys):
-    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 1, "clip": 0.003, "temperature": 0.2}
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 1, "clip": 0.0015, "temperature": 0.2}
     found = {}
     for dtype in ("float16", "bfloat16"):
-        line = stage("train", **flags, dtype=dtype, out=tmp_path / dtype)
+        line = stage("train", **flags, episodes=40, dtype=dtype, out=tmp_path / dtype)
         found[dtype] = line["rounding_clip_fraction"], "warning: rounding alone" in capsys.readouterr().err
     assert found["float16"][0] < 0.05 < 0.1 < found["bfloat16"][0], found
     assert [warned for _, warned in found.values()] == [False, True]
