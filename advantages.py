@@ -23,7 +23,8 @@ def ppo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
     target    = V + GAE(r - beta K [reward placement]) + format reward
     advantage = standardise(target - V - beta K [advantage placement])
     """
-    in_reward, in_advantage = (cfg.beta, 0.0) if cfg.placement == "reward" else (0.0, cfg.beta)
+    in_reward = cfg.beta if cfg.placement == "reward" else 0.0
+    in_advantage = cfg.beta if cfg.placement == "advantage" else 0.0
     for episode in episodes:
         turns, last = episode.turns, episode.last.turns[0].value if episode.last else 0.0
         rewards = [turn.reward - in_reward * turn.kl for turn in turns]
@@ -46,11 +47,12 @@ def grpo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
     groups = defaultdict(list)
     for episode in episodes:
         groups[episode.group].append(episode)
+    beta = 0.0 if cfg.placement == "loss" else cfg.beta
     spreads = []
     for group in groups.values():
-        returns = np.array([0.0 if e.cut else sum(turn.reward for turn in e.turns) for e in group])
+        returns = np.array([episode.outcome for episode in group])
         spreads.append(returns.std(ddof=1) if len(group) > 1 else 0.0)  # its env may have lost the others
         for episode, advantage in zip(group, (returns - returns.mean()) / (spreads[-1] + 1e-6), strict=True):
             for turn in episode.turns:
-                turn.advantage, turn.weight = float(advantage) - cfg.beta * turn.kl, float(not episode.cut)
+                turn.advantage, turn.weight = float(advantage) - beta * turn.kl, float(not episode.cut)
     return {"flat_groups": mean(float(spread < 1e-9) for spread in spreads), "masked": mean(e.cut for e in episodes)}

@@ -60,7 +60,8 @@ def flags(stage: str, about: str | None = None, argv: list[str] | None = None) -
             }
             shown = "" if default in ("", {}, []) else f" (default: {default})"
             options = how.get(type(default), {"type": type(default), "metavar": "N" if type(default) is int else "X"})
-            parser.add_argument(dashed(name), help=meta["help"] + shown, required=name in REQUIRED[stage], **options)
+            required = name in REQUIRED[stage]
+            parser.add_argument(dashed(name), dest=name, help=meta["help"] + shown, required=required, **options)
     given = vars(parser.parse_args(argv))
     for name, value in given.items():
         meta = FIELDS[name].metadata

@@ -89,10 +89,12 @@ class Config:
     sft_batch: int = flag(128, "sft", "rows in a step of the warm start", low=1)
     sft_lr: float = flag(1e-4, "sft", "peak learning rate of the warm start")
     demos: str = flag("", "sft", "a file of demonstrations, in place of the task's; see sft.py --help")
+    from_: str = flag("", "", "another run, whose warm start this one takes in place of making its own", free=True)
 
     # Rollouts
     episodes: int = flag(128, "rollout", "episodes an iteration, over all ranks", low=1)
     group_size: int = flag(1, "rollout", "training episodes that share a problem; grpo's default is 8", low=1)
+    redraws: int = flag(0, "", "how many times a group whose returns are all equal is replaced by a new one")
     train: bool = flag(False, "rollout", "play by the training rules, not the evaluation rules", alone=True)
     temperature: float = flag(0.2, "rollout", "sampling temperature; 0 is greedy, and serves only to evaluate", high=2)
     repetition_penalty: float = flag(1.0, "rollout", "applied by sampler and scorer; GTR uses 1.2", low=1, high=2)
@@ -113,6 +115,7 @@ class Config:
     eval_split: str = flag("", "", "the split to evaluate on, if not the task's default", free=True)
     eval_episodes: int = flag(200, "", "episodes in an evaluation; 0 turns evaluation off", free=True)
     eval_every: int = flag(5, "", "iterations between evaluations; the last one is always evaluated", low=1, free=True)
+    eval_seed: int = flag(-1, "", "fixes the deals of evaluations; -1 is --seed", low=-1, free=True)
     eval_temperature: float = flag(0.2, "", "sampling temperature in evaluations", high=2, free=True)
 
     # Guidance
@@ -123,7 +126,7 @@ class Config:
         "clip", "guidance ppo", "the KL estimator; opd takes the last three", *GUIDING, "topk", "sampled"
     )
     beta: float = flag(1.0, "ppo", "weight of the KL penalty")
-    placement: str = flag("reward", "ppo", "what the KL penalty is taken from", "reward", "advantage")
+    placement: str = flag("reward", "ppo", "where the KL to the teacher acts", "reward", "advantage", "loss")
     sft_weight: float = flag(1.0, "ppo", "weight of the cross-entropy on target thoughts")
     corrector: str = flag("solver", "guidance", "solver (the task's expert), or a model at OPENAI_BASE_URL")
     corrector_concurrency: int = flag(16, "guidance", "requests at once on each rank", low=1, high=1024, free=True)
@@ -150,6 +153,7 @@ class Config:
     # The update
     epochs: int = flag(4, "ppo", "passes over an iteration's episodes", low=1)
     minibatches: int = flag(8, "ppo", "optimiser steps in an epoch", low=1)
+    target_kl: float = flag(0.0, "ppo", "end an update once a minibatch's approx_kl passes this; 0 never does")
     lr: float = flag(1e-5, "ppo", "learning rate of the first iteration")
     final_lr: float = flag(1e-9, "", "learning rate at the end of the cosine; at or above --lr, the rate stays")
     cosine_share: float = flag(1.0, "", "share of the iterations that the cosine takes", high=1, positive=True)
@@ -176,6 +180,10 @@ class Config:
         return self.guidance in ("kl", "sft") or self.algo == "opd"
 
     @property
+    def guides_by_loss(self) -> bool:
+        return self.guidance == "kl" and self.placement == "loss"
+
+    @property
     def outside_teacher(self) -> bool:
         return self.teacher not in ("merged", "static")
 
@@ -199,7 +207,12 @@ PPO_ONLY = "value_lr detach_value gamma gae_lambda thought_weight value_clip val
 
 
 def dashed(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removesuffix("_").replace("_", "-")
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two values of a setting are equal, or are paths to the same place."""
+    return a == b or (isinstance(a, str) and Path(a).resolve() == Path(b).resolve())
 
 
 def seed_of(*parts: object) -> int:
@@ -255,6 +268,7 @@ def check(cfg: Config, given: dict[str, Any]) -> None:
     distilling, teachers = cfg.algo == "opd", "--guidance kl or sft, or --algo opd"
     merging = (cfg.has_teacher and cfg.teacher == "merged", f"--teacher merged, under {teachers}")
     clipping = not distilling or cfg.estimator == "sampled"
+    placeable = cfg.algo == "ppo" or cfg.placement == "loss"  # GRPO has no reward for each turn
     needs = {
         "teacher": (cfg.has_teacher, teachers),
         "scope": (cfg.guidance in ("kl", "sft"), "--guidance kl or sft"),
@@ -268,7 +282,9 @@ def check(cfg: Config, given: dict[str, Any]) -> None:
         "tcod_eta": (cfg.schedule == "tcod", "--schedule tcod"),
         **dict.fromkeys(["depth_control", "turn_weights"], (cfg.schedule == "turnopd", "--schedule turnopd")),
         "beta": (cfg.guidance == "kl", "--guidance kl"),
-        "placement": (cfg.guidance == "kl" and cfg.algo == "ppo", "--guidance kl and --algo ppo"),
+        "placement": (cfg.guidance == "kl" and placeable, "--guidance kl, and --algo ppo unless it is loss"),
+        "target_kl": (not distilling, "--algo ppo or grpo"),
+        "redraws": (cfg.algo == "grpo", "--algo grpo"),
         **dict.fromkeys(PPO_ONLY.split(), (cfg.algo == "ppo", "--algo ppo")),
         **dict.fromkeys(["reference", "reference_weight"], (cfg.algo == "grpo", "--algo grpo")),
         "ema_alpha": (cfg.weighting == "ema", "--weighting ema"),

@@ -122,6 +122,15 @@ class Episode:
         """Whether it ran out of tokens: in a reply, or in the context."""
         return self.end == "overflow" or any(turn.cut for turn in self.turns)
 
+    @property
+    def outcome(self) -> float:
+        """What GRPO compares: the sum of its rewards, or 0 if it ran out of tokens."""
+        return 0.0 if self.cut else sum(turn.reward for turn in self.turns)
+
+
+def groups_of(episodes: list[Episode]) -> list[list[Episode]]:
+    return [list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.group)]
+
 
 def rows_of(episodes: Iterable[Episode]) -> list[Row]:
     return [row for episode in episodes for row in episode.rows]

@@ -33,7 +33,17 @@ from envs.pool import Fault, Pool
 from episodes import Episode, Row, Turn, mean, rows_of, turns_of
 from model import Policy
 from sampler import Sampler
-from score import Sampling, Scores, micro_batches, publish, reverse_kl, review, warn_if_off_policy
+from score import (
+    Sampling,
+    Scores,
+    in_chunks,
+    log_softmax,
+    micro_batches,
+    publish,
+    reverse_kl,
+    review,
+    warn_if_off_policy,
+)
 
 TEACHER_TEMPERATURES = [min(0.2 * 1.1**retry, 0.9) for retry in range(4)]  # a malformed reply is tried again, hotter
 
@@ -53,9 +63,53 @@ def turn_kl(estimator: str, average: Tensor) -> Tensor:
     return average.clamp(min=0) if estimator == "clip" else average.abs() if estimator == "abs" else average
 
 
+def guided_tokens(scores: Scores, cfg: Config) -> Tensor:
+    """[tokens]: whether each reply token is one that the teacher guides."""
+    return scores.in_thought | (cfg.scope == "reply")
+
+
+class Lesson:
+    """What the teacher would have said at each guided token of an iteration, for --placement loss.
+
+    Its distributions are too large to keep. So its last hidden states wait on the host, and only its head runs again.
+    """
+
+    def __init__(self) -> None:
+        self.states: dict[int, Tensor] = {}  # by id(turn): [guided tokens, width]
+
+    def note(self, theirs: Scores, guided: Tensor) -> None:
+        """Keep the teacher's states from one micro-batch."""
+        self.teacher = theirs.policy
+        counts = theirs.by_turn(guided.long()).tolist()  # [turns]
+        self.states |= zip(map(id, theirs.turns), theirs.hidden[guided].cpu().split(counts), strict=True)
+
+    def publish(self, turns: list[Turn]) -> None:
+        """Give every rank all the states, since any turn may fall to it in a minibatch."""
+        mine = [(i, self.states[id(turn)].clone()) for i, turn in enumerate(turns) if id(turn) in self.states]
+        self.states = {id(turns[i]): states for i, states in parallel.gather(mine)}
+
+    def kl(self, scores: Scores, cfg: Config) -> Tensor:
+        """[turns]: KL(agent || teacher) over the whole vocabulary at temperature 1, averaged over guided tokens."""
+        guided = guided_tokens(scores, cfg)
+        ours = scores.hidden[guided]  # [guided tokens, width]
+        theirs = torch.cat([self.states[id(turn)] for turn in scores.turns]).to(parallel.DEVICE)
+        self.teacher.head.to(parallel.DEVICE)  # a teacher from outside waits on the host
+
+        def of_tokens(part: slice) -> Tensor:
+            with torch.no_grad():
+                taught = log_softmax(self.teacher, theirs[part], Sampling(), None)  # [part, vocab]
+            return reverse_kl(log_softmax(scores.policy, ours[part], Sampling(), None), taught)
+
+        by_token = in_chunks(of_tokens, len(ours), scores.policy.chat.vocab)  # [guided tokens]
+        by_turn = by_token.new_zeros(len(scores.turns)).index_add(0, scores.turn[guided], by_token)
+        return by_turn / scores.by_turn(guided.float()).clamp(min=1)  # 0 for an empty thought
+
+
 @torch.no_grad()
-def kl_guidance(agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Config) -> float:
-    """Fill in each turn's K, from one pass of the teacher over the agent's own tokens. Returns its mean.
+def kl_guidance(
+    agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Config, lesson: Lesson | None = None
+) -> float:
+    """Fill in each turn's K and any lesson, from one pass of the teacher over the agent's tokens. Returns K's mean.
 
     The agent's side comes from `review`. Only the estimators that need its whole distribution run it again.
     """
@@ -69,11 +123,15 @@ def kl_guidance(agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Co
             terms = theirs.against(Scores(agent, batch, sampling), reverse_kl)
         else:
             terms = token_kl(cfg.estimator, theirs.old_logprobs() - theirs.logprobs())
-        guided = theirs.in_thought | (cfg.scope == "reply")
+        guided = guided_tokens(theirs, cfg)
         terms = torch.where(guided, terms, 0)
         average = theirs.by_turn(terms) / theirs.by_turn(guided.float()).clamp(min=1)  # 0 for an empty thought
         theirs.record(kl=turn_kl(cfg.estimator, average).tolist(), token_kl=theirs.split(terms))
+        if lesson:
+            lesson.note(theirs, guided)
     publish(rows, batches, "kl", "token_kl")
+    if lesson:
+        lesson.publish(turns_of(rows))
     return mean(turn.kl for turn in turns_of(rows))
 
 

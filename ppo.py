@@ -13,7 +13,6 @@ if __name__ == "__main__":
     cli.flags("ppo", __doc__)
 
 import functools
-import itertools
 import math
 import random
 from collections import defaultdict
@@ -34,6 +33,7 @@ from chat import check_teacher
 from config import Config, seed_of
 from envs import UserError
 from episodes import Episode, Row, mean, rows_of, turns_of
+from guidance import Lesson, kl_guidance
 from model import Policy
 from parallel import DEVICE
 from score import (
@@ -133,7 +133,9 @@ def rounding_clip_fraction(agent: Policy, episodes: list[Episode], cfg: Config) 
     return mean(parallel.gather(outside))
 
 
-def losses(learner: Learner, anchor: Policy | None, rows: list[Row], cfg: Config) -> dict[str, Tensor]:
+def losses(
+    learner: Learner, anchor: Policy | None, rows: list[Row], cfg: Config, lesson: Lesson | None = None
+) -> dict[str, Tensor]:
     """One micro-batch's loss, with its parts and statistics, each a weighted sum over segments.
 
     Under PPO a segment is a turn. Otherwise it is a token.
@@ -164,16 +166,26 @@ def losses(learner: Learner, anchor: Policy | None, rows: list[Row], cfg: Config
     if anchored:
         parts["reference_kl"] = reference_kl(anchored.logprobs() - logprobs)
         loss = loss + cfg.reference_weight * parts["reference_kl"]
+    if lesson:
+        parts["thought_kl"] = lesson.kl(scores, cfg)[segment]
+        loss = loss + cfg.beta * parts["thought_kl"]
     return {name: (weight * part).sum() for name, part in (parts | {"loss": loss}).items()}
 
 
-def backward(learner: Learner, anchor: Policy | None, rows: list[Row], targets: list[Row], cfg: Config) -> dict:
+def backward(
+    learner: Learner,
+    anchor: Policy | None,
+    rows: list[Row],
+    targets: list[Row],
+    cfg: Config,
+    lesson: Lesson | None = None,
+) -> dict:
     """Accumulate one minibatch's gradient. Sums are divided by global counts, so no way of splitting it matters."""
     stats: dict[str, Any] = defaultdict(float)
     total = sum(turn.weight * (1 if cfg.algo == "ppo" else turn.tokens) for turn in turns_of(rows)) or 1.0
     batches = micro_batches(rows, cfg.token_budget)
     for batch, share in batches:
-        parts = {name: part * (share / total) for name, part in losses(learner, anchor, batch, cfg).items()}
+        parts = {name: part * (share / total) for name, part in losses(learner, anchor, batch, cfg, lesson).items()}
         (learner.loss_scale * parts["loss"]).backward()
         for name, part in parts.items():
             stats[name] += part.detach()
@@ -185,10 +197,23 @@ def backward(learner: Learner, anchor: Policy | None, rows: list[Row], targets: 
     return dict(zip(stats, (parallel.total(torch.stack(list(stats.values()))) / parallel.WORLD).tolist(), strict=True))
 
 
-def descend(learner: Learner, anchor: Policy | None, rows: list[Row], targets: list[Row], cfg: Config) -> dict:
-    """Take one optimiser step. If its gradient overflows fp16, take it again with a lower loss scale."""
+def descend(
+    learner: Learner,
+    anchor: Policy | None,
+    rows: list[Row],
+    targets: list[Row],
+    cfg: Config,
+    lesson: Lesson | None = None,
+) -> dict:
+    """Take one optimiser step and return its statistics, or none if the agent is past --target-kl already.
+
+    If the gradient overflows fp16, the step is taken again with a lower loss scale.
+    """
     while True:
-        stats = backward(learner, anchor, rows, targets, cfg)
+        stats = backward(learner, anchor, rows, targets, cfg, lesson)
+        if cfg.target_kl and stats["approx_kl"] > cfg.target_kl:
+            learner.optimiser.zero_grad()
+            return {}
         loss = sum(stats.values())
         norm = parallel.step(learner.optimiser, cfg.grad_clip, loss, learner.loss_scale)
         overflowed = math.isfinite(loss) and not math.isfinite(norm)
@@ -210,14 +235,20 @@ def minibatches(episodes: list[Episode], cfg: Config, rng: random.Random) -> Ite
     """Each epoch cuts one permutation, which is the same on all ranks: of the rows or, under GRPO, of the groups."""
     units = [[row] for row in rows_of(episodes)]
     if cfg.algo == "grpo":
-        units = [rows_of(group) for _, group in itertools.groupby(episodes, lambda episode: episode.group)]
+        units = [rows_of(group) for group in records.groups_of(episodes)]
     count = min(cfg.minibatches, len(units))
     for order in [rng.sample(units, len(units)) for _ in range(cfg.epochs)]:
         yield from ([row for unit in order[i::count] for row in unit] for i in range(count))
 
 
 def update(
-    learner: Learner, anchor: Policy | None, episodes: list[Episode], targets: list[Row], cfg: Config, share: float = 1
+    learner: Learner,
+    anchor: Policy | None,
+    episodes: list[Episode],
+    targets: list[Row],
+    cfg: Config,
+    share: float = 1,
+    lesson: Lesson | None = None,
 ) -> dict[str, float]:
     """Train on reviewed episodes, at a share of --lr. Each row is paired with one of any `targets`, drawn uniformly."""
     episodes = [episode for episode in episodes if episode.rows]
@@ -230,7 +261,12 @@ def update(
         group["lr"] = group["peak"] * share
     rng, steps = random.Random(seed_of(cfg.seed, "minibatches", learner.agent.version)), []
     for rows in parallel.progress("update", list(minibatches(episodes, cfg, rng))):
-        steps.append(descend(learner, anchor, rows, rng.choices(targets, k=len(rows)) if targets else [], cfg))
+        step = descend(learner, anchor, rows, rng.choices(targets, k=len(rows)) if targets else [], cfg, lesson)
+        if not step:
+            break
+        steps.append(step)
+    if not steps:
+        raise UserError(f"--target-kl {cfg.target_kl} is under the noise of rounding, so no step can be taken")
     if scaled:
         stats |= {"loss_scale": learner.loss_scale, "overflows": learner.overflows}
     taken = [step for step in steps if math.isfinite(step["grad_norm"])]
@@ -239,14 +275,21 @@ def update(
     learner.agent.version += 1
     stats |= {name: mean(step[name] for step in taken) for name in taken[0]}
     entropy = mean(turn.entropy for turn in turns_of(rows_of(episodes)))
-    return stats | {"entropy": entropy, "skipped_steps": len(steps) - len(taken), "lr": cfg.lr * share}
+    return stats | {
+        "entropy": entropy,
+        "steps": len(taken),
+        "skipped_steps": len(steps) - len(taken),
+        "lr": cfg.lr * share,
+    }
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = records.settings(given)
     weights.check_new(cfg.out)
-    if ("teacher" in given) != (cfg.algo == "opd"):
-        raise UserError("ppo.py takes --teacher M for rollouts of --algo opd, and for no others")
+    if not cfg.guides_by_loss and ("teacher" in given) != (cfg.algo == "opd"):
+        raise UserError("ppo.py takes --teacher M for rollouts of --algo opd or with --placement loss, and no others")
+    if given.get("placement") == "loss" and not cfg.outside_teacher:
+        raise UserError("--placement loss needs --teacher M, or rollouts that guidance.py has guided")
     learner = Learner(model.load_trainable(cfg.model, cfg), cfg)
     episodes, targets = records.load(cfg.rollouts, learner.agent.chat.fingerprint)
     if (saved := Path(cfg.model, "learner")).is_dir():
@@ -259,7 +302,11 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     if cfg.algo == "opd":
         check_teacher(cfg, learner.agent.chat)
         anchor = model.load_teacher(cfg.teacher, cfg)
-    stats = update(learner, anchor, episodes, targets, cfg)
+    lesson = Lesson() if cfg.guides_by_loss and cfg.outside_teacher else None
+    if lesson:  # the teacher is the one given here, or else the one that guidance.py was given
+        check_teacher(cfg, learner.agent.chat)
+        kl_guidance(learner.agent, model.load_teacher(cfg.teacher, cfg), episodes, cfg, lesson)
+    stats = update(learner, anchor, episodes, targets, cfg, lesson=lesson)
     with weights.atomic(cfg.out) as folder:
         learner.agent.write(folder)
         weights.write_shards(learner.state().items(), folder and folder / "learner")

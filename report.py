@@ -24,7 +24,8 @@ Run = dict[str, Any]
 Curve = list[tuple[float, float, float, float]]  # x, and the lowest, mean and highest y over seeds
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255"]
 METRICS = ["success", "return", "teacher_kl", "entropy", "distinct_thoughts", "format_rate", "turns"]
-METRICS += ["clip_fraction", "approx_kl", "explained_variance", "reference_kl", "logprob_gap", "cap", "late_repeats"]
+METRICS += ["clip_fraction", "approx_kl", "explained_variance", "reference_kl", "thought_kl", "logprob_gap"]
+METRICS += ["cap", "late_repeats"]
 BY_TURN = {"kl": "KL", "survivors": "survivors", "loss_share": "share of the loss", "repeats": "repeated replies"}
 GENERATOR = '<meta name="generator" content="gtr-turbo">'
 STYLE = """body{font:15px system-ui,sans-serif;max-width:1140px;margin:2em auto;padding:0 1em;color:#222}
@@ -42,7 +43,7 @@ def read_run(folder: Path) -> Run:
         raise UserError(f"{folder} holds no run: it has no metrics.jsonl")
     try:
         lines = list(load_lines(folder / "metrics.jsonl").values())
-        settings = load_json(folder / "config.json")["settings"]
+        settings = vars(config.Config()) | load_json(folder / "config.json")["settings"]  # an older run has fewer
         for line, seconds in zip(lines, accumulate(map(training_seconds, lines)), strict=True):
             line["minutes"] = seconds / 60
             line |= {f"{kind}: {name}": x for kind in ("checks", "scores") for name, x in line.get(kind, {}).items()}
@@ -52,14 +53,21 @@ def read_run(folder: Path) -> Run:
     return {"name": folder.resolve().name, "settings": settings, "lines": lines, "samples": samples}
 
 
+def best(lines: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first iteration with the highest success in evaluation. Empty if none was evaluated."""
+    evaluated = [line for line in lines if "eval_success" in line]
+    line = max(evaluated, key=lambda line: line["eval_success"], default=None)
+    return {"best_iteration": line["iteration"], "best_eval_success": line["eval_success"]} if line else {}
+
+
 def grouped(runs: list[Run]) -> dict[str, list[Run]]:
     """Runs by the settings in which they differ, but for the seed and what only concerns the machine."""
     names = [name for name, field in config.FIELDS.items() if not field.metadata.get("free") and name != "seed"]
     names += ["iterations", "eval_temperature"]
-    differing = [name for name in names if len({str(run["settings"].get(name)) for run in runs}) > 1]
+    differing = [name for name in names if len({str(run["settings"][name]) for run in runs}) > 1]
     groups: dict[str, list[Run]] = {}
     for run in runs:
-        label = ", ".join(f"{name} {run['settings'].get(name)}" for name in differing) or run["settings"]["task"]
+        label = ", ".join(f"{name} {run['settings'][name]}" for name in differing) or run["settings"]["task"]
         groups.setdefault(label, []).append(run)
     return groups
 
@@ -150,14 +158,24 @@ def episode_table(episode: dict[str, Any], strongest: float) -> str:
     return f"<table><tr><th>{outcome}<th>reply<th>action<th>reward{''.join(rows)}</table>"
 
 
+def group_row(label: str, group: list[Run], colour: str) -> str:
+    """A row of the legend: the mean and range of the runs' last evaluations, and where each was at its best."""
+    lasts, names = [], []
+    for run in group:
+        lasts += [line["eval_success"] for line in run["lines"] if "eval_success" in line][-1:]
+        top = best(run["lines"])
+        names.append(run["name"] + (f" ({top['best_eval_success']:.1%} at {top['best_iteration']})" if top else ""))
+    last = f"{mean(lasts):.1%}" if lasts else ""
+    if len(lasts) > 1:
+        last += f" ({min(lasts):.1%} to {max(lasts):.1%})"
+    return f'<tr><th style="color:{colour}">{escape(label)}<td>{last}<td>{escape(", ".join(names))}'
+
+
 def page(runs: list[Run]) -> str:
     groups = [(label, group, COLOURS[i % len(COLOURS)]) for i, (label, group) in enumerate(grouped(runs).items())]
-    body = ["<h1>gtr-turbo</h1><ul>"]
-    for label, group, colour in groups:
-        body.append(
-            f'<li><b style="color:{colour}">{escape(label)}</b>: {escape(", ".join(run["name"] for run in group))}'
-        )
-    body.append("</ul><h2>Evaluation</h2><p>The agent is solid, and its teacher dashed and hollow.</p>")
+    body = ["<h1>gtr-turbo</h1><table><tr><th>settings<th>last evaluation<th>runs, and the best iteration of each"]
+    body += [group_row(*group) for group in groups]
+    body.append("</table><h2>Evaluation</h2><p>The agent is solid, and its teacher dashed and hollow.</p>")
     for x in ("iteration", "minutes"):
         both = [
             (curve(group, m, x), colour, m != "eval_success")

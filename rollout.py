@@ -124,6 +124,22 @@ def rollout(sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: objec
     return episodes
 
 
+def redraw_flat_groups(
+    episodes: list[Episode], sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: object
+) -> list[Episode]:
+    """A group whose returns are all equal teaches GRPO nothing. Replace each by a new one, up to --redraws times."""
+    for attempt in range(cfg.redraws):
+        flat = {group[0].group for group in records.groups_of(episodes) if len({e.outcome for e in group}) == 1}
+        if not flat:
+            break
+        fewer = dataclasses.replace(cfg, episodes=len(flat) * cfg.group_size)
+        fresh = iter(rollout(sampler, chat, pool, fewer, (stream, "redraw", attempt)))
+        episodes = [
+            dataclasses.replace(next(fresh), index=e.index, group=e.group) if e.group in flat else e for e in episodes
+        ]
+    return episodes
+
+
 def wilson(share: float, n: int, z: float = 1.96) -> tuple[float, float]:
     """Wilson's 95% interval for a share of n trials."""
     centre, half = share + z * z / (2 * n), z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n))

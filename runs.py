@@ -19,6 +19,7 @@ from torch import Tensor
 
 import config
 import episodes as records
+import origin
 import parallel
 import weights
 from cli import say
@@ -43,6 +44,9 @@ def replace(path: Path, text: str) -> None:
 def settings(given: dict[str, Any]) -> Config:
     """The settings of train.py. A run that goes on keeps the defaults that it began with, even if they have changed."""
     cfg = config.resolve(given, parallel.GPU)
+    if cfg.from_:  # a run that has started knows its warm start, even if the other has gone
+        source = cfg.out if started(Path(cfg.out)) else cfg.from_
+        cfg = config.resolve(origin.inherit(given, Path(source)), parallel.GPU)
     path = Path(cfg.out, "config.json")
     saved = load_json(path) if path.is_file() and started(path.parent) else {}
     if "settings" not in saved:
@@ -62,8 +66,7 @@ def changes(folder: Path, saved: dict[str, Any], cfg: Config) -> dict[str, Any]:
     changed = {}
     for name, now in dataclasses.asdict(cfg).items():
         before, marks = stored[name], config.FIELDS[name].metadata
-        same = before == now or (isinstance(now, str) and Path(before).resolve() == Path(now).resolve())
-        if not (same or marks.get("free")) and (playing or "sft" in marks["stages"]):
+        if not (config.same(before, now) or marks.get("free")) and (playing or "sft" in marks["stages"]):
             changed[name] = before
     return changed
 
@@ -106,18 +109,26 @@ def claim(cfg: Config, given: Iterable[str] = ()) -> Iterator["Run"]:
             run = Run(folder, cfg)
             run.check_whole()
             run.rewind()
-            installed = {
-                name: found.version for name in LIBRARIES for found in importlib.metadata.distributions(name=name)
-            }
-            about = {
-                "format": FORMAT,
-                "settings": dataclasses.asdict(cfg),
-                "given": sorted(given),
-                "versions": installed,
-            }
-            replace(folder / "config.json", json.dumps(about, indent=1))
+            describe(run, given)
         parallel.barrier()
         yield Run(folder, cfg)
+
+
+def describe(run: "Run", given: Iterable[str]) -> None:
+    """Write config.json: the run's settings, and the code and libraries that it runs on."""
+    path = run.folder / "config.json"
+    earlier = load_json(path).get("code", []) if started(run.folder) else []
+    code = origin.code_history(earlier, run.cfg, run.iteration + 1)
+    if earlier and earlier[-1]["task_sha256"] != code[-1]["task_sha256"]:
+        say("warning: the task's file has changed since this run last ran")
+    about = {
+        "format": FORMAT,
+        "settings": dataclasses.asdict(run.cfg),
+        "given": sorted(given),
+        "code": code,
+        "versions": {name: it.version for name in LIBRARIES for it in importlib.metadata.distributions(name=name)},
+    }
+    replace(path, json.dumps(about, indent=1))
 
 
 def discard_if_unstarted(folder: Path, made: list[Path]) -> None:

@@ -68,6 +68,14 @@ def first_seen(rows: list[Row], vocab: int) -> Tensor:
     return torch.from_numpy(first).to(DEVICE)
 
 
+def in_chunks(compute: Callable[[slice], Tensor], tokens: int, vocab: int) -> Tensor:
+    """Join compute(part) over parts of the tokens whose logits fit in memory. Backward recomputes one at a time."""
+    size = max(1, CHUNK_LOGITS // vocab)
+    parts = [slice(start, start + size) for start in range(0, max(1, tokens), size)]
+    again = len(parts) > 1 and torch.is_grad_enabled()
+    return torch.cat([checkpoint(compute, part, use_reentrant=False) if again else compute(part) for part in parts])
+
+
 class Scores:
     """One forward pass over rows. Its tensors run over all reply tokens: row by row, and turn by turn."""
 
@@ -96,15 +104,8 @@ class Scores:
         return log_softmax(self.policy, self.hidden[part], self.sampling, seen)
 
     def reduce(self, summary: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        """Apply summary(log_softmax, part) to each chunk of tokens. Backward recomputes them, one at a time."""
-        size = max(1, CHUNK_LOGITS // self.policy.chat.vocab)
-        parts = [slice(start, start + size) for start in range(0, len(self.ids), size)]
-
-        def one(part: slice) -> Tensor:
-            return summary(self.log_softmax(part), part)
-
-        again = len(parts) > 1 and torch.is_grad_enabled()
-        return torch.cat([checkpoint(one, part, use_reentrant=False) if again else one(part) for part in parts])
+        """Apply summary(log_softmax, part) to each chunk of tokens."""
+        return in_chunks(lambda part: summary(self.log_softmax(part), part), len(self.ids), self.policy.chat.vocab)
 
     def pick(self, log_probs: Tensor, part: slice) -> Tensor:
         return log_probs.gather(-1, self.ids[part, None])[:, 0]

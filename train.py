@@ -22,6 +22,7 @@ import os
 import signal
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,8 +33,10 @@ import distill
 import guidance
 import logs
 import model
+import origin
 import parallel
 import ppo
+import report
 import rollout
 import runs
 import sampler as samplers
@@ -52,6 +55,7 @@ EVALUATED = ["success", "return", "checks", "scores", "by_kind", "scores_by_kind
 
 def for_evaluation(cfg: Config) -> Config:
     problems: dict[str, Any] = {"data": cfg.eval_data or cfg.data, "split": cfg.eval_split}
+    problems["seed"] = cfg.seed if cfg.eval_seed < 0 else cfg.eval_seed
     return dataclasses.replace(cfg, episodes=cfg.eval_episodes, temperature=cfg.eval_temperature, **problems)
 
 
@@ -83,14 +87,16 @@ class Trainer:
 
         with self.timed("rollout"), self.serving(agent) as sampler:
             cap = self.depth.cap(cfg, iteration, self.pool.rules.max_turns)  # only a distillation has a lower one
-            episodes = rollout.rollout(sampler, agent.chat, self.pool, cfg, iteration, cap)
+            played = rollout.rollout(sampler, agent.chat, self.pool, cfg, iteration, cap)
+            episodes = rollout.redraw_flat_groups(played, sampler, agent.chat, self.pool, cfg, iteration)
 
         self.stop_if_asked()
         with self.timed("score"):
             line: dict[str, Any] = {"logprob_gap": review(agent, self.learner.value_head, episodes, cfg)}
 
         with self.timed("guidance"):
-            targets, guided = self.guide(episodes, iteration)
+            lesson = guidance.Lesson() if cfg.guides_by_loss else None
+            targets, guided = self.guide(episodes, iteration, lesson)
             self.dagger += targets
             line |= guided
 
@@ -104,7 +110,7 @@ class Trainer:
                 self.depth = self.depth.after(episodes, cfg, iteration)
                 line |= distill.summarise(episodes, self.depth) | {"cap": cap}
             else:
-                line |= ppo.update(self.learner, self.reference, episodes, self.dagger, cfg, rate)
+                line |= ppo.update(self.learner, self.reference, episodes, self.dagger, cfg, rate, lesson)
 
         with self.timed("merge"):
             saved = self.run.checkpoint(agent)
@@ -115,16 +121,18 @@ class Trainer:
             self.run.keep_targets(agent, targets)
             self.run.keep_samples(iteration, logs.samples(episodes, agent.chat))
 
-        return rollout.summarise(episodes) | line
+        return rollout.summarise(played) | line
 
-    def guide(self, episodes: list[Episode], iteration: int) -> tuple[list[Row], dict[str, Any]]:
-        """Fill in K on each turn, or make target thoughts. Returns the new targets, and metrics."""
+    def guide(
+        self, episodes: list[Episode], iteration: int, lesson: guidance.Lesson | None = None
+    ) -> tuple[list[Row], dict[str, Any]]:
+        """Fill in K on each turn and any lesson, or make target thoughts. Returns the new targets, and metrics."""
         cfg, chat, kl = self.cfg, self.agent.chat, None
         counts: dict[str, Any] = {}
         targets: list[Row] = []
         if self.teacher and cfg.guidance == "kl":
             with self.teacher.at_work() as policy:
-                kl = guidance.kl_guidance(self.agent, policy, episodes, cfg)
+                kl = guidance.kl_guidance(self.agent, policy, episodes, cfg, lesson)
         elif self.teacher and cfg.guidance == "sft":
             with self.teacher.at_work() as policy, self.serving(policy) as sampler:
                 targets = guidance.sft_guidance(sampler, chat, self.pool.rules, episodes, cfg, iteration)
@@ -243,7 +251,10 @@ def train(cfg: Config, given: Iterable[str] = ()) -> dict[str, Any]:
         start = time.perf_counter()
         if not run.base.is_dir():
             disk.check_room(cfg)
-            sft.warm_start(cfg, run.base)
+            if cfg.from_:
+                origin.link_warm_start(Path(cfg.from_), run.base)
+            else:
+                sft.warm_start(cfg, run.base)
         warm_start = time.perf_counter() - start
 
         trainer = Trainer(run, make_sampler, endpoint, cfg)
@@ -265,7 +276,10 @@ def train(cfg: Config, given: Iterable[str] = ()) -> dict[str, Any]:
             with trainer.teacher.at_work() as policy:
                 policy.save(run.folder / "teacher")
         trainer.sampler.close()
-    return {"sampler": trainer.sampler.name, "out": cfg.out, **run.metrics[-1]}
+    best = report.best(run.metrics)
+    if best:
+        say(f"the best evaluation was {best['best_eval_success']:.1%}, at iteration {best['best_iteration']}")
+    return {"sampler": trainer.sampler.name, "out": cfg.out, **run.metrics[-1], **best}
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:

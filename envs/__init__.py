@@ -26,6 +26,12 @@ TASKS = {
 }
 
 
+def file_of(name: str) -> Path:
+    """The file that defines a task."""
+    source = TASKS.get(name, name).rpartition(":")[0]
+    return Path(__file__).with_name(f"{source}.py") if name in TASKS else Path(source)
+
+
 @functools.cache
 def find(name: str) -> type[Task]:
     """The class of a task."""

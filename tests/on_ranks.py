@@ -64,6 +64,7 @@ def work(base, out):
             )
     flags = {"task": f"{ROOT}/tests/toy.py:Talk", "model": base, "sft_steps": 0, "episodes": 6, "token_budget": 100}
     stage("train", **flags, algo="grpo", group_size=3, guidance="kl", max_new_tokens=16, out=out / "run-grpo")
+    stage("train", **flags, placement="loss", epochs=2, shard=True, out=out / "run-loss")
     stage("train", **flags, algo="opd", teacher=out / "run-grpo/agent", iterations=4, lr=1e-4, out=out / "opd")
     return {"ranks": parallel.WORLD, "held": parallel.WORLD > 1 and whole_gradients_held(base)}
 

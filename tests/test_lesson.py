@@ -1,0 +1,89 @@
+"""--placement loss: the exact KL to the teacher, as a term of the loss."""
+
+import pytest
+import torch
+from helpers import LEVER, ROOT, metrics, nudge, nudged_copy, play, settings, stage, tensors
+
+import advantages
+import guidance
+import model
+import ppo
+import score
+from envs import UserError
+from episodes import rows_of, turns_of
+
+
+def naive_kl(agent, teacher, row, turn, scope):
+    """One turn's mean KL, from a whole forward pass of each model for every token."""
+    start, end = turn.thought if scope == "thought" else (0, turn.tokens)
+    allowed = [i for i in range(agent.chat.vocab) if i not in agent.chat.banned]
+    terms = []
+    for at in range(turn.start + start, turn.start + end):
+        ids, pictures = torch.tensor([row.ids[:at]]), row.pictures[: turn.pictures]
+        positions = agent.positions([row], len(row.ids))[..., :at]
+        p, q = (it.head(it.hidden(ids, positions, pictures)[0, -1])[allowed].softmax(-1) for it in (agent, teacher))
+        terms.append((p * (p / q).log()).sum())
+    return sum(terms) / max(1, len(terms))
+
+
+@pytest.mark.parametrize(
+    ("changes", "task"), [({}, "Lever"), ({"scope": "reply"}, "Lever"), ({"algo": "grpo", "group_size": 2}, "Talk")]
+)
+def test_loss_and_gradient_equal_a_naive_loop(base, monkeypatch, changes, task):
+    monkeypatch.setattr(score, "CHUNK_LOGITS", 1000)
+    sampling = {"temperature": 0.7, "repetition_penalty": 1.3, "episodes": 2, "token_budget": 100}  # none of it counts
+    cfg = settings(
+        base, task=f"{ROOT}/tests/toy.py:{task}", guidance="kl", placement="loss", beta=3.0, **sampling | changes
+    )
+    learner, teacher = ppo.Learner(model.load_trainable(base, cfg), cfg), nudge(model.load_trainable(base, cfg))
+    episodes, lesson = play(learner.agent, cfg), guidance.Lesson()
+    rows = rows_of(episodes)
+    rows[0].turns[0].thought = (0, 0)
+    score.review(learner.agent, learner.value_head, episodes, cfg)
+    guidance.kl_guidance(learner.agent, teacher, episodes, cfg, lesson)
+    agent = nudge(learner.agent, seed=1)  # it has moved since the teacher's pass
+
+    weight = lambda turn: turn.tokens if cfg.algo == "grpo" else 1  # noqa: E731
+    wanted = 3 * sum(weight(t) * naive_kl(agent, teacher, row, t, cfg.scope) for row in rows for t in row.turns)
+    found = ppo.losses(learner, None, rows, cfg, lesson)["loss"] - ppo.losses(learner, None, rows, cfg)["loss"]
+    assert wanted > 0.01 and found.item() == pytest.approx(wanted.item(), rel=1e-3)
+    params = list(agent.trainable().values())
+    ours, naive = (torch.cat([g.flatten() for g in torch.autograd.grad(x, params)]) for x in (found, wanted))
+    assert (ours - naive).norm() < 1e-3 * naive.norm()
+
+
+@pytest.mark.parametrize("algo", ["ppo", "grpo"])
+def test_k_stays_out_of_the_advantages(base, algo):
+    cfg = settings(base, algo=algo, group_size=2, guidance="kl", placement="loss")
+    episodes, found = play(model.load(base, cfg), cfg), []
+    for kl in (0.0, 1.0):
+        episodes[0].turns[0].kl = kl
+        getattr(advantages, f"{algo}_advantages")(episodes, cfg)
+        found.append([turn.advantage for turn in turns_of(rows_of(episodes))])
+    assert found[0] == found[1]
+
+
+def test_a_run_passes_the_teacher_once_an_iteration_and_is_drawn_to_it(base, tmp_path, monkeypatch):
+    teacher, passes, hidden = nudged_copy(base, tmp_path / "teacher"), [], model.Policy.hidden
+
+    def counted(policy, *given, **more):
+        passes.append(policy.base == teacher)
+        return hidden(policy, *given, **more)
+
+    monkeypatch.setattr(model.Policy, "hidden", counted)
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 4, "epochs": 3, "episodes": 6, "lr": 2e-4}
+    stage("train", **flags, teacher=teacher, placement="loss", beta=100, out=tmp_path / "run")
+    lines = metrics(tmp_path / "run")
+    assert sum(passes) == 4 and lines[4]["thought_kl"] < lines[1]["thought_kl"] / 2
+
+
+def test_by_hand_the_teacher_is_the_one_given_or_the_one_that_guided(base, tmp_path):
+    teacher, played = nudged_copy(base, tmp_path / "teacher"), tmp_path / "played"
+    stage("rollout", task=LEVER, model=base, train=True, out=played)
+    stage("guidance", rollouts=played, model=base, teacher=teacher, out=tmp_path / "guided")
+    flags = {"model": base, "placement": "loss"}
+    assert stage("ppo", **flags, rollouts=played, teacher=teacher, out=tmp_path / "a")["thought_kl"] > 0
+    stage("ppo", **flags, rollouts=tmp_path / "guided", out=tmp_path / "b")
+    torch.testing.assert_close(tensors(tmp_path / "a"), tensors(tmp_path / "b"), atol=0, rtol=0)
+    with pytest.raises(UserError, match="needs --teacher"):
+        stage("ppo", **flags, rollouts=played, out=tmp_path / "c")
