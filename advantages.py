@@ -1,11 +1,9 @@
 """What each turn was worth: PPO's advantages by GAE, and GRPO's by comparison within a group."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from config import Config
-from episodes import Episode, mean, rows_of, turns_of
+from episodes import Episode, groups_of, mean, rows_of, turns_of
 
 
 def gae(rewards: list[float], values: list[float], last: float, gamma: float, lam: float) -> list[float]:
@@ -44,12 +42,9 @@ def grpo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
 
     An episode that ran out of tokens has R = 0 and no weight in the loss, but counts in its group.
     """
-    groups = defaultdict(list)
-    for episode in episodes:
-        groups[episode.group].append(episode)
     beta = 0.0 if cfg.placement == "loss" else cfg.beta
     spreads = []
-    for group in groups.values():
+    for group in groups_of(episodes):
         returns = np.array([episode.outcome for episode in group])
         spreads.append(returns.std(ddof=1) if len(group) > 1 else 0.0)  # its env may have lost the others
         for episode, advantage in zip(group, (returns - returns.mean()) / (spreads[-1] + 1e-6), strict=True):

@@ -129,7 +129,10 @@ class Episode:
 
 
 def groups_of(episodes: list[Episode]) -> list[list[Episode]]:
-    return [list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.group)]
+    groups: dict[int, list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(episode.group, []).append(episode)
+    return list(groups.values())
 
 
 def rows_of(episodes: Iterable[Episode]) -> list[Row]:
