@@ -32,6 +32,21 @@ def test_vllm_and_the_trainer_agree_after_every_kind_of_update(base, env, lora_r
     assert not {i for reply in results["hot"]["replies"] for i in reply} & set(found["banned"])
 
 
+def test_two_ranks_with_an_engine_each_go_on_from_a_lora_run(base, env, tmp_path):
+    flags = {
+        "task": LEVER,
+        "model": base,
+        "sft_steps": 0,
+        "lora_rank": 4,
+        "lr": 3e-3,
+        "dtype": "float32",
+        "out": tmp_path,
+    }
+    stage("train", **flags, iterations=1, sampler="transformers")
+    assert python(*torchrun(2), "train.py", *argv(**flags, iterations=3, sampler="vllm"), **env)["sampler"] == "vllm"
+    assert [line["logprob_gap"] < 1e-3 for line in metrics(tmp_path)[1:]] == [True] * 3
+
+
 def conditions_on_gpu():
     """The file and line of each place where the source chooses by `GPU`."""
     for path in ROOT.glob("*.py"):
