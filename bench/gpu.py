@@ -86,6 +86,7 @@ class Measured(train.Trainer):
             torch.cuda.reset_peak_memory_stats()
         with super().timed(stage):
             yield
+        cli.say(f"{stage} took {self.seconds[stage]:.1f} s")
         if parallel.GPU:
             self.peaks[stage] = (torch.cuda.max_memory_allocated() - (0 if self.awake else sleeping_pool())) / 1e9
 
