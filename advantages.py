@@ -24,13 +24,17 @@ def ppo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
     in_reward = cfg.beta if cfg.placement == "reward" else 0.0
     in_advantage = cfg.beta if cfg.placement == "advantage" else 0.0
     for episode in episodes:
-        turns, last = episode.turns, episode.last.turns[0].value if episode.last else 0.0
+        turns = episode.turns
+        last = episode.last.turns[0].value if episode.last else 0.0  # the value of the future, if it was cut off
         rewards = [turn.reward - in_reward * turn.kl for turn in turns]
         gains = gae(rewards, [turn.value for turn in turns], last, cfg.gamma, cfg.gae_lambda)
         for turn, gain in zip(turns, gains, strict=True):
-            turn.value_target = turn.value + gain + (cfg.invalid_reward if turn.action is None else cfg.valid_reward)
+            format_reward = cfg.invalid_reward if turn.action is None else cfg.valid_reward
+            turn.value_target = turn.value + gain + format_reward
+
+    # Standardise over all turns of the iteration.
     turns = turns_of(rows_of(episodes))
-    targets, values, kls = np.array([(turn.value_target, turn.value, turn.kl) for turn in turns]).T
+    targets, values, kls = np.array([(turn.value_target, turn.value, turn.kl) for turn in turns]).T  # each [turns]
     raw = targets - values - in_advantage * kls
     for turn, advantage in zip(turns, (raw - raw.mean()) / (raw.std() + 1e-8), strict=True):
         turn.advantage = float(advantage)
@@ -38,16 +42,19 @@ def ppo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
 
 
 def grpo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
-    """advantage = (R - its group's mean) / (its group's std + 1e-6) - beta K, where R is the episode's return.
+    """Fill in each turn's advantage, by comparing its episode's return R with the others of its group.
+
+    advantage = (R - the group's mean) / (the group's std + 1e-6) - beta K
 
     An episode that ran out of tokens has R = 0 and no weight in the loss, but counts in its group.
     """
     beta = 0.0 if cfg.placement == "loss" else cfg.beta
     spreads = []
     for group in groups_of(episodes):
-        returns = np.array([episode.outcome for episode in group])
+        returns = np.array([episode.outcome for episode in group])  # [group size]
         spreads.append(returns.std(ddof=1) if len(group) > 1 else 0.0)  # its env may have lost the others
         for episode, advantage in zip(group, (returns - returns.mean()) / (spreads[-1] + 1e-6), strict=True):
             for turn in episode.turns:
-                turn.advantage, turn.weight = float(advantage) - beta * turn.kl, float(not episode.cut)
+                turn.advantage = float(advantage) - beta * turn.kl
+                turn.weight = 0.0 if episode.cut else 1.0
     return {"flat_groups": mean(float(spread < 1e-9) for spread in spreads), "masked": mean(e.cut for e in episodes)}

@@ -1,8 +1,6 @@
-"""The settings of every stage. cli.py makes a flag of each.
+"""The settings of every stage. cli.py makes a flag of each. This file needs no torch.
 
-A value comes from the last of these that sets it: the default below, the task's recipe,
-the constants of an algorithm other than that recipe's, the nano recipes if the model is nano, and the flags.
-This file needs no torch.
+The defaults below are the paper's. `layers` lists what overrides them, and --print-config shows the result.
 """
 
 import dataclasses
@@ -11,7 +9,7 @@ import importlib.util
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import envs
 from envs import UserError
@@ -48,7 +46,10 @@ PLAY, MODEL = "sft rollout", "sft rollout guidance ppo"
 def flag(
     default: Any, stages: str, text: str, *choices: str, low: float = 0, high: float = math.inf, **marks: bool
 ) -> Any:
-    """A setting. It is `free` if it may change when a run resumes; `positive` excludes a `low` of zero."""
+    """Declare a setting: its default, the stages that take it, its help, and its choices or range.
+
+    It is marked `free` if it may change when a run resumes, and `positive` if it must not be zero.
+    """
     names = stages.split() + ([] if marks.get("alone") else ["train"])
     metadata = {"stages": names, "help": text, "choices": choices, "low": low, "high": high, **marks}
     return dataclasses.field(default_factory=lambda: type(default)(default), metadata=metadata)
@@ -111,6 +112,8 @@ class Config:
         120.0, "rollout", "seconds after which a stalled env loses its episode", positive=True, free=True
     )
     env_workers: int = flag(0, PLAY, "processes on each rank that step slow envs; 0 uses none", high=256, free=True)
+
+    # Evaluation
     eval_data: str = flag("", "", "the data to evaluate on, if not --data", free=True)
     eval_split: str = flag("", "", "the split to evaluate on, if not the task's default", free=True)
     eval_episodes: int = flag(200, "", "episodes in an evaluation; 0 turns evaluation off", free=True)
@@ -176,8 +179,20 @@ class Config:
     grad_clip: float = flag(1.0, "sft ppo", "clip of the gradient's norm", positive=True)
 
     @property
+    def has_critic(self) -> bool:
+        return self.algo == "ppo"
+
+    @property
+    def distils(self) -> bool:
+        return self.algo == "opd"
+
+    @property
+    def guided_by_teacher(self) -> bool:
+        return self.guidance in ("kl", "sft")
+
+    @property
     def has_teacher(self) -> bool:
-        return self.guidance in ("kl", "sft") or self.algo == "opd"
+        return self.guided_by_teacher or self.distils
 
     @property
     def guides_by_loss(self) -> bool:
@@ -203,7 +218,25 @@ class Config:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+COMMON = ["task", "model", "out", "algo", "guidance", "teacher", "iterations", "episodes", "lr", "seed"]
+TOPICS = {  # the sections of Config, each by its first setting
+    "task": "what to run", "lora_rank": "the model", "sft_steps": "the warm start", "episodes": "rollouts",
+    "eval_data": "evaluation", "guidance": "guidance", "top_k": "distillation", "base": "the merge",
+    "epochs": "the update",
+}  # fmt: skip
 PPO_ONLY = "value_lr detach_value gamma gae_lambda thought_weight value_clip value_weight valid_reward invalid_reward"
+
+
+def topics(stage: str) -> dict[str, list[str]]:
+    """The names of a stage's settings by topic, with those that most people need first."""
+    found: dict[str, list[str]] = {"most used": COMMON}
+    topic = ""
+    for name in FIELDS:
+        topic = TOPICS.get(name, topic)
+        if name not in COMMON:
+            found.setdefault(topic, []).append(name)
+    taken = {topic: [name for name in found[topic] if stage in FIELDS[name].metadata["stages"]] for topic in found}
+    return {topic: names for topic, names in taken.items() if names}
 
 
 def dashed(name: str) -> str:
@@ -216,7 +249,7 @@ def same(a: Any, b: Any) -> bool:
 
 
 def seed_of(*parts: object) -> int:
-    """One seed from a run's seed and whatever names a random choice. A run so has no random state to save."""
+    """Hash a run's seed and the name of a random choice into one seed. So a run has no random state to save."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
@@ -228,7 +261,7 @@ def is_nano(model: str) -> bool:
 
 
 def bases(folder: Path) -> list[Path]:
-    """Where a model's config is. An adapter's is at the path it records or, if its run has moved, in base/."""
+    """The folders that may hold a model's config. For an adapter: the path it records, or base/ in its run."""
     places = [folder]
     if (adapter := folder / "adapter_config.json").is_file():
         recorded = Path(load_json(adapter).get("base_model_name_or_path") or "-")
@@ -236,42 +269,73 @@ def bases(folder: Path) -> list[Path]:
     return [place for place in places if (place / "config.json").is_file()]
 
 
-def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | None = None) -> Config:
-    """Lay the given settings over the recipes, or over stored settings."""
-    layers = [stored or {}, given]
-    if "task" in given:
-        task = envs.find(given["task"])
-        model = given.get("model") or (task.recipe.get("model", PAPER_MODEL) if gpu else "nano")
-        own = task.recipe.get("algo", "ppo")  # a recipe gives way to the constants of any other algorithm
-        constants = ALGORITHMS.get(algo := given.get("algo", own), {})
-        small = [{name: NANO[name] for name in NANO if name not in constants}, task.nano_recipe] * is_nano(model)
-        out = "runs/" + given["task"].rpartition(":")[2].lower()
-        recipes = [constants, task.recipe] if algo == own else [task.recipe, constants]
-        layers = [*recipes, *small, {"model": model, "out": out}, given]
+class Layer(NamedTuple):
+    source: str  # what --print-config calls it
+    values: dict[str, Any]
+    whole: bool = False  # whether its options replace those of earlier layers, or add to them
+
+
+def layers(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | None = None) -> list[Layer]:
+    """All that overrides the defaults, with the flags last. A stage without --task starts from stored settings."""
+    if "task" not in given:
+        return [Layer("stored with the rollouts", stored or {}), Layer("flag", given)]
+    task = envs.find(given["task"])
+
+    # A recipe refines the constants of the algorithm that it was written for, and gives way to those of any other.
+    written_for = task.recipe.get("algo", "ppo")
+    algo = given.get("algo", written_for)
+    constants, recipe = Layer(f"--algo {algo}", ALGORITHMS.get(algo, {})), Layer("the task's recipe", task.recipe)
+    found = [constants, recipe] if algo == written_for else [recipe, constants]
+
+    model = given.get("model") or (task.recipe.get("model", PAPER_MODEL) if gpu else "nano")
+    if is_nano(model):
+        found.append(Layer("nano's defaults", {name: NANO[name] for name in NANO if name not in constants.values}))
+        found.append(Layer("the task's nano_recipe", task.nano_recipe))
+    found.append(Layer("this machine has a GPU" if gpu else "this machine has no GPU", {"model": model}))
+    found.append(Layer("the task's name", {"out": "runs/" + given["task"].rpartition(":")[2].lower()}))
+
+    so_far = stack([*found, Layer("flag", given)])
+    if so_far.episodes % so_far.group_size:  # a recipe's number is rounded up; a flag's is refused later
+        episodes = math.ceil(so_far.episodes / so_far.group_size) * so_far.group_size
+        found.append(Layer("rounded up to whole groups", {"episodes": episodes}))
+    return [*found, Layer("flag", given)]
+
+
+def stack(found: list[Layer]) -> Config:
+    """Apply layers to the defaults, in order."""
     cfg = Config()
-    for layer in layers:
-        for name, value in layer.items():
+    for layer in found:
+        for name, value in layer.values.items():
             if name not in FIELDS:
                 raise UserError(f"the task's recipe has an unknown setting {name!r}")
             if (choices := FIELDS[name].metadata["choices"]) and value not in choices:
                 raise UserError(f"the task's recipe has {name} {value!r}; choose one of {', '.join(choices)}")
-            setattr(cfg, name, getattr(cfg, name) | value if isinstance(value, dict) else value)
-    if "task" in given and "episodes" not in given:  # a recipe's number is rounded up to whole groups
-        cfg.episodes = math.ceil(cfg.episodes / cfg.group_size) * cfg.group_size
-
-    check(cfg, given)
+            adds = isinstance(value, dict) and not layer.whole
+            setattr(cfg, name, getattr(cfg, name) | value if adds else value)
     return cfg
+
+
+def combine(found: list[Layer]) -> Config:
+    """Apply layers to the defaults, and check the result."""
+    cfg = stack(found)
+    check(cfg, next(layer.values for layer in found if layer.source == "flag"))
+    return cfg
+
+
+def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | None = None) -> Config:
+    """Lay the given settings over the recipes, or over stored settings."""
+    return combine(layers(given, gpu, stored))
 
 
 def check(cfg: Config, given: dict[str, Any]) -> None:
     """Refuse settings that contradict each other, and flags that would do nothing."""
-    distilling, teachers = cfg.algo == "opd", "--guidance kl or sft, or --algo opd"
+    distilling, teachers = cfg.distils, "--guidance kl or sft, or --algo opd"
     merging = (cfg.has_teacher and cfg.teacher == "merged", f"--teacher merged, under {teachers}")
     clipping = not distilling or cfg.estimator == "sampled"
-    placeable = cfg.algo == "ppo" or cfg.placement == "loss"  # GRPO has no reward for each turn
-    needs = {
+    placeable = cfg.has_critic or cfg.placement == "loss"  # GRPO has no reward for each turn
+    needs = {  # for a flag: whether it has an effect, and what it needs to have one
         "teacher": (cfg.has_teacher, teachers),
-        "scope": (cfg.guidance in ("kl", "sft"), "--guidance kl or sft"),
+        "scope": (cfg.guided_by_teacher, "--guidance kl or sft"),
         "corrector": (cfg.guidance == "corrector", "--guidance corrector"),
         "method": merging,
         "weighting": merging,
@@ -285,7 +349,7 @@ def check(cfg: Config, given: dict[str, Any]) -> None:
         "placement": (cfg.guidance == "kl" and placeable, "--guidance kl, and --algo ppo unless it is loss"),
         "target_kl": (not distilling, "--algo ppo or grpo"),
         "redraws": (cfg.algo == "grpo", "--algo grpo"),
-        **dict.fromkeys(PPO_ONLY.split(), (cfg.algo == "ppo", "--algo ppo")),
+        **dict.fromkeys(PPO_ONLY.split(), (cfg.has_critic, "--algo ppo")),
         **dict.fromkeys(["reference", "reference_weight"], (cfg.algo == "grpo", "--algo grpo")),
         "ema_alpha": (cfg.weighting == "ema", "--weighting ema"),
         "density": (cfg.method == "ties", "--method ties"),

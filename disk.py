@@ -39,7 +39,7 @@ def peak_bytes(shapes: Shapes, cfg: Config) -> int:
         checkpoints = cfg.iterations // cfg.keep_every * agent if cfg.keep_every else 0
 
     width = min(map(max, linears), default=0)
-    value_head = 4 * 1024 * (width + 512) if cfg.algo == "ppo" else 0
+    value_head = 4 * 1024 * (width + 512) if cfg.has_critic else 0
     state = 3 * (tuned + value_head)  # with Adam's two moments
     if cfg.has_teacher and cfg.teacher == "merged" and not cfg.lora_rank:
         state += 4 * tuned  # the merge's running sums

@@ -7,11 +7,29 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import ppo
 from config import Config
-from episodes import Episode, by_depth, mean
+from episodes import Episode, Row, by_depth, mean
+from model import Policy
 
-FIRST_PROBES, PROBE_EVERY = 3, 8
+FIRST_PROBES, PROBE_EVERY = 3, 8  # a probe is an iteration that plays to the full depth, to measure the right one
 COVERED, LEAST_SUCCESSES, MEMORY = 0.8, 8, 0.7
+
+
+def update(
+    learner: ppo.Learner,
+    teacher: Policy,
+    episodes: list[Episode],
+    targets: list[Row],
+    depth: "Depth",
+    cfg: Config,
+    iteration: int,
+) -> tuple["Depth", dict[str, Any]]:
+    """Weigh the turns, update the agent, and let its KL steer the depth. Returns the new depth, and metrics."""
+    weigh_turns(episodes, blend(cfg, iteration))
+    metrics = ppo.update(learner, teacher, episodes, targets, cfg, ppo.rate(cfg, iteration))
+    depth = depth.after(episodes, cfg, iteration)
+    return depth, metrics | summarise(episodes, depth)
 
 
 def nearest(x: float) -> int:
@@ -47,6 +65,7 @@ class Depth:
         return Depth(now if self.average is None else MEMORY * self.average + (1 - MEMORY) * now, coverage)
 
     def after(self, episodes: list[Episode], cfg: Config, iteration: int) -> "Depth":
+        """The state after an iteration's episodes. Only a probe changes it."""
         profile = by_turn(episodes)
         if not (controlled(cfg) and is_probe(iteration) and math.isfinite(sum(profile["kl"]))):
             return self
@@ -99,7 +118,7 @@ def by_turn(episodes: list[Episode]) -> dict[str, list]:
 
 
 def summarise(episodes: list[Episode], depth: Depth) -> dict[str, Any]:
-    """`late_repeats` is the share of repeats in the later half of each episode."""
+    """A distillation's metrics. `late_repeats` is the share of repeats in the later half of each episode."""
     replies = [episode.replies for episode in episodes]
     late = [said[t] in said[:t] for said in replies for t in range((len(said) + 1) // 2, len(said))]
     kl = mean(term for episode in episodes for turn in episode.turns for term in turn.token_kl)

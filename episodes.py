@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
@@ -22,6 +22,9 @@ import config
 from config import Config
 from envs import UserError
 from envs.files import flattened, load_json, load_lines, load_picture
+
+if TYPE_CHECKING:
+    from guidance import Lesson
 
 FORMAT = 1
 
@@ -51,6 +54,8 @@ def png_base64(image: Image.Image) -> str:
 
 @dataclass
 class Turn:
+    """One reply of the agent. Each stage fills in its own fields."""
+
     start: int  # the reply is row.ids[start:end]
     end: int
     thought: tuple[int, int] = (0, 0)  # its thought is reply[thought[0]:thought[1]]
@@ -62,12 +67,13 @@ class Turn:
     checks: dict[str, bool] = field(default_factory=dict)  # the task's verdicts on the thought
     sampled: list[float] = field(default_factory=list)  # the sampler's log-probs, which only measure the gap
     # from the trainer's pass before the update
-    logprobs: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # [tokens]: PPO's "old" log-probs
     entropy: float = 0.0
     value: float = 0.0
     # from guidance
-    kl: float = 0.0
-    token_kl: list[float] = field(default_factory=list)  # over the guided span
+    kl: float = 0.0  # K, its distance from the teacher
+    token_kl: list[float] = field(default_factory=list)  # [tokens]: K's terms, and 0 where a token is not guided
+    lesson: "Lesson | None" = field(default=None, repr=False, compare=False)  # under --placement loss; never stored
     # from the advantage estimator
     advantage: float = 0.0
     weight: float = 1.0  # in the loss, of each of its ratios
@@ -77,9 +83,15 @@ class Turn:
     def tokens(self) -> int:
         return self.end - self.start
 
+    def stored(self) -> dict[str, Any]:
+        """The fields that go into files, and to other ranks."""
+        return {name: value for name, value in vars(self).items() if name != "lesson"}
+
 
 @dataclass
 class Row:
+    """One sequence as the model reads it: a prompt and a reply, or a whole conversation."""
+
     ids: list[int]
     pictures: list[Picture] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
@@ -98,6 +110,8 @@ class Row:
 
 @dataclass
 class Episode:
+    """One game, from the env's reset to its end."""
+
     index: int
     group: int  # episodes of a group share a problem
     seed: int  # the env's
@@ -161,12 +175,16 @@ def save(folder: Path | None, header: dict[str, Any], episodes: list[Episode], t
     (folder / "rollouts.json").write_text(json.dumps({**header, "format": FORMAT}, indent=1))
 
     def plain(record: Any) -> Any:
-        if not isinstance(record, Picture):
-            as_json = getattr(record, "tolist", record.__repr__)  # an env's info may hold NumPy, or anything else
-            return vars(record) if dataclasses.is_dataclass(record) else as_json()
-        if not (path := folder / "pictures" / f"{record.key}.png").exists():
-            record.image.save(path, compress_level=1)
-        return record.key
+        """What JSON holds in place of an object."""
+        if isinstance(record, Picture):
+            if not (path := folder / "pictures" / f"{record.key}.png").exists():
+                record.image.save(path, compress_level=1)
+            return record.key
+        if isinstance(record, Turn):
+            return record.stored()
+        if dataclasses.is_dataclass(record):
+            return vars(record)
+        return record.tolist() if hasattr(record, "tolist") else repr(record)  # an env's info may hold anything
 
     for name, records in (("episodes", episodes), ("targets", targets)):
         with open(folder / f"{name}.jsonl", "w") as file:
@@ -182,19 +200,19 @@ def read_header(folder: str | Path) -> dict[str, Any]:
     return header
 
 
-def settings(given: dict[str, Any]) -> Config:
-    """The settings that some rollouts were played under, with a later stage's flags on top."""
-    stored = read_header(given["rollouts"])["settings"]
+def stored_settings(folder: str | Path) -> dict[str, Any]:
+    """The settings that some rollouts were played under, without those that a later stage chooses for itself."""
+    stored = read_header(folder)["settings"]
     if stored["temperature"] == 0:
-        raise UserError(
-            f"the rollouts in {given['rollouts']} are greedy; training needs rollout.py --temperature above 0"
-        )
-    of_the_machine = [
-        name
-        for name, field in config.FIELDS.items()
-        if field.metadata.get("free") and name not in ("token_budget", "env_workers", "dtype")
-    ]
-    return config.resolve(given, stored={name: value for name, value in stored.items() if name not in of_the_machine})
+        raise UserError(f"the rollouts in {folder} are greedy; training needs rollout.py --temperature above 0")
+    free = {name for name, field in config.FIELDS.items() if field.metadata.get("free")}
+    its_own = free - {"token_budget", "env_workers", "dtype"}
+    return {name: value for name, value in stored.items() if name not in its_own}
+
+
+def settings(given: dict[str, Any]) -> Config:
+    """The settings of a stage that reads rollouts: theirs, with its flags on top."""
+    return config.resolve(given, stored=stored_settings(given["rollouts"]))
 
 
 def load(folder: str | Path, tokenizer: str) -> tuple[list[Episode], list[Row]]:

@@ -44,7 +44,7 @@ def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str
         if ends and ends.get("overflow", 0) > sum(ends.values()) / 10:
             yield f"{ends['overflow']} of {sum(ends.values())} episodes outgrew --context, and count as lost"
     if line["iteration"] == 0:
-        if line["success"] is not None and line["success"] < 0.05 and cfg.algo != "opd":
+        if line["success"] is not None and line["success"] < 0.05 and not cfg.distils:
             advice = "raise --sft-steps, or give --demos or a better --model"
             yield f"the warm start succeeds on less than 5% of episodes, and the method may fail; {advice}"
         return

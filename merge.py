@@ -1,9 +1,11 @@
 """Merge checkpoints into a teacher, by TIES or by their weighted mean.
 
+In:   a base model, and checkpoints that were trained from it: model folders or LoRA adapters, oldest first.
+Out:  one dense model. It is in fp32, since the deltas of a short run are near bf16's rounding step.
+
     python merge.py --base runs/points24/base --checkpoints runs/points24/checkpoints/* --out merged
 
-Checkpoints are model folders or LoRA adapters, oldest first. The result is a dense fp32 model: the deltas of a short
-run are near bf16's rounding step. Memory holds a few tensors and one output shard, however many checkpoints there are.
+Memory holds a few tensors and one output shard, however many checkpoints there are.
 """
 
 import cli
@@ -29,25 +31,48 @@ from weights import Checkpoint, Tensors
 BLOCK = 2**16  # entries that the CPU works on at a time, so that the sums' many passes stay in its cache
 
 
+def ties(deltas: torch.Tensor, weights: torch.Tensor, density: float) -> torch.Tensor:
+    """TIES as the paper states it: deltas [checkpoints, entries] and weights [checkpoints] -> [entries].
+
+    A delta is a checkpoint minus the base, and the merged model is the base plus the result.
+    """
+    # 1. Trim each delta to its largest entries.
+    keep = max(1, int(density * deltas.shape[1]))
+    threshold = deltas.abs().topk(keep).values[:, -1:]  # [checkpoints, 1]
+    trimmed = torch.where(deltas.abs() >= threshold, deltas, 0)  # [checkpoints, entries]
+
+    # 2. Elect a sign for each entry: that of the weighted sum.
+    sign = torch.where(weights @ trimmed >= 0, 1, -1)  # [entries]
+
+    # 3. Take the weighted mean of the entries that agree with it.
+    agrees = (trimmed * sign > 0).to(deltas.dtype)  # [checkpoints, entries]
+    total = weights @ agrees  # [entries]
+    return weights @ (agrees * trimmed) / torch.where(total > 0, total, 1)
+
+
+# That form holds every checkpoint in memory at once. What runs is `Sums`, which takes them one at a time, and which
+# the tests hold to the same result.
+
+
 def trim_threshold(delta: torch.Tensor, cfg: Config) -> float:
-    """The least magnitude that TIES keeps: that of the max(1, floor(density x size))-th largest entry."""
+    """Find the least magnitude that TIES keeps: that of the max(1, floor(density x size))-th largest entry."""
     dropped = delta.numel() - max(1, int(cfg.density * delta.numel()))
     if cfg.method == "linear" or dropped <= 0:
         return 0.0
     magnitudes = parallel.whole(delta).abs().flatten()
     if parallel.GPU:
         return magnitudes.topk(dropped + 1, largest=False, sorted=False).values.max().item()
-    values = magnitudes.numpy().view(
-        np.int32
-    )  # floats without a sign order as their bits do, and integers select faster
+    # Floats without a sign are in the same order as their bits, and NumPy selects faster among integers.
+    values = magnitudes.numpy().view(np.int32)
     values.partition(dropped)
     return float(values[dropped].view(np.float32))
 
 
 class Sums:
-    """One tensor's merge so far. Each delta is trimmed by itself, so four running sums give the exact result.
+    """The merge of one tensor, built up one checkpoint at a time.
 
-    They are the weighted sums of the positive and of the negative entries, and the weights behind each.
+    Each delta is trimmed by itself, so four running sums are enough: the weighted sums of the positive and of the
+    negative entries, and the total weight behind each. Electing the sign can wait until the result is asked for.
     """
 
     def __init__(self, like: torch.Tensor, cfg: Config) -> None:
@@ -56,6 +81,7 @@ class Sums:
         self.decay = 1 - cfg.ema_alpha if cfg.weighting == "ema" else 1.0  # w_i = decay^(k - i)
 
     def blocks(self, other: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+        """Walk through another tensor and the four sums together, a flat block of each at a time."""
         flat = [parallel.local(tensor).view(-1) for tensor in (other, *self.parts)]
         return zip(*(tensor.split(2**30 if parallel.GPU else BLOCK) for tensor in flat), strict=True)
 
@@ -66,7 +92,7 @@ class Sums:
             if self.decay != 1:
                 torch._foreach_mul_([positive, negative, positive_weight, negative_weight], self.decay)
             if self.ties:
-                kept = torch.empty_like(d)
+                kept = torch.empty_like(d)  # 1 where an entry survives the trim, and 0 elsewhere
                 positive.addcmul_(d, torch.ge(d, least, out=kept))
                 positive_weight.add_(kept)
                 negative.addcmul_(d, torch.le(d, -least, out=kept))
@@ -86,7 +112,7 @@ class Sums:
 
 
 class Stored:
-    """A history that stays in its files, merged anew tensor by tensor: for merge.py, and for LoRA in the loop."""
+    """Checkpoints that stay on disk, and are merged a tensor at a time. It serves merge.py, and a run with LoRA."""
 
     def __init__(self, cfg: Config, checkpoints: list[Checkpoint]) -> None:
         self.cfg, self.checkpoints = cfg, checkpoints
@@ -96,10 +122,11 @@ class Stored:
         self.checkpoints.append(Checkpoint(saved))
 
     def delta(self, name: str, base: torch.Tensor) -> torch.Tensor:
+        """Merge the checkpoints' deltas for one tensor of the base."""
         sums = Sums(base, self.cfg)
         for i, checkpoint in enumerate(self.checkpoints):
             delta = checkpoint.delta(name, base)
-            if delta is None:
+            if delta is None:  # an adapter leaves this tensor alone
                 delta = torch.zeros_like(base, dtype=torch.float32)
             elif (i, name) not in self.thresholds:
                 self.thresholds[i, name] = trim_threshold(delta, self.cfg)
@@ -108,7 +135,10 @@ class Stored:
 
     @contextlib.contextmanager
     def worn_by(self, net: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-        """Give a twin's Shifted layers the merged deltas, which take up memory only inside the block."""
+        """Turn the frozen copy of the base into the teacher, by adding the merged delta to each linear layer.
+
+        The deltas are as large as the model, so they exist only inside the `with` block.
+        """
         layers: dict[str, Any] = {name: layer for name, layer in net.named_modules() if hasattr(layer, "delta")}
         for name, layer in layers.items():
             layer.delta = self.delta(f"{name}.weight", layer.base_layer.weight).to(dtype)
@@ -121,13 +151,13 @@ class Stored:
 
 
 class Running:
-    """A history of fully tuned checkpoints, kept as sums whose size does not grow. They are split over the ranks."""
+    """The checkpoints of a fully tuned run, kept only as sums, whose size does not grow. They are split over ranks."""
 
     def __init__(self, cfg: Config, base: Tensors) -> None:
         self.cfg = cfg
-        self.base = {
-            name: (parallel.split(tensor.detach()) if cfg.shard else tensor.detach()).clone() for name, tensor in base
-        }
+        self.base = {}
+        for name, tensor in base:
+            self.base[name] = (parallel.split(tensor.detach()) if cfg.shard else tensor.detach()).clone()
         self.sums = {name: Sums(tensor, cfg) for name, tensor in self.base.items()}
 
     def add(self, tensors: Tensors, saved: Path) -> None:
@@ -137,7 +167,7 @@ class Running:
 
     @contextlib.contextmanager
     def worn_by(self, net: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-        """Give a twin the merged weights."""
+        """Turn the frozen copy of the base into the teacher, by overwriting its weights with the merged ones."""
         for name, sums in self.sums.items():
             param = net.get_parameter(name)
             param.copy_(parallel.placed_like(self.base[name] + sums.merged(), param))

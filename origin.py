@@ -7,29 +7,12 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-import config
 import envs
 import weights
 from config import Config
 from envs import UserError
-from envs.files import load_json
 
 ROOT = Path(__file__).resolve().parent
-# Under --from, a run must have the other's values of these, since they made the warm start.
-BOUND = ["task", "model", "sft_steps", "sft_batch", "sft_lr", "demos", "processor_option", "nano_spread"]
-INHERITED = ["seed", "task_option", "data", "split", "ablation", "lora_rank"]  # and has these, unless flags say not
-
-
-def inherit(given: dict[str, Any], run: Path) -> dict[str, Any]:
-    """The given settings, completed by those that made a run's warm start."""
-    if not ((run / "config.json").is_file() and (run / "base").is_dir()):
-        raise UserError(f"--from {run} holds no run whose warm start has finished")
-    theirs = load_json(run / "config.json")["settings"]
-    for name in given.keys() & BOUND:
-        if not config.same(given[name], theirs[name]):
-            raise UserError(f"the warm start of {run} has {config.dashed(name)} {theirs[name]}, not {given[name]}")
-    inherited = {name: theirs[name] for name in BOUND + INHERITED if theirs[name] != ""}
-    return inherited | given | {"task_option": theirs["task_option"] | given.get("task_option", {})}
 
 
 def link_warm_start(run: Path, out: Path) -> None:

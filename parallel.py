@@ -4,16 +4,16 @@ Every rank holds all of an iteration's episodes, which are small, and does its s
 So statistics need no collective, and no collective depends on what a rank happened to sample.
 """
 
+import contextlib
 import datetime
 import functools
 import gc
 import json
+import math
 import os
-import shutil
 import signal
-import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -44,7 +44,7 @@ def share(items: Sequence[T]) -> Sequence[T]:
 
 
 def gather(mine: list[T]) -> list[T]:
-    """Every rank's list, joined in the order of ranks."""
+    """Join the lists of all ranks, in the order of ranks. Every rank gets the result."""
     if WORLD == 1:
         return mine
     parts: list[Any] = [None] * WORLD
@@ -79,7 +79,7 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 
 
 def whole(tensor: Any) -> torch.Tensor:
-    """All of a tensor. For a sharded one this is a collective."""
+    """Gather a tensor from its shards, if it has any. All ranks must then call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
@@ -89,12 +89,12 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def placed_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """A tensor on the device of another, and whole or in shards as that one is."""
+    """Move a tensor to the device of another, and make it whole or sharded as that one is."""
     return split(tensor.to(like.device)) if is_sharded(like) else whole(tensor).to(like.device)
 
 
 def split(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor in shards over the ranks, if it is not in shards already."""
+    """Cut a tensor into shards over the ranks, if it is not in shards already."""
     if WORLD == 1 or is_sharded(tensor):
         return tensor
     from torch.distributed.tensor import Shard, distribute_tensor
@@ -126,41 +126,63 @@ def groups(params: Iterable[torch.Tensor]) -> list[dict[str, Any]]:
 def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0, scale: float = 1.0) -> float:
     """Average the gradient over ranks, divide it by the loss's scale, clip it and apply it. Returns its norm.
 
-    If that or the loss, which all ranks must agree on, is not finite, nothing is applied and neither is the result.
+    If the norm or the loss is not finite, the step is skipped, and the number returned is not finite either.
     """
     params = [p for group in optimiser.param_groups for p in group["params"]]
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
-    shards, copies = [local(g) for g in grads if is_sharded(g)], [g for g in grads if not is_sharded(g)]
-    if WORLD > 1:  # FSDP2 has averaged the shards already
+    shards = [local(g) for g in grads if is_sharded(g)]  # FSDP2 has averaged these already
+    copies = [g for g in grads if not is_sharded(g)]  # every rank has its own of these
+    if WORLD > 1:
         flat = total(torch.cat([g.flatten() for g in copies])).div_(WORLD)
         for grad, mean in zip(copies, flat.split([g.numel() for g in copies]), strict=True):
             grad.copy_(mean.view_as(grad))
+
     square = torch.nn.utils.get_total_norm(copies).square()
     if shards:
         square += total(torch.nn.utils.get_total_norm(shards).square())
-    norm = square.sqrt() / scale + 0 * loss
-    if norm.isfinite():
+    norm = square.sqrt() / scale
+
+    if norm.isfinite() and math.isfinite(loss):  # every rank sees the same two numbers, so all skip together
         torch._foreach_mul_(shards + copies, (clip / (norm + 1e-6)).clamp(max=1) / scale)
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad
         optimiser.step()
     optimiser.zero_grad()
-    return norm.item()
+    return norm.item() if math.isfinite(loss) else math.nan
 
 
 def check_gpu() -> None:
     """Stop if the machine has a GPU that torch cannot use, where a run would quietly train nano on the CPU."""
-    if GPU or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+    if GPU or not cli.has_gpu():
         return
-    cards = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    if cards.startswith("GPU") or "version mismatch" in cards:
-        try:
-            torch.cuda.init()
-        except (RuntimeError, AssertionError) as error:
-            raise UserError(
-                f"this machine has a GPU that torch {torch.__version__} cannot use: {' '.join(str(error).split())}\n"
-                "Install a driver and a torch that match, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
-            ) from None
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(
+            f"this machine has a GPU that torch {torch.__version__} cannot use: {' '.join(str(error).split())}\n"
+            "Install a driver and a torch that match, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
+        ) from None
+
+
+class StopRequest:
+    """Notes Ctrl-C, SIGTERM and SIGUSR1, so that a run can stop at a safe point. A second Ctrl-C stops it at once."""
+
+    asked = False  # on this rank
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for number in STOPS:
+                earlier_handler = signal.signal(number, self.note)
+                stack.callback(signal.signal, number, earlier_handler)
+            yield
+
+    def note(self, number: int, frame: object) -> None:
+        if self.asked and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if not self.asked and RANK == 0:  # print is not safe in a signal's handler
+            os.write(2, b"\nsaving and stopping after the stage in hand\n")
+        self.asked = True
 
 
 def explained(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]], again: str) -> dict[str, Any]:

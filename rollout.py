@@ -1,9 +1,10 @@
 """Play many episodes at once, turn by turn. Alone, this is the evaluator.
 
+In:   a task, and a model to play it.
+Out:  its success, with a 95% interval, and a folder of the episodes, which guidance.py and ppo.py read.
+
     python rollout.py --task points24 --model runs/points24/agent --out runs/test --episodes 2000 --temperature 0
     python rollout.py --task points24 --model runs/points24/base --out runs/by-hand/played --train
-
-It prints success with a 95% interval, and writes the episodes for guidance.py and ppo.py.
 """
 
 import cli
@@ -23,6 +24,7 @@ import episodes as records
 import model
 import parallel
 import sampler as samplers
+import settings
 import weights
 from chat import Chat
 from config import Config, seed_of
@@ -37,12 +39,15 @@ from score import Sampling
 def play(
     sampler: Sampler, chat: Chat, pool: Pool, wave: list[Episode], cfg: Config, cap: int, tick: Callable[[], object]
 ) -> None:
-    """Play episodes to their ends. In each round, all that are still live answer in one call to the sampler."""
+    """Play a wave of episodes to their ends, or for `cap` turns, filling them in. `tick` is called as each one ends.
+
+    An episode's `slot` is its place in the wave, and names its env in the pool.
+    """
     task, sampling = pool.rules, Sampling.of(cfg)
     prompts: dict[int, Row] = {}  # of the live episodes, by slot
 
     def show(slot: int, observation: Observation, end: str = "") -> None:
-        """Put the next observation to an episode, or end it."""
+        """Make an observation the episode's next prompt, or end the episode."""
         episode = wave[slot]
         if end in ("", "truncated"):
             row = chat.ask(task.system, observation, episode.rows[-1] if task.conversation and episode.rows else None)
@@ -50,7 +55,7 @@ def play(
                 chat.check_room(row, cfg)
             if len(row.ids) + sampling.max_new_tokens > cfg.context:  # ids are never cut, so the episode ends here
                 end = end or "overflow"
-            elif end:
+            elif end:  # it is cut off here, and PPO takes this observation's value for the rest
                 episode.last = Row(row.ids, row.pictures)
                 episode.last.reply([chat.stop])
             else:
@@ -60,9 +65,11 @@ def play(
             tick()
 
     def lose(slot: int, fault: Fault) -> None:
+        """Drop an episode whose env has failed."""
         wave[slot].rows, wave[slot].end, wave[slot].info = [], "error", {"error": fault.message}
         tick()
 
+    # Reset every env.
     for slot, first in enumerate(pool.run([(slot, pools.start, (e.seed, e.options)) for slot, e in enumerate(wave)])):
         if isinstance(first, Fault):
             lose(slot, first)
@@ -74,23 +81,35 @@ def play(
         if not slots:
             break
         prompts.clear()
+
+        # All live episodes answer in one call to the sampler, and then their envs take a step.
         replies = sampler.generate(rows, [seed_of(wave[s].seed, wave[s].index, depth) for s in slots], sampling)
         calls = [(slot, pools.play, (chat.decode(ids),)) for slot, (ids, _) in zip(slots, replies, strict=True)]
+
+        # Record each turn, and show what the env answered.
         for slot, row, (ids, logprobs), played in zip(slots, rows, replies, pool.run(calls), strict=True):
             if isinstance(played, Fault):
                 lose(slot, played)
                 continue
-            episode, turn = wave[slot], row.reply(ids, sampled=logprobs, cut=ids[-1] != chat.stop)
+            episode, turn = wave[slot], row.reply(ids)
+            turn.sampled, turn.cut = logprobs, ids[-1] != chat.stop
             turn.thought, turn.action = chat.span(ids, played.thought), played.action
             turn.reward, turn.checks = float(played.reward), played.checks
             episode.rows = [row] if task.conversation else [*episode.rows, row]
             episode.info, episode.success = played.info, float(played.info.get("success", 0))
-            out_of_turns = played.truncated or depth + 1 == cap
-            show(slot, played.observation, "done" if played.terminated else "truncated" if out_of_turns else "")
+            if played.terminated:
+                show(slot, played.observation, "done")
+            elif played.truncated or depth + 1 == cap:
+                show(slot, played.observation, "truncated")
+            else:
+                show(slot, played.observation)
 
 
 def deal(task: Task, chat: Chat, cfg: Config, train: bool, stream: object, version: int) -> list[Episode]:
-    """Unplayed episodes. In training, those of a group share the env's seed. Evaluation plays a finite split once."""
+    """Make the episodes to play, each with its env's seed. In training, those of a group share one.
+
+    An evaluation on a finite set of problems plays each at most once.
+    """
     groups = [i // cfg.group_size if train else i for i in range(cfg.episodes)]
     grid = {"grid": chat.grid} if task.points else {}
     episodes = [Episode(i, g, seed_of(cfg.seed, stream, g), version, options=grid) for i, g in enumerate(groups)]
@@ -101,23 +120,16 @@ def deal(task: Task, chat: Chat, cfg: Config, train: bool, stream: object, versi
 
 
 def rollout(sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: object, cap: int = 0) -> list[Episode]:
-    """Play cfg.episodes episodes over all ranks, and give all of them to each. `stream` names the problems dealt.
+    """Play cfg.episodes episodes, shared out over the ranks. Every rank gets all of them back.
 
-    A cap ends episodes after fewer turns than the task allows.
+    The same `stream`, such as an iteration's number, deals the same problems. A `cap` limits an episode's turns.
     """
     dealt = deal(pool.rules, chat, cfg, pool.options["train"], stream, sampler.version)
     mine = [e for e in dealt if e.group % parallel.WORLD == parallel.RANK]  # a group shares its prompt's cache
     with parallel.progress("rollout", total=len(mine)) as bar:
         for start in range(0, len(mine), cfg.live_episodes):
-            play(
-                sampler,
-                chat,
-                pool,
-                mine[start : start + cfg.live_episodes],
-                cfg,
-                cap or pool.rules.max_turns,
-                bar.update,
-            )
+            wave = mine[start : start + cfg.live_episodes]
+            play(sampler, chat, pool, wave, cfg, cap or pool.rules.max_turns, bar.update)
     episodes = sorted(parallel.gather(mine), key=lambda episode: episode.index)
     if warning := pools.tolerate([e.info["error"] for e in episodes if e.end == "error"], len(episodes), "episodes"):
         cli.say(f"warning: {warning}")
@@ -152,7 +164,7 @@ def means(records: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def summarise(episodes: list[Episode]) -> dict[str, Any]:
-    """What happened, over the episodes that their env did not lose. Returns hold only the task's rewards."""
+    """The metrics of play, over the episodes that their env did not lose. A return holds only the task's rewards."""
     ends = Counter(episode.end for episode in episodes)
     episodes = [episode for episode in episodes if episode.end != "error"]
     rows = records.rows_of(episodes)
@@ -181,15 +193,17 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
-    cfg = config.resolve(given)
+    cfg = config.combine(settings.layers("rollout", given, gpu=False))
     if cfg.train:
         cfg.check_groups()
     weights.check_new(cfg.out)
     pool = cfg.make_pool(cfg.train)
     make_sampler = samplers.choose(cfg, lora=weights.Checkpoint(cfg.model).lora is not None)
-    if not cfg.train:  # a benchmark is played whole, and at its own temperature if it has one
-        cfg.episodes = given.get("episodes", pool.rules.problems or cfg.episodes)
-        cfg.temperature = given.get("temperature", pool.rules.recipe.get("eval_temperature", cfg.temperature))
+    if not cfg.train and "episodes" not in given:  # a benchmark is played whole
+        cfg.episodes = pool.rules.problems or cfg.episodes
+    if not cfg.train and "temperature" not in given and cfg.temperature != cfg.eval_temperature:
+        differs = f"this samples at temperature {cfg.temperature:g}, but train.py evaluates at {cfg.eval_temperature:g}"
+        cli.say(f"warning: {differs}; to compare the two, give --temperature {cfg.eval_temperature:g}")
     policy = model.load_frozen(cfg.model, cfg)
     sampler = make_sampler(policy, cfg)
     with sampler.serving(policy):

@@ -28,6 +28,7 @@ from envs import UserError
 from envs.files import load_json, load_lines
 from episodes import Row
 from model import Policy
+from settings import changes, started
 
 FORMAT = 1
 LIBRARIES = ["torch", "transformers", "vllm", "peft", "safetensors", "tokenizers", "numpy", "pillow"]
@@ -39,36 +40,6 @@ def replace(path: Path, text: str) -> None:
     weights.sync(scratch)
     scratch.replace(path)
     weights.sync(path.parent)
-
-
-def settings(given: dict[str, Any]) -> Config:
-    """The settings of train.py. A run that goes on keeps the defaults that it began with, even if they have changed."""
-    cfg = config.resolve(given, parallel.GPU)
-    if cfg.from_:  # a run that has started knows its warm start, even if the other has gone
-        source = cfg.out if started(Path(cfg.out)) else cfg.from_
-        cfg = config.resolve(origin.inherit(given, Path(source)), parallel.GPU)
-    path = Path(cfg.out, "config.json")
-    saved = load_json(path) if path.is_file() and started(path.parent) else {}
-    if "settings" not in saved:
-        return cfg
-    # check_settings refuses a flag that has been changed or dropped, and the default model of another kind of machine.
-    flags = {*given, *saved.get("given", []), "model"}
-    kept = {name: before for name, before in changes(path.parent, saved, cfg).items() if name not in flags}
-    if kept:
-        say("keeping the run's own " + ", ".join(f"{config.dashed(name)} {value}" for name, value in kept.items()))
-    return dataclasses.replace(cfg, **kept)
-
-
-def changes(folder: Path, saved: dict[str, Any], cfg: Config) -> dict[str, Any]:
-    """The stored value of each setting that a run is bound to, and that now differs."""
-    playing = (folder / "metrics.jsonl").exists()  # until then, only the warm start's settings have been used
-    stored = vars(Config()) | saved["settings"]  # the default of a newer setting does what older code did
-    changed = {}
-    for name, now in dataclasses.asdict(cfg).items():
-        before, marks = stored[name], config.FIELDS[name].metadata
-        if not (config.same(before, now) or marks.get("free")) and (playing or "sft" in marks["stages"]):
-            changed[name] = before
-    return changed
 
 
 def check_settings(folder: Path, cfg: Config) -> None:
@@ -84,10 +55,6 @@ def check_settings(folder: Path, cfg: Config) -> None:
         for name, before in changes(folder, saved, cfg).items():
             difference = f"{config.dashed(name)} {before}, not {getattr(cfg, name)}"
             raise UserError(f"the run in {folder} has {difference}; a new run needs a new --out")
-
-
-def started(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("base", "metrics.jsonl", "state"))
 
 
 @contextlib.contextmanager
@@ -155,7 +122,8 @@ class Run:
         if cfg.iterations < self.iteration:
             raise UserError(f"the run in {self.folder} is past --iterations {cfg.iterations}, at {self.iteration}")
         done = range(1, (self.saved or self.iteration) + 1)  # iteration 1 is always saved, so some state must be there
-        needed = [self.base] * bool(self.metrics) + [self.path("state", i) for i in done[-1:]]
+        needed = [self.base] if self.metrics else []
+        needed += [self.path("state", i) for i in done[-1:]]
         needed += [self.path("dagger", i) for i in done if self.metrics[i]["targets"]]
         if cfg.lora_rank and cfg.has_teacher and cfg.teacher == "merged":
             needed += [self.path("checkpoints", i) for i in done]

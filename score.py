@@ -1,10 +1,10 @@
-"""The one scorer, for agent, teacher, reference and warm start, and the micro-batches that it works on.
+"""The scorer: the log-probs of replies under any policy, be it agent, teacher or reference, in micro-batches.
 
 It computes logits at reply positions only, a chunk at a time: 152,064 logits a token are what runs a GPU out of memory.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,7 +40,10 @@ class Sampling:
 
 
 def log_softmax(policy: Policy, hidden: Tensor, sampling: Sampling, seen: Tensor | None) -> Tensor:
-    """[tokens, width] -> [tokens, vocab]. Bans, the penalty on `seen` ids and temperature come in vLLM's order."""
+    """Turn hidden states [tokens, width] into log-probs [tokens, vocab], exactly as the samplers do.
+
+    `seen` is [tokens, vocab], and marks the ids under the repetition penalty. The steps come in vLLM's order.
+    """
     logits = policy.logits(hidden).index_fill(-1, policy.banned, BANNED)
     if seen is not None:
         penalty = sampling.repetition_penalty
@@ -59,6 +62,10 @@ def top_kl(agent: Tensor, teacher: Tensor, k: int) -> Tensor:
     return reverse_kl(agent.log_softmax(-1), teacher.gather(-1, ids).log_softmax(-1))
 
 
+def floats(values: Iterable[float]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.float32, device=DEVICE)
+
+
 def first_seen(rows: list[Row], vocab: int) -> Tensor:
     """[rows, vocab]: where each id first occurs in each row."""
     first = np.full((len(rows), vocab), np.iinfo(np.int32).max, dtype=np.int32)
@@ -69,7 +76,10 @@ def first_seen(rows: list[Row], vocab: int) -> Tensor:
 
 
 def in_chunks(compute: Callable[[slice], Tensor], tokens: int, vocab: int) -> Tensor:
-    """Join compute(part) over parts of the tokens whose logits fit in memory. Backward recomputes one at a time."""
+    """Call compute(part) on slices of the tokens whose logits fit in memory, and join the results.
+
+    Where there are several, their logits are not kept for backward, which computes each slice's again.
+    """
     size = max(1, CHUNK_LOGITS // vocab)
     parts = [slice(start, start + size) for start in range(0, max(1, tokens), size)]
     again = len(parts) > 1 and torch.is_grad_enabled()
@@ -77,80 +87,97 @@ def in_chunks(compute: Callable[[slice], Tensor], tokens: int, vocab: int) -> Te
 
 
 class Scores:
-    """One forward pass over rows. Its tensors run over all reply tokens: row by row, and turn by turn."""
+    """One forward pass of a policy over some rows, and what can be read from it.
+
+    `tokens` in a shape counts the reply tokens of all the rows, laid end to end: row by row, and turn by turn.
+    """
 
     def __init__(self, policy: Policy, rows: list[Row], sampling: Sampling) -> None:
         self.policy, self.sampling, self.turns = policy, sampling, turns_of(rows)
-        length = max(len(row.ids) for row in rows)  # padding is on the right, where causal attention never sees it
-        padded = np.array([row.ids + [policy.chat.stop] * (length - len(row.ids)) for row in rows])
-        ids = torch.from_numpy(padded).to(DEVICE)
-        pictures = [picture for row in rows for picture in row.pictures]
-        hidden = policy.hidden(ids, policy.positions(rows, length), pictures, use_cache=False)
 
+        # Where each reply token is.
         spans = np.array([(i, t.start, t.tokens, *t.thought) for i, row in enumerate(rows) for t in row.turns])
         self.lengths: list[int] = spans[:, 2].tolist()
-        row, start, count, thought_start, thought_end = torch.from_numpy(spans).to(DEVICE).T
-        self.turn = torch.repeat_interleave(count)  # each token's turn
-        self.first = count.cumsum(0) - count  # each turn's first token
-        offset = torch.arange(len(self.turn), device=DEVICE) - self.first[self.turn]
-        self.in_thought = (thought_start[self.turn] <= offset) & (offset < thought_end[self.turn])
-        self.row, self.at = row[self.turn], start[self.turn] + offset
-        self.ids = ids[self.row, self.at]
-        self.hidden = hidden.flatten(0, 1).index_select(0, self.row * length + self.at - 1)  # what predicts them
+        row, start, count, thought_start, thought_end = torch.from_numpy(spans).to(DEVICE).T  # each [turns]
+        self.first = count.cumsum(0) - count  # [turns]: each turn's first token
+        self.turn = torch.repeat_interleave(count)  # [tokens]: each token's turn
+        offset = torch.arange(len(self.turn), device=DEVICE) - self.first[self.turn]  # [tokens]: its place in the reply
+        self.row = row[self.turn]  # [tokens]: its row
+        self.at = start[self.turn] + offset  # [tokens]: its place in that row
+        self.in_thought = (thought_start[self.turn] <= offset) & (offset < thought_end[self.turn])  # [tokens]
+
+        # The pass. Padding is on the right, where causal attention never sees it.
+        length = max(len(row.ids) for row in rows)
+        padded = np.array([row.ids + [policy.chat.stop] * (length - len(row.ids)) for row in rows])
+        ids = torch.from_numpy(padded).to(DEVICE)  # [rows, length]
+        pictures = [picture for row in rows for picture in row.pictures]
+        hidden = policy.hidden(ids, policy.positions(rows, length), pictures, use_cache=False)  # [rows, length, width]
+
+        # A token is predicted from the hidden state before it.
+        self.ids = ids[self.row, self.at]  # [tokens]
+        self.hidden = hidden.flatten(0, 1).index_select(0, self.row * length + self.at - 1)  # [tokens, width]
         self.first_seen = first_seen(rows, policy.chat.vocab) if sampling.repetition_penalty != 1 else None
 
+    def logprobs(self) -> Tensor:
+        """[tokens]: the log-prob of each reply token, under this policy."""
+        return self.reduce(self.pick)
+
+    def old_logprobs(self) -> Tensor:
+        """[tokens]: the same under the agent that played, as `review` stored them."""
+        return floats(logprob for turn in self.turns for logprob in turn.logprobs)
+
+    def against(self, other: "Scores", divergence: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """[tokens]: divergence(our distribution, another policy's), each given as log-probs [part, vocab]."""
+        return self.reduce(lambda log_probs, part: divergence(log_probs, other.log_softmax(part)))
+
+    def by_turn(self, per_token: Tensor) -> Tensor:
+        """Sum over each turn's tokens: [tokens] -> [turns]."""
+        return per_token.new_zeros(len(self.turns)).index_add(0, self.turn, per_token)
+
+    def split(self, per_token: Tensor) -> list[list[float]]:
+        """Cut [tokens] into a list for each turn."""
+        return [part.tolist() for part in per_token.cpu().split(self.lengths)]
+
     def log_softmax(self, part: slice) -> Tensor:
+        """[part, vocab]: the whole distribution at a slice of the tokens."""
         seen = None if self.first_seen is None else self.first_seen[self.row[part]] < self.at[part, None]
         return log_softmax(self.policy, self.hidden[part], self.sampling, seen)
 
     def reduce(self, summary: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        """Apply summary(log_softmax, part) to each chunk of tokens."""
+        """Boil each token's distribution down by summary(log_probs, part), a slice of the tokens at a time."""
         return in_chunks(lambda part: summary(self.log_softmax(part), part), len(self.ids), self.policy.chat.vocab)
 
     def pick(self, log_probs: Tensor, part: slice) -> Tensor:
+        """[part, vocab] -> [part]: the log-probs of the tokens that were sampled."""
         return log_probs.gather(-1, self.ids[part, None])[:, 0]
 
     def pick_with_entropy(self, log_probs: Tensor, part: slice) -> Tensor:
+        """[part, vocab] -> [part, 2]: those log-probs, and the entropies."""
         return torch.stack([self.pick(log_probs, part), -(log_probs.exp() * log_probs).sum(-1)], dim=1)
 
-    def against(self, other: "Scores", divergence: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """divergence(our log-softmax, another policy's) at each token. Neither side's logits are ever whole."""
-        return self.reduce(lambda log_probs, part: divergence(log_probs, other.log_softmax(part)))
-
-    def logprobs(self) -> Tensor:
-        return self.reduce(self.pick)
-
-    def old_logprobs(self) -> Tensor:
-        """Those that `review` stored."""
-        return torch.tensor([logprob for turn in self.turns for logprob in turn.logprobs], device=DEVICE)
+    # For programs written against the first release. New code uses a turn's fields, which the type checker can see.
 
     def field(self, name: str) -> Tensor:
-        """A number from each turn's record."""
-        return torch.tensor([getattr(turn, name) for turn in self.turns], dtype=torch.float32, device=DEVICE)
-
-    def by_turn(self, per_token: Tensor) -> Tensor:
-        """Sum over each turn's tokens."""
-        return per_token.new_zeros(len(self.turns)).index_add(0, self.turn, per_token)
-
-    def split(self, per_token: Tensor) -> list[list[float]]:
-        return [part.tolist() for part in per_token.cpu().split(self.lengths)]
+        return floats(getattr(turn, name) for turn in self.turns)
 
     def record(self, **fields: list) -> None:
-        """Set fields of the turns, from a value for each."""
         for name, values in fields.items():
             for turn, value in zip(self.turns, values, strict=True):
                 setattr(turn, name, value)
 
 
 def micro_batches(rows: list[Row], budget: int) -> list[tuple[list[Row], float]]:
-    """This rank's micro-batches of similar length, each with the weight that makes the ranks' mean gradient a sum.
+    """Cut rows into micro-batches of at most `budget` tokens, and return this rank's, each with a factor for its loss.
 
-    All ranks get the same number of them. One that would be empty repeats a row, with weight zero.
+    The ranks' gradients are averaged, so a factor of WORLD turns that mean into a sum. All ranks must run the same
+    number of passes, so one that has no rows left repeats another's, with a factor of zero.
     """
-    rows, batches = sorted(rows, key=lambda row: -len(row.ids)), []
+    rows = sorted(rows, key=lambda row: -len(row.ids))  # rows of similar length need little padding
+    batches = []
     while rows:
-        fit = max(1, budget // len(rows[0].ids)) * parallel.WORLD
-        size = math.ceil(len(rows) / math.ceil(len(rows) / fit) / parallel.WORLD) * parallel.WORLD  # no tiny last one
+        fit = max(1, budget // len(rows[0].ids)) * parallel.WORLD  # over all ranks
+        passes = math.ceil(len(rows) / fit)
+        size = math.ceil(len(rows) / passes / parallel.WORLD) * parallel.WORLD  # even sizes, and no tiny last one
         mine = list(parallel.share(rows[:size]))
         batches.append((mine, float(parallel.WORLD)) if mine else (rows[:1], 0.0))
         rows = rows[size:]
@@ -158,29 +185,38 @@ def micro_batches(rows: list[Row], budget: int) -> list[tuple[list[Row], float]]
 
 
 def publish(rows: list[Row], batches: list[tuple[list[Row], float]], *names: str) -> None:
-    """Copy these fields of the turns in this rank's micro-batches to all ranks."""
+    """Copy what each rank has written on the turns of its micro-batches to all ranks. `names` limits the fields."""
+    if parallel.WORLD == 1:
+        return
     turns = turns_of(rows)
     number = {id(turn): i for i, turn in enumerate(turns)}
-    mine = turns_of(row for batch, weight in batches if weight for row in batch)
-    for i, fields in parallel.gather([(number[id(t)], {name: getattr(t, name) for name in names}) for t in mine]):
-        vars(turns[i]).update(fields)
+    mine = turns_of(row for batch, factor in batches if factor for row in batch)
+    for i, fields in parallel.gather([(number[id(turn)], turn.stored()) for turn in mine]):
+        vars(turns[i]).update({name: fields[name] for name in names or fields})
 
 
 @torch.no_grad()
 def review(agent: Policy, value_head: nn.Module | None, episodes: list[Episode], cfg: Config) -> float:
-    """The one pass before an update: old log-probs, entropies and values. Returns the largest gap to the sampler.
+    """Run the agent over its own episodes, and write the old log-probs, the entropy and the value on each turn.
 
-    The sampler's log-probs never stand in for these: in 16 bits, their noise over a reply can exceed PPO's clip.
+    The sampler has log-probs too, but in 16 bits their noise over a reply can exceed PPO's clip. They serve only as
+    a check: this returns the largest gap between the two on any token.
     """
-    rows = rows_of(episodes) + [episode.last for episode in episodes if episode.last and value_head]
+    rows = rows_of(episodes)
+    if value_head:  # GAE also needs the value of the observation at which a turn limit cut an episode off
+        rows += [episode.last for episode in episodes if episode.last]
     batches = micro_batches(rows, cfg.token_budget)
     for batch, _ in parallel.progress("score", batches):
         scores = Scores(agent, batch, Sampling.of(cfg))
-        logprobs, entropies = scores.reduce(scores.pick_with_entropy).T
-        scores.record(logprobs=scores.split(logprobs), entropy=list(map(mean, scores.split(entropies))))
+        logprobs, entropies = scores.reduce(scores.pick_with_entropy).T  # each [tokens]
+        for turn, own, entropy in zip(scores.turns, scores.split(logprobs), scores.split(entropies), strict=True):
+            turn.logprobs, turn.entropy = own, mean(entropy)
         if value_head:
-            scores.record(value=value_head(scores.hidden[scores.first].float()).tolist())
-    publish(rows, batches, "logprobs", "entropy", "value")
+            values = value_head(scores.hidden[scores.first].float())  # [turns]
+            for turn, value in zip(scores.turns, values.tolist(), strict=True):
+                turn.value = value
+    publish(rows, batches)
+
     turns = turns_of(rows_of(episodes))
     precision.check_range((logprob for turn in turns for logprob in turn.logprobs), agent.dtype)
     return max((abs(a - b) for t in turns for a, b in zip(t.logprobs, t.sampled, strict=True)), default=0.0)
@@ -192,7 +228,7 @@ def warn_if_off_policy(gap: float, agent: Policy) -> None:
 
 
 def cross_entropy(policy: Policy, rows: list[Row], budget: int) -> Iterator[Tensor]:
-    """This rank's parts of the mean cross-entropy over all the rows' reply tokens, one micro-batch at a time."""
+    """Yield this rank's parts of the mean cross-entropy over the rows' reply tokens, one micro-batch at a time."""
     tokens = sum(turn.tokens for turn in turns_of(rows))
-    for batch, weight in micro_batches(rows, budget):
-        yield -weight * Scores(policy, batch, Sampling()).logprobs().sum() / tokens
+    for batch, factor in micro_batches(rows, budget):
+        yield -factor * Scores(policy, batch, Sampling()).logprobs().sum() / tokens

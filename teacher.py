@@ -16,9 +16,12 @@ from weights import Checkpoint
 
 
 class Teacher:
+    """A frozen policy that guides the agent and, if it is a merge, the history of checkpoints that it is made from."""
+
     def __init__(self, agent: Policy, checkpoints: list[Path], cfg: Config) -> None:
         """The agent must still have its base's weights. `checkpoints` are those of the iterations already finished."""
-        self.outside, self.sees_anew = cfg.outside_teacher, not agent.vision_is_frozen
+        self.outside = cfg.outside_teacher
+        self.sees_anew = not agent.vision_is_frozen  # whether the merge changes the vision tower too
         self.success: float | None = None  # in evaluation, if it has played since it last changed
         self.history: merge.Stored | merge.Running | None = None
         if self.outside:
@@ -37,8 +40,8 @@ class Teacher:
 
     @contextlib.contextmanager
     def at_work(self) -> Iterator[Policy]:
-        """The teacher as it is now, on the device. One from outside may be large, and otherwise waits on the host."""
-        if self.sees_anew:  # the merge changes its vision tower too
+        """Bring the merge up to date, and lend the teacher to the block. One from outside then returns to the host."""
+        if self.sees_anew:
             self.policy.features.clear()
         self.policy.net.to(DEVICE)
         with contextlib.ExitStack() as stack:

@@ -1,12 +1,14 @@
 """GTR-Turbo: a warm start, then PPO whose thoughts are guided by a merge of the run's own checkpoints.
 
+In:   a task, and a model to start from. That is Qwen2.5-VL-7B with LoRA if there is a GPU, and otherwise nano.
+Out:  a run's folder, with the trained agent, its teacher, and metrics. The same command goes on from its last save.
+
     python train.py --task points24
     torchrun --nproc_per_node=8 train.py --task points24
     python train.py --task vstar                                          multi-turn GRPO, as in ViGoRL
     python train.py --task search --data FILE --algo opd --teacher M      on-policy distillation, as in TurnOPD
 
-With a GPU this trains Qwen2.5-VL-7B with LoRA; without one, the nano model. The same command on the same folder goes
-on from the last saved iteration. docs/method.md lists where this code and its recipe depart from the paper's.
+docs/hacking.md is a guide to the code, and docs/method.md lists where it departs from the paper.
 """
 
 import cli
@@ -18,8 +20,6 @@ if __name__ == "__main__":
 import contextlib
 import dataclasses
 import inspect
-import os
-import signal
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -27,6 +27,7 @@ from typing import Any
 
 import torch
 
+import config
 import corrector
 import disk
 import distill
@@ -40,6 +41,7 @@ import report
 import rollout
 import runs
 import sampler as samplers
+import settings
 import sft
 from cli import say
 from config import Config
@@ -53,14 +55,8 @@ from teacher import Teacher
 EVALUATED = ["success", "return", "checks", "scores", "by_kind", "scores_by_kind", "ends"]
 
 
-def for_evaluation(cfg: Config) -> Config:
-    problems: dict[str, Any] = {"data": cfg.eval_data or cfg.data, "split": cfg.eval_split}
-    problems["seed"] = cfg.seed if cfg.eval_seed < 0 else cfg.eval_seed
-    return dataclasses.replace(cfg, episodes=cfg.eval_episodes, temperature=cfg.eval_temperature, **problems)
-
-
 class Trainer:
-    """Everything that lives from one iteration to the next."""
+    """Everything that lives from one iteration to the next. Start reading at `iterate`."""
 
     def __init__(
         self, run: runs.Run, make_sampler: type[Sampler], endpoint: corrector.Endpoint | None, cfg: Config
@@ -69,84 +65,89 @@ class Trainer:
         self.agent = agent = model.load_trainable(run.base, cfg)
         self.sampler = make_sampler(agent, cfg)
         self.learner = ppo.Learner(agent, cfg)
-        self.pool, self.eval_pool = cfg.make_pool(train=True), for_evaluation(cfg).make_pool(train=False)
-        self.seconds: dict[str, float] = {}
-        self.saved_at, self.asked_to_stop = time.monotonic(), False
+        self.pool = cfg.make_pool(train=True)  # the envs
+        self.eval_pool = for_evaluation(cfg).make_pool(train=False)
+        self.seconds: dict[str, float] = {}  # of the iteration in hand, by stage
+        self.saved_at, self.stop = time.monotonic(), parallel.StopRequest()
 
-        self.reference = model.twin(agent, cfg) if cfg.reference_weight else None  # it stays the warm start
+        # Both start as copies of the warm start, so they are made before the agent is restored.
+        self.reference = model.twin(agent, cfg) if cfg.reference_weight else None  # GRPO's; it never changes
         self.teacher = Teacher(agent, run.finished("checkpoints"), cfg) if cfg.has_teacher else None
 
+        # The tensors that a save writes, and that a resumed run fills in.
         self.state = {f"agent.{name}": p for name, p in agent.trainable().items()} | self.learner.state()
         self.state |= self.teacher.state() if self.teacher else {}
         self.dagger = run.restore(self.state, agent)  # the target thoughts of all iterations
-        self.depth = distill.Depth.restored(run.metrics)
+        self.depth = distill.Depth.restored(run.metrics)  # TurnOPD's limit on the turns of an episode
 
     def iterate(self, iteration: int) -> dict[str, Any]:
-        """One iteration of the method. Returns its metrics."""
-        cfg, agent, teacher = self.cfg, self.agent, self.teacher
+        """Run one iteration of the method, and return its metrics."""
+        cfg, agent = self.cfg, self.agent
 
+        # 1. Play episodes.
         with self.timed("rollout"), self.serving(agent) as sampler:
-            cap = self.depth.cap(cfg, iteration, self.pool.rules.max_turns)  # only a distillation has a lower one
+            cap = self.depth.cap(cfg, iteration, self.pool.rules.max_turns)
             played = rollout.rollout(sampler, agent.chat, self.pool, cfg, iteration, cap)
             episodes = rollout.redraw_flat_groups(played, sampler, agent.chat, self.pool, cfg, iteration)
-
         self.stop_if_asked()
+
+        # 2. The agent reads its own replies, for PPO's old log-probs and values.
         with self.timed("score"):
-            line: dict[str, Any] = {"logprob_gap": review(agent, self.learner.value_head, episodes, cfg)}
+            gap = review(agent, self.learner.value_head, episodes, cfg)
 
+        # 3. The teacher scores each thought, or writes its own as a target.
         with self.timed("guidance"):
-            lesson = guidance.Lesson() if cfg.guides_by_loss else None
-            targets, guided = self.guide(episodes, iteration, lesson)
+            targets, guided = self.guide(episodes, iteration)
             self.dagger += targets
-            line |= guided
-
         self.stop_if_asked()  # the last chance: from here to the iteration's end, the state is in flux
-        with self.timed("update"):
-            rate = ppo.rate(cfg, iteration)
-            if teacher and cfg.algo == "opd":  # the teacher scores inside the update, and its KL steers the depth
-                distill.weigh_turns(episodes, distill.blend(cfg, iteration))
-                with teacher.at_work() as policy:
-                    line |= ppo.update(self.learner, policy, episodes, self.dagger, cfg, rate)
-                self.depth = self.depth.after(episodes, cfg, iteration)
-                line |= distill.summarise(episodes, self.depth) | {"cap": cap}
-            else:
-                line |= ppo.update(self.learner, self.reference, episodes, self.dagger, cfg, rate, lesson)
 
+        # 4. Update the agent.
+        with self.timed("update"):
+            updated = self.update(episodes, iteration, cap)
+
+        # 5. Merge the new checkpoint into the teacher.
         with self.timed("merge"):
             saved = self.run.checkpoint(agent)
-            if teacher:
-                teacher.absorb(agent, saved)
+            if self.teacher:
+                self.teacher.absorb(agent, saved)
 
         with self.timed("save"):
             self.run.keep_targets(agent, targets)
             self.run.keep_samples(iteration, logs.samples(episodes, agent.chat))
+        return rollout.summarise(played) | {"logprob_gap": gap} | guided | updated
 
-        return rollout.summarise(played) | line
+    def guide(self, episodes: list[Episode], iteration: int) -> tuple[list[Row], dict[str, Any]]:
+        """Guide the episodes with this run's teacher, sampler and envs. Returns new target thoughts, and metrics."""
+        with self.teaching() if self.cfg.guided_by_teacher else contextlib.nullcontext() as teacher:
+            tools: dict[str, Any] = {"serving": self.serving, "pool": lambda: self.pool, "endpoint": self.endpoint}
+            return guidance.guide(self.agent, teacher, episodes, self.cfg, **tools, stream=iteration)
 
-    def guide(
-        self, episodes: list[Episode], iteration: int, lesson: guidance.Lesson | None = None
-    ) -> tuple[list[Row], dict[str, Any]]:
-        """Fill in K on each turn and any lesson, or make target thoughts. Returns the new targets, and metrics."""
-        cfg, chat, kl = self.cfg, self.agent.chat, None
-        counts: dict[str, Any] = {}
-        targets: list[Row] = []
-        if self.teacher and cfg.guidance == "kl":
-            with self.teacher.at_work() as policy:
-                kl = guidance.kl_guidance(self.agent, policy, episodes, cfg, lesson)
-        elif self.teacher and cfg.guidance == "sft":
-            with self.teacher.at_work() as policy, self.serving(policy) as sampler:
-                targets = guidance.sft_guidance(sampler, chat, self.pool.rules, episodes, cfg, iteration)
-                counts = {"teacher_serving_error": sampler.error}
-        elif cfg.guidance == "corrector":
-            targets, counts = guidance.corrector_guidance(self.endpoint, self.pool, chat, episodes, cfg)
-        return targets, {"teacher_kl": kl, "targets": len(targets), **counts}
+    def update(self, episodes: list[Episode], iteration: int, cap: int) -> dict[str, Any]:
+        """Take the iteration's optimiser steps. A distillation needs its teacher during them."""
+        cfg, learner = self.cfg, self.learner
+        if not cfg.distils:
+            return ppo.update(learner, self.reference, episodes, self.dagger, cfg, ppo.rate(cfg, iteration))
+        with self.teaching() as teacher:
+            self.depth, metrics = distill.update(learner, teacher, episodes, self.dagger, self.depth, cfg, iteration)
+        return metrics | {"cap": cap}
+
+    @contextlib.contextmanager
+    def teaching(self) -> Iterator[Policy]:
+        """Get the teacher ready, and lend it to the block. Under LoRA, this is when the adapters are merged."""
+        assert self.teacher
+        with contextlib.ExitStack() as stack:
+            with self.timed("merge"):
+                policy = stack.enter_context(self.teacher.at_work())
+            yield policy
 
     @contextlib.contextmanager
     def serving(self, policy: Policy) -> Iterator[Sampler]:
-        """The run's sampler or, for a teacher of another architecture, transformers."""
+        """Load a policy into the run's sampler. One that the sampler cannot hold is sampled with transformers."""
         sampler = self.sampler if samplers.can_share(self.agent, policy) else samplers.Transformers(policy, self.cfg)
         with sampler.serving(policy):
             yield sampler
+
+    # Evaluation
 
     def evaluate(self, policy: Policy) -> dict[str, Any]:
         """Play by the evaluation rules: on the same seeds every time, which training never uses."""
@@ -156,17 +157,20 @@ class Trainer:
         return rollout.summarise(episodes) | ({"teacher_serving_error": sampler.error} if sampler.error else {})
 
     def evaluations(self, played: dict[str, Any]) -> dict[str, Any]:
-        """The metrics of the agent's evaluation, and the teacher's success. It plays only if it has changed."""
+        """Name the agent's evaluation as metrics, and add the teacher's. The teacher plays only if it has changed."""
         line = {f"eval_{name}": played[name] for name in EVALUATED}
-        if self.teacher and self.teacher.success is None:
-            with self.teacher.at_work() as policy:
+        if not self.teacher:
+            return line
+        if self.teacher.success is None:
+            with self.teaching() as policy:
                 taught = self.evaluate(policy)
             self.teacher.success = taught["success"]
-            line |= {name: taught[name] for name in taught.keys() & {"teacher_serving_error"}}
-        return line | ({"teacher_success": self.teacher.success} if self.teacher else {})
+            if "teacher_serving_error" in taught:
+                line["teacher_serving_error"] = taught["teacher_serving_error"]
+        return line | {"teacher_success": self.teacher.success}
 
     def first_line(self) -> dict[str, Any]:
-        """Iteration 0: how the warm start plays. It is also the first teacher, unless that comes from outside."""
+        """Evaluate the warm start, as iteration 0. It is also the first teacher, unless that comes from outside."""
         line: dict[str, Any] = dict.fromkeys(["success", "return", "turns", "teacher_kl", "logprob_gap"])
         if self.cfg.eval_episodes:
             line |= self.evaluate(self.agent)
@@ -175,13 +179,17 @@ class Trainer:
             line |= self.evaluations(line)
         return line
 
+    # Keeping time, saving and stopping
+
     @contextlib.contextmanager
     def timed(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
+        """Add the block's time to a stage, less what any stage inside the block takes."""
+        start, counted = time.perf_counter(), sum(self.seconds.values())
         yield
         if parallel.GPU:
             torch.cuda.synchronize()
-        self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start
+        inside = sum(self.seconds.values()) - counted
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start - inside
 
     def save(self) -> None:
         """Write the agent and the state, unless they are on disk already."""
@@ -191,25 +199,9 @@ class Trainer:
                 self.run.save(self.state, self.agent)
             self.saved_at = time.monotonic()
 
-    @contextlib.contextmanager
-    def deferring_stops(self) -> Iterator[None]:
-        """Make Ctrl-C, SIGTERM and SIGUSR1 wait for `stop_if_asked`. A second Ctrl-C does not wait."""
-
-        def note(number: int, frame: object) -> None:
-            if self.asked_to_stop and number == signal.SIGINT:
-                raise KeyboardInterrupt
-            if not self.asked_to_stop and parallel.RANK == 0:  # print is not safe in a signal's handler
-                os.write(2, b"\nsaving and stopping after the stage in hand\n")
-            self.asked_to_stop = True
-
-        with contextlib.ExitStack() as stack:
-            for number in parallel.STOPS:
-                stack.callback(signal.signal, number, signal.signal(number, note))
-            yield
-
     def stop_if_asked(self) -> None:
         """If any rank has had a signal, save the last finished iteration and stop them all."""
-        if parallel.anyone(self.asked_to_stop):
+        if parallel.anyone(self.stop.asked):
             self.save()
             self.run.drop_old_states()
             self.sampler.close()
@@ -220,14 +212,24 @@ class Trainer:
         due = parallel.anyone(time.monotonic() - self.saved_at >= 60 * self.cfg.save_minutes)
         if due or iteration in (1, self.cfg.iterations):  # if saving fails, it fails early
             self.save()
-        line, self.seconds = {"iteration": iteration, **line, "seconds": self.seconds}, {}
+        line = {"iteration": iteration, **line, "seconds": self.seconds}
+        self.seconds = {}
         self.run.finish(line)
+
         for policy in filter(None, (self.agent, self.reference, self.teacher.policy if self.teacher else None)):
-            policy.features.clear()
+            policy.features.clear()  # the next iteration has other pictures
+
         say(logs.status(self.run.metrics, self.cfg))
         for warning in logs.warnings(self.run.metrics, self.cfg, GAP_LIMIT[self.agent.dtype]):
             say(f"warning: {warning}")
         return line
+
+
+def for_evaluation(cfg: Config) -> Config:
+    """The settings of an evaluation: its own problems, number of episodes and temperature."""
+    problems: dict[str, Any] = {"data": cfg.eval_data or cfg.data, "split": cfg.eval_split}
+    problems["seed"] = cfg.seed if cfg.eval_seed < 0 else cfg.eval_seed
+    return dataclasses.replace(cfg, episodes=cfg.eval_episodes, temperature=cfg.eval_temperature, **problems)
 
 
 def check(cfg: Config) -> None:
@@ -239,15 +241,18 @@ def check(cfg: Config) -> None:
     has_splits = "split" in inspect.signature(type(task)).parameters
     if cfg.data and cfg.eval_episodes and not (cfg.eval_data or has_splits):
         say("warning: evaluation plays the problems that training does; hold some out with --eval-data")
-    if cfg.algo == "opd" and cfg.guidance == "none" and not cfg.outside_teacher:
+    if cfg.distils and cfg.guidance == "none" and not cfg.outside_teacher:
         say(f"warning: a {cfg.teacher} teacher starts as the student, so there is only rounding noise to learn")
 
 
 def train(cfg: Config, given: Iterable[str] = ()) -> dict[str, Any]:
+    """Run the whole method in cfg.out, or go on with the run that is there. `given` names the flags of the command."""
     check(cfg)
     make_sampler, endpoint = samplers.choose(cfg, cfg.lora_rank > 0), corrector.connect(cfg)
     with runs.claim(cfg, given) as run, contextlib.closing(logs.Dashboards(cfg)) as dashboards:
         say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")
+
+        # The warm start. Its result, the base, is the first agent and the first teacher.
         start = time.perf_counter()
         if not run.base.is_dir():
             disk.check_room(cfg)
@@ -264,7 +269,9 @@ def train(cfg: Config, given: Iterable[str] = ()) -> dict[str, Any]:
             dashboards.write(trainer.finish(0, trainer.first_line()))
         else:
             say(f"going on after iteration {run.iteration}")
-        with trainer.deferring_stops():
+
+        # The loop.
+        with trainer.stop.listening():
             for iteration in range(run.iteration + 1, cfg.iterations + 1):
                 trainer.stop_if_asked()
                 line = trainer.iterate(iteration)
@@ -283,8 +290,11 @@ def train(cfg: Config, given: Iterable[str] = ()) -> dict[str, Any]:
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
-    cfg = runs.settings(given)
-    if cfg.algo == "opd" and not ("teacher" in given or cfg.outside_teacher):
+    *_, last = layers = settings.layers("train", given, parallel.GPU)
+    cfg = config.combine(layers)
+    if last.source == settings.KEPT and last.values:
+        say("keeping the run's own " + ", ".join(f"{config.dashed(name)} {x}" for name, x in last.values.items()))
+    if cfg.distils and not ("teacher" in given or cfg.outside_teacher):
         raise UserError("--algo opd needs --teacher: a stronger model with the same tokenizer")
     return train(cfg, given)
 

@@ -1,0 +1,62 @@
+"""What trains the agent: the optimiser, the value head and the schedule of the learning rate."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+import parallel
+import precision
+from config import Config, seed_of
+from model import Policy
+from parallel import DEVICE
+
+
+class Learner:
+    """The agent with its optimiser and, under PPO, its value head."""
+
+    def __init__(self, agent: Policy, cfg: Config) -> None:
+        self.agent = agent
+        self.value_head = value_head(agent.head.in_features, cfg) if cfg.has_critic else None
+        self.own = dict(self.value_head.named_parameters("value_head")) if self.value_head else {}
+        self.params = agent.trainable() | self.own
+        self.loss_scale, self.overflows = 1.0, 0  # of the update in hand; only fp16 changes them
+
+        # Each group remembers its peak rate, and the schedule takes a share of that.
+        groups = [group | {"peak": cfg.lr} for group in parallel.groups(agent.trainable().values())]
+        groups += [group | {"peak": cfg.value_lr} for group in parallel.groups(self.own.values())]
+        eps = 1e-7 if self.value_head else 1e-8  # RL4VLM's, and torch's
+        self.optimiser = torch.optim.AdamW(groups, eps=eps, weight_decay=cfg.weight_decay, fused=True)
+
+        # Adam would make its moments at the first step. With them made now, a resumed run can copy into `state()`.
+        for param in self.params.values():
+            zeros = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimiser.state[param] = {"step": torch.zeros((), device=DEVICE), **zeros}
+
+    def prepare(self, share: float) -> None:
+        """Get ready for an update, at a share of the peak rates. The loss scale starts afresh, so it is never saved."""
+        for group in self.optimiser.param_groups:
+            group["lr"] = group["peak"] * share
+        self.loss_scale = precision.LOSS_SCALE if self.agent.dtype == torch.float16 else 1.0
+        self.overflows = 0
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that a run must save besides the agent's weights: Adam's moments and the value head."""
+        moments = {name: self.optimiser.state[param] for name, param in self.params.items()}
+        return {f"adam.{name}.{key}": value for name in moments for key, value in moments[name].items()} | self.own
+
+
+def value_head(width: int, cfg: Config) -> nn.Module:
+    """RL4VLM's critic, an MLP from hidden states [turns, width] to values [turns]."""
+    torch.manual_seed(seed_of(cfg.seed, "value head"))
+    layers = [nn.Linear(width, 1024), nn.ReLU(), nn.Linear(1024, 512), nn.ReLU(), nn.Linear(512, 1), nn.Flatten(0)]
+    return nn.Sequential(*layers).to(DEVICE)
+
+
+def rate(cfg: Config, iteration: int) -> float:
+    """The share of --lr at an iteration, counted from 1: a linear warm-up, times a cosine down to --final-lr."""
+    warm_up = min(1.0, iteration / max(1.0, cfg.warm_up * cfg.iterations))
+    floor = min(1.0, cfg.final_lr / cfg.lr) if cfg.lr else 1.0
+    angle = min(math.pi, math.pi * (iteration - 1) / (cfg.cosine_share * cfg.iterations))
+    cosine = floor + (1 - floor) * (1 + math.cos(angle)) / 2
+    return cosine * warm_up
