@@ -57,7 +57,7 @@ def ties(deltas: torch.Tensor, weights: torch.Tensor, density: float) -> torch.T
 def trim_threshold(delta: torch.Tensor, cfg: Config) -> float:
     """Find the least magnitude that TIES keeps: that of the max(1, floor(density x size))-th largest entry."""
     dropped = delta.numel() - max(1, int(cfg.density * delta.numel()))
-    if cfg.method == "linear" or dropped <= 0:
+    if cfg.method != "ties" or dropped <= 0:
         return 0.0
     magnitudes = parallel.whole(delta).abs().flatten()
     if parallel.GPU:

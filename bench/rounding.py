@@ -84,7 +84,7 @@ def measure(cfg: Config, folder: Path, episodes: list[Episode]) -> dict[str, flo
     agent = model.load_trainable(folder / "agent", cfg)
     teacher = model.twin(agent, cfg)
     review(agent, None, episodes, cfg)
-    found = {"outside_clip": ppo.rounding_clip_fraction(agent, episodes, cfg)}
+    found = {"outside_clip": ppo.rounding_clip_fraction(ppo.Learner(agent, cfg), episodes, cfg)}
     found["k_to_base"] = guidance.kl_guidance(agent, teacher, episodes, cfg)
     itself = merge.Stored(dataclasses.replace(cfg, density=1.0), [Checkpoint(folder / "agent")])
     with itself.worn_by(teacher.net, teacher.dtype):  # the same function as the agent, so the true K is 0

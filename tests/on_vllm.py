@@ -27,7 +27,8 @@ def measure(name, policy, stream=0, **changes):
     with engine.serving(policy):
         episodes = rollout.rollout(engine, policy.chat, pool, now, stream)
     replies = [row.ids[row.turns[0].start :] for row in rows_of(episodes)]
-    results[name] = {"gap": review(policy, None, episodes, now), "replies": replies}
+    sampled = [row.turns[0].sampled for row in rows_of(episodes)]
+    results[name] = {"gap": review(policy, None, episodes, now), "replies": replies, "sampled": sampled}
     if measure.before:  # what the last weights sampled, under these: it shows that the test could tell them apart
         results[name]["stale_gap"] = review(policy, None, *measure.before)
     measure.before = episodes, now
@@ -46,6 +47,9 @@ if lora_rank:
         history = merge.Stored(dataclasses.replace(cfg, density=0.3), [Checkpoint(f"{folder}/adapter")])
         with history.worn_by(teacher.net, teacher.dtype):
             measure("teacher", teacher)
+            for policy in [agent, teacher] * 49:  # in fp32, each of these replaces the engine's weights
+                with engine.serving(policy):
+                    pass
     measure("restored", agent)
 else:
     measure("vision only", nudge(agent, 0.1, only="visual"))

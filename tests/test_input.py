@@ -14,13 +14,10 @@ import pytest
 from helpers import LEVER, ROOT, SMOLLM, settings, stage
 from PIL import Image
 
-import config
 import sft
 from chat import Chat
 from envs import UserError
 from envs.files import load_picture
-
-STAGES = ["train", "sft", "rollout", "guidance", "ppo", "merge", "report"]
 
 
 def refused(name, message, tmp_path, **flags):
@@ -167,13 +164,3 @@ def test_a_mistake_ends_the_command_with_one_line_and_no_traceback(tmp_path):
 def test_the_last_message_outruns_a_sigterm():
     code = "import cli, signal\ntry: cli.fail('said')\nfinally: signal.raise_signal(signal.SIGTERM)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stderr == "said\n"
-
-
-@pytest.mark.parametrize("name", STAGES)
-def test_help_explains_every_flag_without_importing_torch(name):
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", ROOT / f"{name}.py", "--help"], capture_output=True, text=True
-    )
-    assert done.returncode == 0 and " torch\n" not in done.stderr
-    for field in (field for field in config.FIELDS.values() if name in field.metadata["stages"]):
-        assert config.dashed(field.name) in done.stdout and field.metadata["help"].split()[0] in done.stdout

@@ -1,5 +1,7 @@
 """--placement loss: the exact KL to the teacher, as a term of the loss."""
 
+import dataclasses
+
 import pytest
 import torch
 from helpers import LEVER, ROOT, metrics, nudge, nudged_copy, play, settings, stage, tensors
@@ -36,16 +38,17 @@ def test_loss_and_gradient_equal_a_naive_loop(base, monkeypatch, changes, task):
         base, task=f"{ROOT}/tests/toy.py:{task}", guidance="kl", placement="loss", beta=3.0, **sampling | changes
     )
     learner, teacher = ppo.Learner(model.load_trainable(base, cfg), cfg), nudge(model.load_trainable(base, cfg))
-    episodes, lesson = play(learner.agent, cfg), guidance.Lesson()
+    episodes = play(learner.agent, cfg)
     rows = rows_of(episodes)
     rows[0].turns[0].thought = (0, 0)
     score.review(learner.agent, learner.value_head, episodes, cfg)
-    guidance.kl_guidance(learner.agent, teacher, episodes, cfg, lesson)
+    guidance.kl_guidance(learner.agent, teacher, episodes, cfg)
     agent = nudge(learner.agent, seed=1)  # it has moved since the teacher's pass
 
     weight = lambda turn: turn.tokens if cfg.algo == "grpo" else 1  # noqa: E731
     wanted = 3 * sum(weight(t) * naive_kl(agent, teacher, row, t, cfg.scope) for row in rows for t in row.turns)
-    found = ppo.losses(learner, None, rows, cfg, lesson)["loss"] - ppo.losses(learner, None, rows, cfg)["loss"]
+    unguided = dataclasses.replace(cfg, guidance="none")
+    found = ppo.losses(learner, None, rows, cfg)["loss"] - ppo.losses(learner, None, rows, unguided)["loss"]
     assert wanted > 0.01 and found.item() == pytest.approx(wanted.item(), rel=1e-3)
     params = list(agent.trainable().values())
     ours, naive = (torch.cat([g.flatten() for g in torch.autograd.grad(x, params)]) for x in (found, wanted))

@@ -53,14 +53,15 @@ def naive_ties(deltas, density, decay):
     st.sampled_from([0.01, 0.3, 0.8, 1.0]),
     st.sampled_from(["sma", "ema"]),
 )
-def test_sums_equal_a_naive_loop(deltas, density, weighting):
+def test_the_running_sums_equal_the_papers_form_and_that_a_naive_loop(deltas, density, weighting):
     cfg = config.Config(density=density, weighting=weighting)
     sums = merge.Sums(torch.zeros(7), cfg)
     for delta in torch.tensor(deltas).float():
         sums.add(delta, merge.trim_threshold(delta, cfg))
-    assert sums.merged().tolist() == pytest.approx(
-        naive_ties(deltas, density, 0.5 if weighting == "ema" else 1), abs=1e-6
-    )
+    decay = 0.5 if weighting == "ema" else 1.0
+    plain = merge.ties(torch.tensor(deltas).float(), decay ** torch.arange(len(deltas)).flip(0), density)
+    assert_close(sums.merged(), plain)
+    assert plain.tolist() == pytest.approx(naive_ties(deltas, density, decay), abs=1e-6)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])

@@ -9,7 +9,6 @@ from helpers import LEVER, argv, metrics, nudge, play, python, settings, stage, 
 
 import merge
 import model
-import sampler
 import train
 from score import review
 
@@ -72,16 +71,18 @@ def test_a_static_teacher_stays_the_base(base, tmp_path):
     torch.testing.assert_close(tensors(tmp_path / "teacher"), tensors(base), atol=0, rtol=0)
 
 
-def test_the_bf16_base_is_bit_identical_after_100_syncs_and_a_tiny_teacher_delta_survives(base, tmp_path):
-    cfg = settings(base, lora_rank=4, dtype="bfloat16")
+def test_the_bf16_base_stays_bit_identical_as_agent_and_teacher_take_turns_and_a_tiny_delta_survives(base, tmp_path):
+    cfg = settings(base, lora_rank=4, dtype="bfloat16", episodes=1, max_new_tokens=1)
     agent = nudge(model.load_trainable(base, cfg), 1e-4, only="lora_B")
     before = {name: tensor.clone() for name, tensor in agent.dense()}
     agent.save(tmp_path / "adapter")
     teacher, history = model.twin(agent, cfg), merge.Stored(cfg, [merge.Checkpoint(tmp_path / "adapter")])
-    engine = sampler.Transformers(agent, cfg)
-    for i in range(100):
-        with history.worn_by(teacher.net, teacher.dtype), engine.serving([agent, teacher][i % 2]):
+    for _ in range(10):
+        with history.worn_by(teacher.net, teacher.dtype):
+            play(teacher, cfg)
             merged = dict(teacher.dense())
+            torch.testing.assert_close(dict(agent.dense()), before, atol=0, rtol=0)
+        play(agent, cfg)
     torch.testing.assert_close(dict(agent.dense()), before, atol=0, rtol=0)
     name = "model.language_model.layers.0.mlp.up_proj.weight"
     assert (merged[name] != before[name]).float().mean() == pytest.approx(0.8, abs=0.01)

@@ -28,6 +28,8 @@ def test_vllm_and_the_trainer_agree_after_every_kind_of_update(base, env, lora_r
     assert {name: result["gap"] for name, result in results.items() if result["gap"] > 1e-3} == {}
     for name in ["update", "second update", *(["teacher", "restored"] if lora_rank else ["vision only"])]:
         assert results[name]["stale_gap"] > 0.01, name
+    if lora_rank:  # 100 syncs lie between these two, and must leave no trace in the engine
+        assert results["restored"]["sampled"] == results["second update"]["sampled"]
     assert results["start"]["replies"] == results["again"]["replies"] != results["other seed"]["replies"]
     assert not {i for reply in results["hot"]["replies"] for i in reply} & set(found["banned"])
 
