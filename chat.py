@@ -67,8 +67,10 @@ class Chat:
         """The template around an observation's text, which is {text}: from the start, or from an earlier reply."""
 
         def message(role: str, text: str, preface: str = "", pictures: int = 0) -> dict[str, Any]:
-            parts = [{"type": "text", "text": preface}] * bool(preface) + [{"type": "image"}] * pictures
-            return {"role": role, "content": [*parts, {"type": "text", "text": text}] if self.sees else preface + text}
+            if not self.sees:
+                return {"role": role, "content": preface + text}
+            before = [{"type": "text", "text": preface}] if preface else []
+            return {"role": role, "content": [*before, *[{"type": "image"}] * pictures, {"type": "text", "text": text}]}
 
         messages = [message("system", self.plain(system))] if system else []
         messages += [] if first else [message("user", "."), message("assistant", MARK)]
@@ -98,17 +100,18 @@ class Chat:
         return {key: [int(n) for n in made[key][0]] for key in ("input_ids", "image_grid_thw") if key in made}
 
     def ask(self, system: str, observation: Observation, after: Row | None = None) -> Row:
-        """A row that ends where the reply begins. With `after`, it extends that row, whose ids stay unchanged."""
+        """Turn an observation into a row that ends where the reply begins. With `after`, it extends that row."""
         pictures = [Picture(image) for image in observation.pictures]
         if pictures and not self.sees:
             raise UserError("the task shows pictures, but the model reads only text; try --task-option text=true")
         head, _, tail = self.render(system, after is None, observation.preface, len(pictures)).rpartition("{text}")
-        tail += observation.prefill and self.lead + self.plain(observation.prefill)
+        if observation.prefill:
+            tail += self.lead + self.plain(observation.prefill)
         ids = self.encode((head if after is None else head.rpartition(MARK)[2]) + self.plain(observation.text) + tail)
         if after is not None and after.ids[-1] == ids[0] == self.stop:  # the model closed its reply by itself
             ids = ids[1:]
         at = 0
-        for picture in pictures:
+        for picture in pictures:  # its one placeholder becomes as many tokens as the picture takes
             at, tokens = ids.index(self.placeholder, at), self.layout(picture.image.size)["input_ids"]  # type: ignore[arg-type]
             ids[at : at + 1] = tokens
             at += len(tokens)
@@ -123,7 +126,7 @@ class Chat:
             raise UserError(f"the task's first prompt takes {sizes}: more than --context {cfg.context}")
 
     def answer(self, reply: str, prefilled: bool = False) -> list[int]:
-        """A written reply as the model would have to sample it."""
+        """Turn a written reply into the ids that the model would have to sample."""
         return [*self.encode(("" if prefilled else self.lead) + self.plain(reply)), self.stop]
 
     def collapsed(self, row: Row) -> list[int]:
@@ -137,8 +140,9 @@ class Chat:
         return ids
 
     def span(self, ids: list[int], characters: tuple[int, int]) -> tuple[int, int]:
-        """The tokens of a reply that lie wholly inside a span of its text. The stop token is never one."""
-        cuts = range(len(ids) - (ids[-1:] == [self.stop]) + 1)
+        """Find the tokens of a reply that lie wholly inside a span of its text. The stop token is never one."""
+        text_tokens = len(ids) - 1 if ids[-1:] == [self.stop] else len(ids)
+        cuts = range(text_tokens + 1)
 
         def length(cut: int) -> int:
             return len(self.decode(ids[:cut]))
@@ -148,7 +152,7 @@ class Chat:
 
 
 def check_teacher(cfg: Config, chat: Chat, pictures: bool = False) -> None:
-    """A teacher from outside scores the agent's ids, so it must read them alike."""
+    """Refuse a teacher from outside that would read the agent's ids or pictures differently."""
     other, sizes = Chat(weights.verified(cfg.teacher)[1].folder, cfg), [(56, 56), (1000, 700)]
     if other.fingerprint != chat.fingerprint:
         raise UserError(f"the teacher {cfg.teacher} has another tokenizer than the model")

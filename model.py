@@ -33,6 +33,7 @@ transformers.logging.set_verbosity_error()
 
 
 def decoder_linears(net: Any) -> dict[str, nn.Linear]:
+    """The linear layers of the language model, by name. LoRA adapts these."""
     inside = set(net.get_decoder().modules())
     return {name: layer for name, layer in net.named_modules() if layer in inside and isinstance(layer, nn.Linear)}
 
@@ -52,9 +53,11 @@ class Shifted(nn.Module):
 
 
 class Policy:
+    """A model with its tokenizer, as agent, teacher or reference. `hidden` and `logits` are its forward pass."""
+
     def __init__(self, net: Any, chat: Chat, base: Path, dtype: torch.dtype) -> None:
-        self.net, self.chat, self.base, self.dtype = net, chat, base, dtype
-        self.body, self.head = net.base_model, net.get_output_embeddings()
+        self.net, self.chat, self.base, self.dtype = net, chat, base, dtype  # `base` is the whole model's folder
+        self.body, self.head = net.base_model, net.get_output_embeddings()  # ids -> hidden states -> logits
         self.lora: Any = getattr(net, "peft_config", {}).get("default")
         self.softcap = getattr(chat.config.get_text_config(), "final_logit_softcapping", None)
         self.banned = torch.tensor([i for i in chat.banned if i < chat.vocab], dtype=torch.long, device=DEVICE)
@@ -76,6 +79,7 @@ class Policy:
         return {name: param for name, param in self.net.named_parameters() if param.requires_grad}
 
     def vision(self) -> list[nn.Parameter]:
+        """The weights that are not the language model's: the vision tower and its projection."""
         language = {id(p) for part in (self.net.get_decoder(), self.head) for p in part.parameters()}
         return [p for p in self.net.parameters() if id(p) not in language]
 
@@ -88,10 +92,12 @@ class Policy:
         return any(map(parallel.is_sharded, self.net.parameters()))
 
     def see(self, pictures: list[Picture]) -> SimpleNamespace:
-        """The vision tower's output for these pictures, in their order."""
+        """Encode pictures with the vision tower, in the form that the model's forward takes. Each is encoded once."""
         if not self.chat.sees:
             raise UserError(f"the task shows pictures, but the model in {self.base} reads only text")
         known = self.features if self.vision_is_frozen else {}
+
+        # New pictures go through the tower in batches of one size.
         new = sorted(dict.fromkeys(p for p in pictures if p not in known), key=lambda p: p.image.size)
         for _, same_size in itertools.groupby(new, key=lambda p: p.image.size):
             group = list(same_size)
@@ -103,8 +109,9 @@ class Policy:
             levels = [out.pooler_output, *out.get("deepstack_features", [])]  # each one tensor, or one for each picture
             parts = [x.chunk(len(group)) if isinstance(x, Tensor) else [[one] for one in x] for x in levels]
             known.update(zip(group, map(list, zip(*parts, strict=True)), strict=True))
+
+        # Put each level together again, in the order asked for. They join the residual stream, which is fp32.
         levels = list(zip(*(known[p] for p in pictures), strict=True))
-        # They join the residual stream, which is fp32.
         joined = [torch.cat(x).float() if isinstance(x[0], Tensor) else [one.float() for (one,) in x] for x in levels]
         return SimpleNamespace(pooler_output=joined[0], deepstack_features=joined[1:])
 
@@ -114,7 +121,10 @@ class Policy:
         return self.body.get_rope_index(types, mm_token_type_ids=types, image_grid_thw=grids)[0][:, 0]
 
     def positions(self, rows: list[Row], length: int) -> Tensor:
-        """Each row's positions, run on to a length: [rows, length], or [3, rows, length] under M-RoPE."""
+        """The position of each token, run on to a length: [rows, length].
+
+        Under Qwen's M-RoPE it is [3, rows, length], since a picture's tokens have a time, a height and a width.
+        """
         if not hasattr(self.body, "get_rope_index"):
             return torch.arange(length).expand(len(rows), -1)
         layouts: dict[tuple, list[int]] = {}
@@ -132,7 +142,7 @@ class Policy:
         return result
 
     def hidden(self, ids: Tensor, positions: Tensor, pictures: list[Picture], **inputs: Any) -> Tensor:
-        """The last hidden states, [rows, length, width]."""
+        """Run the model up to its head: ids [rows, length] -> last hidden states [rows, length, width]."""
         for layer in self.checkpointed:  # they checkpoint in training mode only, and there they drop the KV cache
             layer.training = torch.is_grad_enabled()
         if pictures:
@@ -142,6 +152,7 @@ class Policy:
             return self.body(input_ids=ids, position_ids=positions.to(DEVICE), **inputs).last_hidden_state
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Run the head: [tokens, width] -> [tokens, vocab], in fp32."""
         with self.autocast():
             logits = self.head(hidden)[..., : self.chat.vocab].float()
         if self.dtype != torch.float32 and isinstance(self.head, nn.Linear):
@@ -154,7 +165,7 @@ class Policy:
         return {name: layer.delta for name, layer in shifted if layer.delta is not None}
 
     def dense(self, repeat_tied: bool = False) -> Tensors:
-        """Every weight but an adapter's, whole, under the plain model's names. If sharded, a collective."""
+        """Yield every weight but an adapter's, under the plain model's names. If sharded, all ranks must call this."""
         deltas = {f"{name}.base_layer.weight": delta for name, delta in self.deltas().items()}
         for name, param in self.net.named_parameters(remove_duplicate=not repeat_tied):
             if ".lora_" not in name:
@@ -198,7 +209,7 @@ class Policy:
 
     @contextlib.contextmanager
     def offloaded(self) -> Iterator[None]:
-        """Leave the GPU to vLLM. Shards are small, and stay."""
+        """Move the model to the host for the block, to leave the GPU to vLLM. Shards are small, and stay."""
         self.net.to(DEVICE if self.sharded else "cpu")
         if parallel.GPU:
             torch.cuda.empty_cache()
@@ -207,7 +218,7 @@ class Policy:
 
 
 def load(model: str | Path, cfg: Config, dtype: torch.dtype | None = None) -> Policy:
-    """A frozen policy from a model folder, a hub name or an adapter. Its weights are on the CPU until `place`."""
+    """Load a frozen policy from a model folder, a hub name or an adapter. Its weights stay on the CPU."""
     files, base = weights.verified(model)
     chat = Chat(base.folder, cfg)
     computes_in = compute_dtype(cfg, chat.config.model_type)
@@ -240,7 +251,7 @@ def load_frozen(model: str | Path, cfg: Config) -> Policy:
 
 
 def load_teacher(model: str | Path, cfg: Config, device: torch.device | str = DEVICE) -> Policy:
-    """A frozen policy. In 16 bits it keeps what rounding takes from an fp32 merge, which can be most of the delta."""
+    """Load a frozen teacher. In 16 bits it keeps what rounding takes from an fp32 merge: often most of the delta."""
     policy = load(model, cfg)
     files = policy.base_files
     for name, layer in decoder_linears(policy.net).items():
@@ -253,12 +264,13 @@ def load_teacher(model: str | Path, cfg: Config, device: torch.device | str = DE
 
 
 def load_trainable(model: str | Path, cfg: Config) -> Policy:
-    """A policy whose trainable weights are fp32: an adapter's, if it has or is given one, or else its own."""
+    """Load a policy to train. Its trainable weights are fp32: an adapter's, if it has or gets one, or else its own."""
     policy = load(model, cfg, None if cfg.lora_rank else torch.float32)
     return make_trainable(policy, cfg)
 
 
 def make_trainable(policy: Policy, cfg: Config) -> Policy:
+    """Add an adapter if --lora-rank asks for one, and choose which weights train, and in what type."""
     net = policy.net
     if cfg.lora_rank and not policy.lora:
         import peft
@@ -284,6 +296,7 @@ def make_trainable(policy: Policy, cfg: Config) -> Policy:
 
 
 def place(policy: Policy, cfg: Config) -> Policy:
+    """Move a policy to the device. One that is tuned in full is sharded over the ranks."""
     if cfg.shard and parallel.WORLD > 1 and not policy.lora:
         parallel.shard(policy.net.get_decoder().layers, policy.dtype)
     policy.net.to(DEVICE)
@@ -291,7 +304,7 @@ def place(policy: Policy, cfg: Config) -> Policy:
 
 
 def twin(agent: Policy, cfg: Config) -> Policy:
-    """The agent's base as a frozen policy, to become a teacher. With LoRA, it shares all of the agent's weights."""
+    """Make a frozen copy of the agent's base, to become a teacher. With LoRA, it shares the agent's frozen weights."""
     if not agent.lora:
         teacher = place(load(agent.base, cfg, torch.float32), cfg)
     else:

@@ -303,7 +303,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     metrics = update(learner, anchor, episodes, targets, cfg)
     with weights.atomic(cfg.out) as folder:
         agent.write(folder)
-        weights.write_shards(learner.state().items(), folder and folder / "learner")
+        weights.write_shards(learner.state().items(), folder / "learner" if folder else None)
     return {**metrics, "logprob_gap": gap, "out": cfg.out}
 
 

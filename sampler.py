@@ -41,6 +41,8 @@ CACHE_FACTOR = 8  # generating keeps no activations, so its batches hold this ma
 
 
 class Transformers:
+    """Samples with the trainer's own model, a batch at a time."""
+
     name = "transformers"
     error = 0.0  # it serves every policy as it is
 
@@ -63,24 +65,26 @@ class Transformers:
         self.replica = None
 
     def generate(self, prompts: list[Row], seeds: list[int], sampling: Sampling) -> list[Reply]:
+        """Sample one reply to each prompt, in batches of similar length."""
         order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i].ids))
         replies: dict[int, Reply] = {}
         while order:
             size = max(1, CACHE_FACTOR * self.budget // (len(prompts[order[0]].ids) + sampling.max_new_tokens))
             batch, order = order[:size], order[size:]
-            replies.update(
-                zip(batch, self.decode([prompts[i] for i in batch], [seeds[i] for i in batch], sampling), strict=True)
-            )
+            decoded = self.decode([prompts[i] for i in batch], [seeds[i] for i in batch], sampling)
+            replies.update(zip(batch, decoded, strict=True))
         return [replies[i] for i in range(len(prompts))]
 
     @torch.no_grad()
     def decode(self, prompts: list[Row], seeds: list[int], sampling: Sampling) -> list[Reply]:
-        """One batch, padded on the left. Each row draws from its own seed, so the others do not affect its reply."""
+        """Sample one batch, token by token. Each row draws from its own seed, so the others do not affect its reply."""
         policy, limit = self.policy, sampling.max_new_tokens
+
+        # Pad on the left, so that all replies start in the same column.
         length = max(len(row.ids) for row in prompts)
-        padding = torch.tensor([length - len(row.ids) for row in prompts])
+        padding = torch.tensor([length - len(row.ids) for row in prompts])  # [rows]
         ids = torch.tensor([[policy.chat.stop] * (length - len(row.ids)) + row.ids for row in prompts], device=DEVICE)
-        columns = torch.arange(length + limit) - padding[:, None]
+        columns = torch.arange(length + limit) - padding[:, None]  # [rows, length + limit]; negative in the padding
         positions = policy.positions(prompts, length + limit)
         positions = positions.gather(-1, columns.clamp(min=0).expand_as(positions)).to(DEVICE)
         mask = (columns >= 0).to(DEVICE) if padding.any() else None
@@ -98,15 +102,15 @@ class Transformers:
                 ids, positions[..., live, end - ids.shape[1] : end], pictures, past_key_values=cache, use_cache=True,
                 attention_mask=None if mask is None else mask[live, :end],
             )  # fmt: skip
-            logp = log_softmax(policy, hidden[:, -1], sampling, None if seen is None else seen[live])
-            if sampling.temperature:
+            logp = log_softmax(policy, hidden[:, -1], sampling, None if seen is None else seen[live])  # [live, vocab]
+            if sampling.temperature:  # take the first id whose cumulative probability reaches the row's uniform draw
                 cumulative = logp.exp().cumsum(-1, dtype=torch.float64)
-                ids = torch.searchsorted(cumulative, draws[live, step, None] * cumulative[:, -1:]).clamp(
-                    max=logp.shape[1] - 1
-                )
+                ids = torch.searchsorted(cumulative, draws[live, step, None] * cumulative[:, -1:])  # [live, 1]
+                ids = ids.clamp(max=logp.shape[1] - 1)
             else:
                 ids = logp.argmax(-1, keepdim=True)
-            tokens[live, step], logprobs[live, step], pictures = ids[:, 0], logp.gather(-1, ids)[:, 0], []
+            tokens[live, step], logprobs[live, step] = ids[:, 0], logp.gather(-1, ids)[:, 0]
+            pictures = []  # they are in the cache now
             if seen is not None:
                 seen[live, ids[:, 0]] = True
             done |= ids[:, 0] == policy.chat.stop
@@ -122,6 +126,8 @@ class Transformers:
 
 
 class VLLM:
+    """Samples with a vLLM engine, which holds its own copy of the weights."""
+
     name = "vllm"
     adapter_ids = itertools.count(1)  # vLLM caches adapters by name and id, so neither is ever used twice
 
