@@ -34,7 +34,10 @@ NANO = {
     "temperature": 0.7, "eval_temperature": 0.0, "eval_episodes": 500, "beta": 10.0, "placement": "advantage",
     "epochs": 2, "minibatches": 3, "lr": 1e-4, "final_lr": 2e-5, "clip": 0.2, "thought_weight": 1.0,
     "gamma": 1.0, "gae_lambda": 1.0, "valid_reward": 0.0, "value_lr": 2e-3, "value_clip": 100.0, "detach_value": True,
+    "whole_episodes": False,
 }  # fmt: skip
+
+BEFORE_IT_EXISTED = {"whole_episodes": False}  # for older runs and rollouts, where that is not the setting's default
 
 GUIDING = ["clip", "token-clip", "abs", "k3", "forward", "raw", "exact"]  # the estimators of KL guidance
 DTYPES = ["float32", "float16", "bfloat16"]
@@ -83,6 +86,7 @@ class Config:
     dtype: str = flag("auto", MODEL, "what to compute in; auto is 16 bits on a GPU", "auto", *DTYPES, free=True)
     context: int = flag(4096, MODEL, "the most tokens in a row, reply included", low=16, high=2**20)
     token_budget: int = flag(16384, MODEL, "tokens in a micro-batch on each rank; lower saves memory", low=1, free=True)
+    share_prefixes: bool = flag(True, MODEL, "compute once what rows begin with, where that is faster", free=True)
     trust_remote_code: bool = flag(False, MODEL, "run Python code that comes with the model", free=True)
 
     # The warm start
@@ -156,6 +160,7 @@ class Config:
     # The update
     epochs: int = flag(4, "ppo", "passes over an iteration's episodes", low=1)
     minibatches: int = flag(8, "ppo", "optimiser steps in an epoch", low=1)
+    whole_episodes: bool = flag(True, "ppo", "keep an episode's turns in one minibatch, so that they share a prefix")
     target_kl: float = flag(0.0, "ppo", "end an update once a minibatch's approx_kl passes this; 0 never does")
     lr: float = flag(1e-5, "ppo", "learning rate of the first iteration")
     final_lr: float = flag(1e-9, "", "learning rate at the end of the cosine; at or above --lr, the rate stays")
@@ -237,6 +242,11 @@ def topics(stage: str) -> dict[str, list[str]]:
             found.setdefault(topic, []).append(name)
     taken = {topic: [name for name in found[topic] if stage in FIELDS[name].metadata["stages"]] for topic in found}
     return {topic: names for topic, names in taken.items() if names}
+
+
+def completed(stored: dict[str, Any]) -> dict[str, Any]:
+    """Stored settings, and for each that has been added since, the value that does what the older code did."""
+    return vars(Config()) | BEFORE_IT_EXISTED | stored
 
 
 def dashed(name: str) -> str:

@@ -202,7 +202,7 @@ def read_header(folder: str | Path) -> dict[str, Any]:
 
 def stored_settings(folder: str | Path) -> dict[str, Any]:
     """The settings that some rollouts were played under, without those that a later stage chooses for itself."""
-    stored = read_header(folder)["settings"]
+    stored = config.completed(read_header(folder)["settings"])
     if stored["temperature"] == 0:
         raise UserError(f"the rollouts in {folder} are greedy; training needs rollout.py --temperature above 0")
     free = {name for name, field in config.FIELDS.items() if field.metadata.get("free")}

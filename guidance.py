@@ -107,7 +107,7 @@ def kl_guidance(agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Co
     The agent's log-probs come from `score.review`. Only the estimators that need its whole distribution run it again.
     """
     rows, sampling = rows_of(episodes), Sampling.of(cfg)
-    batches = micro_batches(rows, cfg.token_budget)
+    batches = micro_batches(rows, cfg.token_budget, teacher)
     for batch, _ in parallel.progress("guide", batches):
         theirs = Scores(teacher, batch, sampling)
         if cfg.estimator == "exact":

@@ -112,25 +112,35 @@ class Sums:
 
 
 class Stored:
-    """Checkpoints that stay on disk, and are merged a tensor at a time. It serves merge.py, and a run with LoRA."""
+    """Checkpoints that stay on disk, and are merged a tensor at a time. It serves merge.py, and a run with LoRA.
 
-    def __init__(self, cfg: Config, checkpoints: list[Checkpoint]) -> None:
-        self.cfg, self.checkpoints = cfg, checkpoints
+    A tensor's sums take 16 bytes an entry. Those that fit in `room` bytes are kept, so that the next merge reads
+    only the new checkpoints. The others start from the first checkpoint every time.
+    """
+
+    def __init__(self, cfg: Config, checkpoints: list[Checkpoint], room: int = 0) -> None:
+        self.cfg, self.checkpoints, self.room = cfg, checkpoints, room
         self.thresholds: dict[tuple[int, str], float] = {}  # found once for each checkpoint and tensor
+        self.kept: dict[str, tuple[Sums, int]] = {}  # a tensor's sums, and how many checkpoints they hold
 
     def add(self, tensors: Tensors, saved: Path) -> None:
         self.checkpoints.append(Checkpoint(saved))
 
     def delta(self, name: str, base: torch.Tensor) -> torch.Tensor:
         """Merge the checkpoints' deltas for one tensor of the base."""
-        sums = Sums(base, self.cfg)
-        for i, checkpoint in enumerate(self.checkpoints):
-            delta = checkpoint.delta(name, base)
+        sums, done = self.kept.get(name) or (Sums(base, self.cfg), 0)
+        for i in range(done, len(self.checkpoints)):
+            delta = self.checkpoints[i].delta(name, base)
             if delta is None:  # an adapter leaves this tensor alone
                 delta = torch.zeros_like(base, dtype=torch.float32)
             elif (i, name) not in self.thresholds:
                 self.thresholds[i, name] = trim_threshold(delta, self.cfg)
             sums.add(delta, self.thresholds.get((i, name), 0.0))
+
+        needed = 0 if name in self.kept else 16 * base.numel()
+        if needed <= self.room:
+            self.kept[name] = sums, len(self.checkpoints)
+            self.room -= needed
         return sums.merged()
 
     @contextlib.contextmanager
@@ -139,11 +149,20 @@ class Stored:
 
         The deltas are as large as the model, so they exist only inside the `with` block.
         """
-        layers: dict[str, Any] = {name: layer for name, layer in net.named_modules() if hasattr(layer, "delta")}
-        for name, layer in layers.items():
+        layers: list[tuple[str, Any]] = [
+            (name, layer) for name, layer in net.named_modules() if hasattr(layer, "delta")
+        ]
+        layers.sort(key=lambda pair: pair[1].base_layer.weight.numel())  # so that the ranks get equal work
+
+        # Each rank merges its share of the layers, and sends them to the others.
+        for name, layer in parallel.share(layers):
             layer.delta = self.delta(f"{name}.weight", layer.base_layer.weight).to(dtype)
+        for i, (_, layer) in enumerate(layers):
+            if layer.delta is None:
+                layer.delta = torch.empty_like(layer.base_layer.weight, dtype=dtype)
+            parallel.broadcast(layer.delta, source=i % parallel.WORLD)
         yield
-        for layer in layers.values():
+        for _, layer in layers:
             layer.delta = None
 
     def state(self) -> dict[str, torch.Tensor]:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 import parallel
 import precision
+import prefixes
 import weights
 from chat import Chat
 from config import Config, seed_of
@@ -30,6 +31,7 @@ from weights import Checkpoint, Tensors
 
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
+BACKWARD_BYTES = 8 * 2**30  # of a GPU are left free for the logits and their gradients
 
 
 def decoder_linears(net: Any) -> dict[str, nn.Linear]:
@@ -61,7 +63,8 @@ class Policy:
         self.lora: Any = getattr(net, "peft_config", {}).get("default")
         self.softcap = getattr(chat.config.get_text_config(), "final_logit_softcapping", None)
         self.banned = torch.tensor([i for i in chat.banned if i < chat.vocab], dtype=torch.long, device=DEVICE)
-        self.checkpointed: list[nn.Module] = []
+        self.shares_prefixes = False  # see prefixes.py
+        self.checkpointed: list[nn.Module] = []  # the layers that can recompute their activations in backward
         self.version = 0  # updates so far
         self.features: dict[Picture, list[Any]] = {}  # a frozen vision tower's outputs, for one iteration
         self.rope_prefix = functools.lru_cache(maxsize=256)(self._rope_prefix)
@@ -143,13 +146,28 @@ class Policy:
 
     def hidden(self, ids: Tensor, positions: Tensor, pictures: list[Picture], **inputs: Any) -> Tensor:
         """Run the model up to its head: ids [rows, length] -> last hidden states [rows, length, width]."""
-        for layer in self.checkpointed:  # they checkpoint in training mode only, and there they drop the KV cache
-            layer.training = torch.is_grad_enabled()
+        if self.checkpointed:
+            self.choose_checkpoints(ids.numel(), inputs["tree"][0].numel() if "tree" in inputs else 0)
         if pictures:
             inputs["pixel_values"] = self.see(pictures)
             inputs |= dict.fromkeys(self.token_types, (ids == self.chat.config.image_token_id).long())
         with self.autocast():
             return self.body(input_ids=ids, position_ids=positions.to(DEVICE), **inputs).last_hidden_state
+
+    def choose_checkpoints(self, tokens: int, copies: int) -> None:
+        """Let as many decoder layers keep their activations as memory allows. The rest recompute theirs in backward.
+
+        `copies` counts the tokens that prefixes.attention lays out as rows.
+        """
+        text, keeping = self.chat.config.get_text_config(), []
+        if torch.is_grad_enabled():
+            inner = getattr(text, "intermediate_size", 4 * text.hidden_size)
+            numbers = tokens * (6 * inner + 24 * text.hidden_size) + copies * 4 * text.hidden_size  # for one layer
+            room = parallel.free_memory() - BACKWARD_BYTES - 4 * sum(p.numel() for p in self.trainable().values())
+            fitting = int(room // (numbers * self.dtype.itemsize)) - 2  # recomputing one needs room too
+            keeping = list(self.net.get_decoder().layers)[: max(0, fitting)]
+        for layer in self.checkpointed:  # they checkpoint in training mode only, and there they drop the KV cache
+            layer.training = torch.is_grad_enabled() and layer not in keeping
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Run the head: [tokens, width] -> [tokens, vocab], in fp32."""
@@ -239,6 +257,7 @@ def load(model: str | Path, cfg: Config, dtype: torch.dtype | None = None) -> Po
             if ".lora_" in name:
                 param.data = files[files.names[weights.canonical(name.replace(".default", ""))]].float().clone()
     policy = Policy(net.requires_grad_(False).eval(), chat, base.folder, computes_in)
+    policy.shares_prefixes = cfg.share_prefixes and prefixes.can_share(net)
     for param in policy.vision():
         param.data = param.data.to(wide(param.dtype))
     return policy
@@ -282,6 +301,9 @@ def make_trainable(policy: Policy, cfg: Config) -> Policy:
             peft.LoraConfig(r=cfg.lora_rank, lora_alpha=2 * cfg.lora_rank, target_modules=pattern), net
         )
         policy.lora = net.peft_config["default"]
+    for layer in net.modules():
+        if hasattr(layer, "lora_A"):  # PEFT would cast each input to fp32, and autocast would cast it back
+            layer.cast_input_dtype_enabled = False
     tower = set(policy.vision())
     for name, param in net.named_parameters():
         param.requires_grad_(".lora_" in name if policy.lora else not (cfg.freeze_vision and param in tower))
@@ -314,6 +336,7 @@ def twin(agent: Policy, cfg: Config) -> Policy:
             if hasattr(layer, "lora_A"):
                 net.set_submodule(name, Shifted(layer.base_layer))
         teacher = Policy(net, agent.chat, agent.base, agent.dtype)
+        teacher.shares_prefixes = agent.shares_prefixes
     if agent.vision_is_frozen:
         teacher.features = agent.features
     return teacher

@@ -16,6 +16,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
@@ -43,6 +44,11 @@ def share(items: Sequence[T]) -> Sequence[T]:
     return items[RANK::WORLD]
 
 
+def block(items: Sequence[T]) -> Sequence[T]:
+    """The same, but as a run of neighbours."""
+    return items[len(items) * RANK // WORLD : len(items) * (RANK + 1) // WORLD]
+
+
 def gather(mine: list[T]) -> list[T]:
     """Join the lists of all ranks, in the order of ranks. Every rank gets the result."""
     if WORLD == 1:
@@ -63,6 +69,12 @@ def total(tensor: torch.Tensor) -> torch.Tensor:
     if WORLD > 1:
         dist.all_reduce(tensor)
     return tensor
+
+
+def broadcast(tensor: torch.Tensor, source: int) -> None:
+    """Fill a tensor, in place, with one rank's."""
+    if WORLD > 1:
+        dist.broadcast(tensor, source)
 
 
 def anyone(mine: bool) -> bool:
@@ -149,6 +161,13 @@ def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0, scale
         optimiser.step()
     optimiser.zero_grad()
     return norm.item() if math.isfinite(loss) else math.nan
+
+
+def free_memory() -> int:
+    """The bytes that this rank could still allocate on its device."""
+    if not GPU:
+        return psutil.virtual_memory().available // WORLD
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
 def check_gpu() -> None:

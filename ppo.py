@@ -180,7 +180,7 @@ def backward(learner: Learner, anchor: Policy | None, rows: list[Row], targets: 
     per_token = ALGORITHMS[cfg.algo].per_token
     total_weight = sum(turn.weight * (turn.tokens if per_token else 1) for turn in turns_of(rows)) or 1.0
     stats: dict[str, Any] = defaultdict(float)
-    batches = micro_batches(rows, cfg.token_budget)
+    batches = micro_batches(rows, cfg.token_budget, learner.agent)
     for batch, factor in batches:
         parts = {name: part * (factor / total_weight) for name, part in losses(learner, anchor, batch, cfg).items()}
         (learner.loss_scale * parts["loss"]).backward()
@@ -220,6 +220,8 @@ def minibatches(episodes: list[Episode], cfg: Config, rng: random.Random) -> Ite
     """Shuffle the rows for each epoch, and deal them into minibatches. Every rank draws the same ones."""
     if ALGORITHMS[cfg.algo].whole_groups:
         units = [rows_of(group) for group in groups_of(episodes)]
+    elif cfg.whole_episodes:  # their turns then share a prefix
+        units = [episode.rows for episode in episodes]
     else:
         units = [[row] for row in rows_of(episodes)]
     count = min(cfg.minibatches, len(units))

@@ -43,7 +43,7 @@ def read_run(folder: Path) -> Run:
         raise UserError(f"{folder} holds no run: it has no metrics.jsonl")
     try:
         lines = list(load_lines(folder / "metrics.jsonl").values())
-        settings = vars(config.Config()) | load_json(folder / "config.json")["settings"]  # an older run has fewer
+        settings = config.completed(load_json(folder / "config.json")["settings"])
         for line, seconds in zip(lines, accumulate(map(training_seconds, lines)), strict=True):
             line["minutes"] = seconds / 60
             line |= {f"{kind}: {name}": x for kind in ("checks", "scores") for name, x in line.get(kind, {}).items()}

@@ -38,6 +38,7 @@ from score import BANNED, Sampling, first_seen, log_softmax
 
 Reply = tuple[list[int], list[float]]  # sampled ids, and their log-probs
 CACHE_FACTOR = 8  # generating keeps no activations, so its batches hold this many token budgets
+SPARE = 0.05  # of a GPU's memory, for what vLLM uses beyond its share
 
 
 class Transformers:
@@ -138,7 +139,7 @@ class VLLM:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 port = str(free.getsockname()[1])
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-        self.agent, self.chat = agent, agent.chat
+        self.agent, self.chat, self.share = agent, agent.chat, cfg.vllm_memory
         self.holds_base = True  # whether the engine's weights are those of the agent's base
         options: dict[str, Any] = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31}
         options["enable_chunked_prefill"] = False  # on a CPU, a seeded request crashes if its prompt is split
@@ -192,7 +193,7 @@ class VLLM:
             if os.listdir(folder):
                 number = next(self.adapter_ids)
                 self.adapter = LoRARequest(f"adapter-{number}", number, folder)
-            with self.agent.offloaded(), policy.offloaded():
+            with self.room_to_wake(policy):
                 self.wake()
                 if not (on_base and self.holds_base):
                     self.reload(self.agent if on_base else policy)
@@ -201,6 +202,18 @@ class VLLM:
                 yield
                 del self.adapter
                 self.sleep()
+
+    @contextlib.contextmanager
+    def room_to_wake(self, policy: Policy) -> Iterator[None]:
+        """Move the trainer's models to the host for the block, unless the engine's share of the GPU is free anyway."""
+        if GPU:
+            torch.cuda.empty_cache()
+            free, total = torch.cuda.mem_get_info()
+            if free > (self.share + SPARE) * total:
+                yield
+                return
+        with self.agent.offloaded(), policy.offloaded():
+            yield
 
     def reload(self, policy: Policy) -> None:
         """Replace the engine's weights, and forget the pictures that it has encoded."""

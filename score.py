@@ -19,6 +19,7 @@ from config import Config
 from episodes import Episode, Row, mean, rows_of, turns_of
 from model import Policy
 from parallel import DEVICE
+from prefixes import Tree
 
 BANNED = -1e9  # a banned id's logit. It is finite, so that p log p is 0 and not NaN
 CHUNK_LOGITS = 2**27
@@ -86,6 +87,22 @@ def in_chunks(compute: Callable[[slice], Tensor], tokens: int, vocab: int) -> Te
     return torch.cat([checkpoint(compute, part, use_reentrant=False) if again else compute(part) for part in parts])
 
 
+def forward(policy: Policy, rows: list[Row], ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Run a policy over rows, whose padded ids are [rows, length], sharing their prefixes where that pays.
+
+    Returns the hidden states that it computed, [states, width], and each token's index into them, [rows, length].
+    """
+    positions = policy.positions(rows, ids.shape[1])
+    if policy.shares_prefixes and (tree := Tree(rows, policy.chat)).saves:
+        ids, positions = ids[None, tree.row, tree.at], positions[..., tree.row, tree.at].unsqueeze(-2)  # [1, nodes]
+        hidden = policy.hidden(ids, positions, tree.pictures(), use_cache=False, **tree.inputs())  # [1, nodes, width]
+        return hidden[0], torch.from_numpy(tree.node).to(DEVICE)
+
+    pictures = [picture for row in rows for picture in row.pictures]
+    hidden = policy.hidden(ids, positions, pictures, use_cache=False)  # [rows, length, width]
+    return hidden.flatten(0, 1), torch.arange(ids.numel(), device=DEVICE).view_as(ids)
+
+
 class Scores:
     """One forward pass of a policy over some rows, and what can be read from it.
 
@@ -110,12 +127,9 @@ class Scores:
         length = max(len(row.ids) for row in rows)
         padded = np.array([row.ids + [policy.chat.stop] * (length - len(row.ids)) for row in rows])
         ids = torch.from_numpy(padded).to(DEVICE)  # [rows, length]
-        pictures = [picture for row in rows for picture in row.pictures]
-        hidden = policy.hidden(ids, policy.positions(rows, length), pictures, use_cache=False)  # [rows, length, width]
-
-        # A token is predicted from the hidden state before it.
         self.ids = ids[self.row, self.at]  # [tokens]
-        self.hidden = hidden.flatten(0, 1).index_select(0, self.row * length + self.at - 1)  # [tokens, width]
+        hidden, index = forward(policy, rows, ids)
+        self.hidden = hidden.index_select(0, index[self.row, self.at - 1])  # [tokens, width]: what predicts each token
         self.first_seen = first_seen(rows, policy.chat.vocab) if sampling.repetition_penalty != 1 else None
 
     def logprobs(self) -> Tensor:
@@ -166,22 +180,35 @@ class Scores:
                 setattr(turn, name, value)
 
 
-def micro_batches(rows: list[Row], budget: int) -> list[tuple[list[Row], float]]:
+def micro_batches(rows: list[Row], budget: int, policy: Policy | None = None) -> list[tuple[list[Row], float]]:
     """Cut rows into micro-batches of at most `budget` tokens, and return this rank's, each with a factor for its loss.
 
+    If the policy that will run them can share prefixes, rows that begin alike stay together.
     The ranks' gradients are averaged, so a factor of WORLD turns that mean into a sum. All ranks must run the same
     number of passes, so one that has no rows left repeats another's, with a factor of zero.
     """
-    rows = sorted(rows, key=lambda row: -len(row.ids))  # rows of similar length need little padding
+    if rows and policy and policy.shares_prefixes and (tree := Tree(rows, policy.chat)).saves:
+        rows, share = [rows[i] for i in tree.order], parallel.block
+    else:  # rows of similar length need little padding
+        rows, share = sorted(rows, key=lambda row: -len(row.ids)), parallel.share
+
     batches = []
     while rows:
-        fit = max(1, budget // len(rows[0].ids)) * parallel.WORLD  # over all ranks
+        fit = rows_that_fit(rows, budget) * parallel.WORLD  # over all ranks
         passes = math.ceil(len(rows) / fit)
         size = math.ceil(len(rows) / passes / parallel.WORLD) * parallel.WORLD  # even sizes, and no tiny last one
-        mine = list(parallel.share(rows[:size]))
+        mine = list(share(rows[:size]))
         batches.append((mine, float(parallel.WORLD)) if mine else (rows[:1], 0.0))
         rows = rows[size:]
     return batches
+
+
+def rows_that_fit(rows: list[Row], budget: int) -> int:
+    """How many of the first rows each rank can take, if all are padded to the longest of them. It is at least 1."""
+    count = max(1, budget // len(rows[0].ids))
+    while count > 1 and count * max(len(row.ids) for row in rows[: count * parallel.WORLD]) > budget:
+        count -= 1
+    return count
 
 
 def publish(rows: list[Row], batches: list[tuple[list[Row], float]], *names: str) -> None:
@@ -205,7 +232,7 @@ def review(agent: Policy, value_head: nn.Module | None, episodes: list[Episode],
     rows = rows_of(episodes)
     if value_head:  # GAE also needs the value of the observation at which a turn limit cut an episode off
         rows += [episode.last for episode in episodes if episode.last]
-    batches = micro_batches(rows, cfg.token_budget)
+    batches = micro_batches(rows, cfg.token_budget, agent)
     for batch, _ in parallel.progress("score", batches):
         scores = Scores(agent, batch, Sampling.of(cfg))
         logprobs, entropies = scores.reduce(scores.pick_with_entropy).T  # each [tokens]
@@ -230,5 +257,5 @@ def warn_if_off_policy(gap: float, agent: Policy) -> None:
 def cross_entropy(policy: Policy, rows: list[Row], budget: int) -> Iterator[Tensor]:
     """Yield this rank's parts of the mean cross-entropy over the rows' reply tokens, one micro-batch at a time."""
     tokens = sum(turn.tokens for turn in turns_of(rows))
-    for batch, factor in micro_batches(rows, budget):
+    for batch, factor in micro_batches(rows, budget, policy):
         yield -factor * Scores(policy, batch, Sampling()).logprobs().sum() / tokens

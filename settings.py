@@ -73,7 +73,7 @@ def started(folder: Path) -> bool:
 def changes(folder: Path, saved: dict[str, Any], cfg: Config) -> dict[str, Any]:
     """The stored value of each setting that a run is bound to, and that now differs."""
     playing = (folder / "metrics.jsonl").exists()  # until then, only the warm start's settings have been used
-    stored = vars(Config()) | saved["settings"]  # the default of a newer setting does what older code did
+    stored = config.completed(saved["settings"])
     changed = {}
     for name, now in dataclasses.asdict(cfg).items():
         marks = FIELDS[name].metadata

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import merge
 import model
+import parallel
 from chat import check_teacher
 from config import Config
 from model import Policy
@@ -28,7 +29,7 @@ class Teacher:
             check_teacher(cfg, agent.chat)
         self.policy = model.load_teacher(cfg.teacher, cfg, "cpu") if self.outside else model.twin(agent, cfg)
         if cfg.teacher == "merged" and agent.lora:
-            self.history = merge.Stored(cfg, [Checkpoint(path) for path in checkpoints])
+            self.history = merge.Stored(cfg, [Checkpoint(path) for path in checkpoints], room_for_sums(agent, cfg))
         elif cfg.teacher == "merged":
             self.history = merge.Running(cfg, agent.trainable().items())
 
@@ -53,3 +54,9 @@ class Teacher:
 
     def state(self) -> dict[str, Tensor]:
         return {f"merge.{name}": sums for name, sums in self.history.state().items()} if self.history else {}
+
+
+def room_for_sums(agent: Policy, cfg: Config) -> int:
+    """The bytes that a LoRA run's merge may keep between iterations, beside the teacher's deltas and vLLM."""
+    deltas = sum(layer.weight.nbytes for name, layer in model.decoder_linears(agent.net).items() if "lora_" not in name)
+    return int((1 - cfg.vllm_memory) * (parallel.free_memory() - deltas - model.BACKWARD_BYTES))

@@ -4,8 +4,9 @@
     python bench/gpu.py --shape nano    the same code, on any machine
 
 It takes a few steps of the warm start, plays 1,024 turns, runs one of the paper's four epochs, and merges 15 adapters,
-the mean over a run of 30 iterations. It prints seconds and peak memory by stage, the log-prob gap, the share of turns
-that rounding alone puts outside the clip, and the hours projected for a whole default run.
+the mean over a run of 30 iterations. Then it scores, guides and updates again on flat rows, which share no prefix.
+It prints seconds and peak memory by stage, the update's speed, the log-prob gap, the share of turns that rounding
+alone puts outside the clip, and the hours projected for a whole default run.
 Where vLLM can start it is the sampler, so this also checks sleep, wake and sync.
 """
 
@@ -20,14 +21,17 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+import numpy as np
 import torch
 import transformers
 
 import cli
 import config
+import guidance
 import merge
 import model
 import nano
@@ -39,7 +43,7 @@ import sft
 import train
 from envs.points24 import Points24
 from envs.task import Step
-from episodes import Row
+from episodes import Episode, Row, rows_of, turns_of
 from model import Policy
 from score import GAP_LIMIT, review
 
@@ -56,39 +60,67 @@ SHAPES = {
     "7b": (dict(zip(KEYS, (28, 3584, 18944, 28, 4, 152064), strict=True)), VISION),
     "nano": (nano.TEXT, nano.VISION),
 }
-REPLY_TOKENS = 150  # an assumption: the paper allows 256, and a random model never stops by itself
+REPLY_TOKENS = 50  # about what the warm start teaches. A random model never stops by itself
 RECIPE = config.resolve({"task": "points24"}, gpu=True)  # the run that is projected
-WARM_STEPS = 3
+EPISODES, WARM_STEPS = 128, 3
 
 
 class EightTurns(Points24):
     """Points24's prompts and pictures. Whatever the reply, an episode takes eight turns."""
 
     def step(self, action: str | None) -> Step:
+        self.formula.append("1+2*3-4="[self.turn])
         self.turn += 1
         return self.observe(), float(sum(self.ranks) % 3), self.turn == 8, False, {"success": False}
 
 
 class Measured(train.Trainer):
-    peaks: dict[str, float] = {}  # in GB
-    awake = False  # whether the stage in hand has woken the sampler
+    peaks: dict[str, float] = {}  # in GB, by stage
+    tokens: dict[str, int] = {}  # through the decoder, by stage
+    stage = prefix = ""  # the stage in hand, and what comes before each stage's name
 
-    @contextlib.contextmanager
-    def serving(self, policy: Policy) -> Iterator[sampler.Sampler]:
-        self.awake = True
-        with super().serving(policy) as engine:
-            yield engine
+    def count(self, layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
+        self.tokens[self.stage] = self.tokens.get(self.stage, 0) + inputs[0].numel()
+
+    def guide(self, episodes: list[Episode], iteration: int) -> Any:
+        self.episodes = episodes
+        return super().guide(episodes, iteration)
 
     @contextlib.contextmanager
     def timed(self, stage: str) -> Iterator[None]:
-        self.awake = False
+        outer = self.stage
+        self.stage = stage = self.prefix + stage
         if parallel.GPU:
             torch.cuda.reset_peak_memory_stats()
         with super().timed(stage):
             yield
         cli.say(f"{stage} took {self.seconds[stage]:.1f} s")
         if parallel.GPU:
-            self.peaks[stage] = (torch.cuda.max_memory_allocated() - (0 if self.awake else sleeping_pool())) / 1e9
+            asleep = 0 if stage in ("rollout", "serve_teacher") else sleeping_pool()
+            peak = (torch.cuda.max_memory_allocated() - asleep) / 1e9
+            self.peaks[stage] = max(peak, self.peaks.get(stage, 0))
+        self.stage = outer
+
+    def again_on_flat_rows(self) -> float:
+        """Repeat the iteration's passes with no prefix shared. Returns the largest change that makes to a log-prob."""
+        agent, episodes = self.agent, self.episodes
+        review(agent, None, episodes[:16], self.cfg)  # the agent has moved
+        shared = [turn.logprobs for turn in turns_of(rows_of(episodes[:16]))]
+        self.prefix, self.cfg.whole_episodes = "flat ", False
+        agent.shares_prefixes = self.teacher.policy.shares_prefixes = False
+        agent.features.clear()
+        with self.timed("score"):
+            review(agent, self.learner.value_head, episodes, self.cfg)
+        flat = [turn.logprobs for turn in turns_of(rows_of(episodes[:16]))]
+        with self.teaching() as teacher:
+            with self.timed("guidance"):
+                guidance.kl_guidance(agent, teacher, episodes, self.cfg)
+            self.prefix = ""
+            with self.timed("serve_teacher"), self.serving(teacher) as engine:
+                self.serving_error = engine.error
+        with self.timed("flat update"):
+            self.update(episodes, 2, 0)
+        return float(np.abs(np.concatenate(shared) - np.concatenate(flat)).max())
 
 
 def sleeping_pool() -> int:
@@ -152,13 +184,35 @@ def sync_gaps(trainer: Measured) -> tuple[float, float]:
     return synced, review(agent, None, episodes, few)
 
 
-def projected_hours(seconds: dict[str, float]) -> float:
-    """A default run on one GPU, from the seconds of an iteration's stages and of what happens less often."""
-    iteration = sum(seconds[stage] for stage in ("rollout", "score", "guidance", "update", "merge"))
+def matmul_flops(dtype: torch.dtype) -> float:
+    """What this device reaches on one large product."""
+    side = 8192 if parallel.GPU else 64
+    square = torch.randn(side, side, dtype=dtype, device=parallel.DEVICE)
+    seconds = []
+    for _ in range(10):
+        start = time.perf_counter()
+        (square @ square)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * side**3 / min(seconds)
+
+
+def update_flops(agent: Policy) -> int:
+    """For one token, in the decoder: a frozen weight takes 4, forward and backward, and a trained one 6."""
+    return sum((6 if p.requires_grad else 4) * p.numel() for p in agent.net.get_decoder().layers.parameters())
+
+
+def projected_hours(seconds: dict[str, float], gpus: int) -> float:
+    """A default run, from the seconds of an iteration's stages and of what happens less often.
+
+    On several GPUs it is an estimate: passes and merge divide evenly, and sampling and saving take as long as on one.
+    """
+    passes = seconds["score"] + seconds["guidance"] + RECIPE.epochs * seconds["update"]
+    iteration = seconds["rollout"] + (passes + seconds["merge"]) / gpus
     saves = 1 + min(RECIPE.iterations, RECIPE.iterations * iteration / (60 * RECIPE.save_minutes))
-    evaluation = seconds["rollout"] * RECIPE.eval_episodes / RECIPE.episodes  # if its episodes are no longer
-    evaluations = RECIPE.iterations // RECIPE.eval_every * (2 * evaluation + seconds["serve_teacher"]) + evaluation
-    warm_start = RECIPE.sft_steps * seconds["sft_step"]
+    evaluation = seconds["rollout"] * RECIPE.eval_episodes / EPISODES  # if its episodes are no longer
+    both = 2 * evaluation + seconds["merge"] / gpus + seconds["serve_teacher"]  # the agent's and the teacher's
+    evaluations = RECIPE.iterations // RECIPE.eval_every * both + evaluation
+    warm_start = RECIPE.sft_steps * seconds["sft_step"] / gpus
     return (warm_start + RECIPE.iterations * iteration + saves * seconds["save"] + evaluations) / 3600
 
 
@@ -167,43 +221,53 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="7b")
     parser.add_argument("--token-budget", type=int, default=RECIPE.token_budget)
     parser.add_argument("--dtype", choices=config.DTYPES, default="float16")
+    parser.add_argument("--reply-tokens", type=int, default=REPLY_TOKENS)
     args = parser.parse_args()
     if args.shape != "nano" and not parallel.GPU:
         parser.error("the 7B shape needs a CUDA GPU; try --shape nano")
-    sizes = {"episodes": 128, "max_new_tokens": REPLY_TOKENS, "token_budget": args.token_budget}
+    sizes = {"episodes": EPISODES, "max_new_tokens": args.reply_tokens, "token_budget": args.token_budget}
     if args.shape == "nano":
-        sizes |= {"episodes": 2, "max_new_tokens": 8, "lora_rank": 8, "sft_batch": 2}
+        sizes |= {"episodes": 1, "max_new_tokens": 4, "lora_rank": 8, "sft_batch": 2}
 
     with tempfile.TemporaryDirectory() as out:
         cfg = dataclasses.replace(RECIPE, out=out, dtype=args.dtype, epochs=1, **sizes)
         run = runs.Run(Path(out), cfg)
         build(args.shape, run.base)
         sft_step = warm_start_seconds(run.base, cfg)
+        cli.say(f"a step of the warm start took {sft_step:.2f} s")
         gc.collect()  # its model must leave the GPU before vLLM measures the room
+        torch.cuda.empty_cache()
 
         cfg.task = f"{__file__}:EightTurns"
         trainer = Measured(run, sampler.choose(cfg, lora=True), None, cfg)
         give_history(trainer)
+        for policy in (trainer.agent, trainer.teacher.policy):
+            policy.net.get_input_embeddings().register_forward_pre_hook(trainer.count)
         line = trainer.iterate(1)
         trainer.save()
-        with trainer.timed("serve_teacher"), trainer.teacher.at_work() as teacher, trainer.serving(teacher) as engine:
-            serving_error = engine.error
+        flat_gap = trainer.again_on_flat_rows()
         asleep = torch.cuda.mem_get_info()[0] / 1e9 if parallel.GPU else None
         synced, stale = sync_gaps(trainer)
         trainer.sampler.close()
 
-    seconds = trainer.seconds | {"update": trainer.seconds["update"] * RECIPE.epochs, "sft_step": sft_step}
-    for stage, spent in seconds.items():
-        peak = f"{trainer.peaks[stage]:8.1f} GB" if stage in trainer.peaks else ""
-        note = f"  (one epoch, times {RECIPE.epochs})" if stage == "update" else ""
-        cli.say(f"{stage:14}{spent:8.1f} s{peak}{note}")
-    summary = {"shape": args.shape, "sampler": trainer.sampler.name, "projected_hours": projected_hours(seconds)}
-    summary |= {"seconds": seconds, "peak_gb": trainer.peaks, "free_gb_while_asleep": asleep}
-    summary |= {"gap_after_sync": synced, "gap_if_stale": stale, "teacher_serving_error": serving_error}
+    seconds, peak_flops = trainer.seconds | {"sft_step": sft_step}, matmul_flops(trainer.agent.dtype)
+    summary: dict[str, Any] = {"shape": args.shape, "sampler": trainer.sampler.name, "matmul_tflops": peak_flops / 1e12}
+    summary["device"] = torch.cuda.get_device_name() if parallel.GPU else "cpu"
+    for name, prefix in (("shared", ""), ("flat", "flat ")):
+        its = seconds | {stage: seconds[prefix + stage] for stage in ("score", "guidance", "update")}
+        speed = trainer.tokens[prefix + "update"] / its["update"]
+        summary[name] = {
+            "tokens": sum(trainer.tokens[prefix + stage] for stage in ("score", "guidance", "update")),
+            "update_tokens_a_second": speed,
+            "update_share_of_matmul": speed * update_flops(trainer.agent) / peak_flops,
+            "projected_hours": {gpus: projected_hours(its, gpus) for gpus in (1, 8)},
+        }
+    summary |= {"seconds": seconds, "peak_gb": trainer.peaks, "free_gb_while_asleep": asleep, "gap_to_flat": flat_gap}
+    summary |= {"gap_after_sync": synced, "gap_if_stale": stale, "teacher_serving_error": trainer.serving_error}
     logged = ("logprob_gap", "rounding_clip_fraction", "overflows", "teacher_kl", "grad_norm")
     print(json.dumps(summary | {name: line.get(name) for name in logged}))
-    if line["logprob_gap"] > GAP_LIMIT[trainer.agent.dtype] or synced > stale / 3:
-        sys.exit("error: sampler and trainer disagree by more than rounding explains")
+    if max(line["logprob_gap"], flat_gap) > GAP_LIMIT[trainer.agent.dtype] or synced > stale / 3:
+        sys.exit("error: sampler and trainer, or flat and shared rows, disagree by more than rounding explains")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ That build ignores sleep, so it is given one that destroys what a GPU's would. W
 Each condition on GPU that is evaluated is appended to the file GPU_CONDITIONS, if that is set.
 """
 
+import itertools
 import os
 import runpy
 import sys
@@ -72,6 +73,8 @@ def pretend():
     CPUWorker.sleep, CPUWorker.wake_up, CPUWorker.shutdown = sleep, wake_up, shutdown_awake
     torch.distributed.init_process_group = lambda backend, **options: join("gloo", **options)
     torch.cuda.set_device, torch.cuda.synchronize = mock.Mock(), mock.Mock()
+    readings = itertools.cycle([(2**36, 2**36), (0, 2**36), (0, 2**36)])  # free and total bytes: room, and none
+    torch.cuda.mem_get_info = lambda: next(readings)
     parallel.GPU = Yes()
 
 

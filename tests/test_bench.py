@@ -8,8 +8,13 @@ from helpers import python
 def test_the_gpu_check_runs_at_nano_size():
     found = python("bench/gpu.py", "--shape", "nano")
     stages = {"sft_step", "rollout", "score", "guidance", "update", "merge", "save", "serve_teacher"}
-    assert set(found["seconds"]) == stages and found["rounding_clip_fraction"] < 0.5
-    assert 0 < found["logprob_gap"] < 0.5 and math.isfinite(found["projected_hours"]) and found["grad_norm"] > 0
+    assert stages < set(found["seconds"]) and found["shared"]["tokens"] < found["flat"]["tokens"]
+    assert found["rounding_clip_fraction"] < 0.5
+    assert (
+        0 < found["logprob_gap"] < 0.5
+        and math.isfinite(found["shared"]["projected_hours"]["1"])
+        and found["grad_norm"] > 0
+    )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -120,16 +120,18 @@ def test_banned_ids_are_never_sampled_and_hold_no_probability(base):
     assert score.review(policy, None, episodes, cfg) < 1e-3 and all(t.entropy > 0 for t in turns_of(rows))
 
 
-def test_gradient_checkpointing_changes_neither_samples_nor_gradients(base, monkeypatch):
+def test_layers_checkpoint_when_memory_asks_and_that_changes_neither_samples_nor_gradients(base, monkeypatch):
     cfg, seen = settings(base, freeze_vision=False, dtype="float32"), []
-    for gpu in (False, True):
+    for gpu, free, runs in [(False, 0, 1), (True, 0, 2), (True, 2**40, 1)]:
         with monkeypatch.context() as patch:
             patch.setattr(model.parallel, "GPU", gpu)
             policy = model.load_trainable(base, cfg)
+        monkeypatch.setattr(model.parallel, "free_memory", lambda free=free: free)
         rows, passes = rows_of(play(policy, cfg)), []
         policy.net.get_decoder().layers[0].self_attn.register_forward_hook(lambda *_, passes=passes: passes.append(1))
         Scores(policy, rows, Sampling()).logprobs().sum().backward()
-        assert len(passes) == 1 + gpu and rows_of(play(policy, cfg)) == rows
+        assert len(passes) == runs and rows_of(play(policy, cfg)) == rows
         seen.append((rows, [param.grad for param in policy.trainable().values()]))
-    assert seen[0][0] == seen[1][0]
-    torch.testing.assert_close(seen[0][1], seen[1][1])
+    for rows, gradients in seen[1:]:
+        assert rows == seen[0][0]
+        torch.testing.assert_close(gradients, seen[0][1])

@@ -1,0 +1,100 @@
+"""Shared prefixes, against flat rows as the oracle."""
+
+import random
+
+import pytest
+import torch
+import transformers
+from helpers import nudge, settings
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import model
+import nano
+import prefixes
+import score
+from envs import Observation
+from episodes import Row
+from score import Sampling, Scores
+
+
+def rows_that_share(chat, pictures=True):
+    """Turns of three episodes. Two differ only in their picture, and one goes on as a conversation with a second."""
+    rng, rows = random.Random(0), []
+    for colour, size in [("red", (56, 56)), ("blue", (56, 56)), ("green", (84, 28))]:
+        shown = [Image.new("RGB", size, colour)] if pictures else []
+        for turn in range(4):
+            rows.append(chat.ask("Be brief.", Observation("These are the long rules. So far: " + "x" * turn, shown)))
+            rows[-1].reply([*(rng.randrange(30, 33) for _ in range(turn + 1)), chat.stop])
+    rows.append(chat.ask("Be brief.", Observation("Again", shown), after=rows[-1]))
+    rows[-1].reply([40, chat.stop])
+    rows.append(rows[0])
+    rng.shuffle(rows)
+    return rows
+
+
+def logprobs_and_gradient(policy, rows):
+    policy.features.clear()
+    logprobs = Scores(policy, rows, Sampling(0.7, 1.2)).logprobs()
+    loss = (torch.linspace(-1, 1, len(logprobs), device=logprobs.device) * logprobs).mean()
+    return logprobs, torch.autograd.grad(loss, list(policy.trainable().values()))
+
+
+@pytest.mark.parametrize(
+    ("which", "changes", "checkpointing"),
+    [
+        ("base", {"freeze_vision": False}, False),  # M-RoPE, and gradients through the vision tower
+        ("base", {"freeze_vision": False}, True),
+        ("base", {"lora_rank": 4}, True),
+        ("text_model", {"lora_rank": 0}, False),
+    ],
+)
+def test_log_probs_and_gradients_equal_those_of_flat_rows(request, monkeypatch, which, changes, checkpointing):
+    folder = request.getfixturevalue(which)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.parallel, "GPU", checkpointing)
+        policy = nudge(model.load_trainable(folder, settings(folder, dtype="float32", **changes)))
+    monkeypatch.setattr(model.parallel, "free_memory", lambda: 0)
+    rows, tokens = rows_that_share(policy.chat, policy.chat.sees), []
+    policy.net.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
+    shared = logprobs_and_gradient(policy, rows)
+    policy.shares_prefixes = False
+    torch.testing.assert_close(shared, logprobs_and_gradient(policy, rows), atol=1e-5, rtol=1e-5)
+    assert tokens[0] < sum(len(row.ids) for row in rows) / 2 < tokens[1]
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=1, max_size=8))
+def test_there_is_one_node_for_each_distinct_prefix(lists):
+    tree = prefixes.Tree([Row(ids) for ids in lists], chat=None)
+    stands_for = [lists[row][: at + 1] for row, at in zip(tree.row, tree.at, strict=True)]
+    assert sorted(map(tuple, stands_for)) == sorted({tuple(ids[: i + 1]) for ids in lists for i in range(len(ids))})
+    for row, ids in enumerate(lists):
+        assert [stands_for[node] for node in tree.node[row, : len(ids)]] == [ids[: i + 1] for i in range(len(ids))]
+
+
+def test_micro_batches_keep_the_turns_of_an_episode_together_and_within_the_budget(base):
+    policy = model.load(base, settings(base))
+    rows = rows_that_share(policy.chat)
+    budget = 5 * max(len(row.ids) for row in rows)
+    batches = [batch for batch, _ in score.micro_batches(rows, budget, policy)]
+    assert sorted(id(row) for batch in batches for row in batch) == sorted(map(id, rows))
+    assert all(len(batch) * max(len(row.ids) for row in batch) <= budget for batch in batches)
+    assert sum(len({row.pictures[0] for row in batch}) for batch in batches) <= 3 + len(batches) - 1
+
+
+@pytest.mark.parametrize(
+    ("family", "extra", "shares"),
+    [
+        ("Qwen3", {}, True),
+        ("Mistral", {"sliding_window": None}, True),
+        ("Mistral", {"sliding_window": 4}, False),
+        ("Gemma3Text", {}, False),
+        ("Lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, False),
+        ("Mamba", {}, False),
+    ],
+)
+def test_a_model_whose_layers_cannot_share_keeps_flat_rows(family, extra, shares):
+    shapes = getattr(transformers, f"{family}Config")(**nano.TEXT, **extra)
+    with torch.device("meta"):
+        assert prefixes.can_share(transformers.AutoModelForCausalLM.from_config(shapes)) == shares
