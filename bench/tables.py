@@ -1,32 +1,18 @@
 """The tables of docs/results.md beyond Points24: the other games, visual search and distillation, all with nano.
 
-    python bench/tables.py games vstar distill       all of it; processes can share the work with --seeds
-    python bench/tables.py                           only the tables, from bench/results/tables.jsonl
+    python bench/tables.py games vstar distill deadline     measure afresh, and print the tables
+    python bench/tables.py                                  only print them, from bench/results/
 
 The rows of a seed share its warm start. Each model then plays fresh problems, greedily.
-Stored rows are never repeated: to measure afresh, delete bench/results/tables.jsonl and runs/tables.
 """
 
-import argparse
-import json
-import shutil
-import sys
-import time
-from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
-from statistics import mean
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+from measure import ROOT, Result, Rows, Table, measure, tested, trained, warm_start
 
-import report
 from envs.vstar import ABLATIONS
 
-RUNS, KEPT = Path("runs/tables"), ROOT / "bench" / "results" / "tables.jsonl"
-SEEDS = {"games": [2, 3, 4], "vstar": [3, 4, 5], "distill": [2, 3, 4]}  # the recipes were tuned on lower ones
-ERRAND = "examples/errand.py:Errand"
 SCHEDULES: dict[str, dict[str, Any]] = {
     "vanilla": {"schedule": "vanilla"},
     "TCOD": {"schedule": "tcod", "tcod_eta": 2},  # it then ends near the paper's share of the limit
@@ -34,44 +20,10 @@ SCHEDULES: dict[str, dict[str, Any]] = {
     "depth control alone": {"turn_weights": False},
     "turn weights alone": {"depth_control": False},
 }
-Result = dict[str, Any]
-Rows = Iterator[tuple[str, Callable[[], Result]]]
 
 
-def folder(name: str, seed: int) -> Path:
-    return RUNS / f"{name}-{seed}".replace(" ", "-")
-
-
-def tested(model: Path, given: dict[str, Any], episodes: int) -> Result:
-    import rollout
-
-    shutil.rmtree(out := model.with_name("test"), ignore_errors=True)
-    given = {key: given[key] for key in ("task", "seed", "ablation", "sampler") if key in given}
-    summary = rollout.main(given | {"model": str(model), "out": str(out), "episodes": episodes, "temperature": 0.0})
-    shutil.rmtree(out)
-    return {key: summary[key] for key in ("success", "return", "turns")} | summary["scores"]
-
-
-def warm_start(name: str, given: dict[str, Any]) -> Path:
-    import sft
-
-    if not (base := folder(name, given["seed"]) / "base").exists():
-        sft.main(given | {"model": "nano", "out": str(base)})
-    return base
-
-
-def trained(name: str, given: dict[str, Any], episodes: int) -> Result:
-    """Minutes are this process's CPU time in the warm start, if any, and the iterations."""
-    import train
-
-    shutil.rmtree(out := folder(name, given["seed"]), ignore_errors=True)
-    wall, cpu = time.perf_counter(), time.process_time()
-    train.main({"eval_episodes": 0, **given, "out": str(out)})
-    busy, lines = (time.process_time() - cpu) / (time.perf_counter() - wall), report.read_run(out)["lines"]
-    curve = [(round(busy * line["minutes"], 3), line["eval_success"]) for line in lines if "eval_success" in line]
-    turns = sum(line["episodes"] * line["turns"] for line in lines[1:])
-    found = {"minutes": busy * lines[-1]["minutes"], "played": turns, "curve": curve}
-    return tested(out / "agent", given, episodes) | found
+def untrained(given: dict[str, Any], episodes: int) -> Result:
+    return tested(warm_start(given), given, episodes)
 
 
 def games(seed: int) -> Rows:
@@ -83,72 +35,42 @@ def games(seed: int) -> Rows:
     }
     for name, (episodes, changes) in rows.items():
         given = {"task": name.split()[0], "seed": seed, "sampler": "transformers"} | changes
-        yield name, partial(trained, name, given, episodes)
-        yield f"{name}, warm start", partial(tested, folder(name, seed) / "base", given, episodes)
+        yield f"{name}, warm start", partial(untrained, given, episodes)
+        yield name, partial(trained, given, {}, episodes)
 
 
 def vstar(seed: int) -> Rows:
     """As in the reproduction, the ablations start from the baseline's warm start. One without a tool has its own."""
-    common = {"task": "vstar", "seed": seed, "sampler": "transformers"}
-
-    def row(name: str, changes: dict[str, Any]) -> Result:
-        own = changes if name == "no123_rethink" else {}
-        base = warm_start(f"vstar-{'rethink' if own else 'warm'}", common | own)
-        return trained(name, common | changes | {"model": str(base), "sft_steps": 0}, 500)
-
-    yield "warm start", lambda: tested(warm_start("vstar-warm", common), common, 500)
-    rows = {name: {"ablation": name} for name in ABLATIONS} | {"baseline with the merged teacher": {"guidance": "kl"}}
-    yield from ((name, partial(row, name, rows[name])) for name in rows)
+    given = {"task": "vstar", "seed": seed, "sampler": "transformers"}
+    yield "warm start", partial(untrained, given, 500)
+    for name in ABLATIONS:
+        ablation = {"ablation": name}
+        yield name, partial(trained, given | ablation if name == "no123_rethink" else given, ablation, 500)
+    yield "baseline with the merged teacher", partial(trained, given, {"guidance": "kl"}, 500)
 
 
-def distill(seed: int) -> Rows:
-    common = {"task": ERRAND, "seed": seed, "sampler": "transformers"}
-    student = partial(warm_start, "student", common)
-    teacher = partial(warm_start, "teacher", common | {"sft_steps": 500})
+def distill(seed: int, options: dict[str, str], schedules: list[str]) -> Rows:
+    student = {"task": f"{ROOT}/examples/errand.py:Errand", "seed": seed, "sampler": "transformers"}
+    teacher, rules = student | {"sft_steps": 500}, {"task_option": options}
 
     def row(name: str) -> Result:
-        given = common | {"algo": "opd", "model": str(student()), "teacher": str(teacher()), "sft_steps": 0}
-        return trained(name, given | {"eval_episodes": 100, "eval_every": 4} | SCHEDULES[name], 500)
+        common = {"algo": "opd", "teacher": str(warm_start(teacher)), "eval_episodes": 100, "eval_every": 4}
+        return trained(student, common | rules | SCHEDULES[name], 500)
 
-    yield "student", lambda: tested(student(), common, 500)
-    yield "teacher", lambda: tested(teacher(), common, 500)
-    yield from ((name, partial(row, name)) for name in SCHEDULES)
-
-
-def kept() -> list[Result]:
-    return [json.loads(line) for line in KEPT.read_text().splitlines()] if KEPT.exists() else []
+    yield "student", lambda: tested(warm_start(student), student | rules, 500)
+    yield "teacher", lambda: tested(warm_start(teacher), teacher | rules, 500)
+    yield from ((name, partial(row, name)) for name in schedules)
 
 
-def table(name: str, columns: dict[str, str]) -> None:
-    rows: dict[str, list[Result]] = {}
-    for result in sorted((result for result in kept() if result["table"] == name), key=lambda result: result["seed"]):
-        reached = [minutes for minutes, success in result.get("curve", []) if success >= 0.8]
-        rows.setdefault(result["row"], []).append(result | ({"minutes to 80%": reached[0]} if reached else {}))
-    print(f"\n| {name} | success % | by seed | {' | '.join(columns)} |\n" + "|---" * (3 + len(columns)) + "|")
-    for row, results in rows.items():
-        wins = [100 * result["success"] for result in results]
-        cells = [row, f"{mean(wins):.1f}", ", ".join(f"{x:.1f}" for x in wins)]
-        for key, form in columns.items():
-            cells.append(f"{mean(r[key] for r in results):{form}}" if all(key in r for r in results) else "")
-        print(f"| {' | '.join(cells)} |")
-
+DISTILLED = {"played": ",.0f", "minutes": ".2f", "minutes to 80%": ".2f"}
+TABLES = [  # each with the columns to show
+    (Table("games", games, [2, 3, 4]), {"return": ".3f", "minutes with the warm start": ".1f"}),
+    (Table("vstar", vstar, [3, 4, 5]), {"format": ".2f", "tool_calls": ".2f", "minutes": ".1f"}),
+    (Table("distill", partial(distill, options={}, schedules=list(SCHEDULES)), [2, 3, 4]), DISTILLED),
+    (Table("deadline", partial(distill, options={"deadline": "14"}, schedules=["vanilla", "TurnOPD"]), [2, 3, 4]), DISTILLED),
+]
 
 if __name__ == "__main__":
-    tables = {"games": games, "vstar": vstar, "distill": distill}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help=", ".join(tables))
-    parser.add_argument("--seeds", nargs="+", type=int)
-    parser.add_argument("--only", default="", help="rows whose name starts so")
-    args = parser.parse_args()
-    work = [(name, seed) for name in args.names for seed in args.seeds or SEEDS[name]]
-    for name, seed in work:
-        for row, run in tables[name](seed):
-            key = {"table": name, "row": row, "seed": seed}
-            if row.startswith(args.only) and not any(key.items() <= result.items() for result in kept()):
-                result = json.dumps(key | run())
-                KEPT.parent.mkdir(exist_ok=True)
-                with KEPT.open("a") as file:
-                    print(result, file=file)
-    table("games", {"return": ".3f", "minutes": ".1f"})
-    table("vstar", {"format": ".2f", "tool_calls": ".2f", "minutes": ".1f"})
-    table("distill", {"played": ",.0f", "minutes": ".2f", "minutes to 80%": ".2f"})
+    measure([table for table, _ in TABLES], __doc__)
+    for table, columns in TABLES:
+        table.show(columns)

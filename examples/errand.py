@@ -23,6 +23,10 @@ class Errand(Task):
         "episodes": 32, "minibatches": 2, "lr": 1e-3, "warm_up": 0.08,
     }  # fmt: skip
 
+    def __init__(self, deadline: int = 40) -> None:
+        """After `deadline` turns the door is locked. The agent is not told, and wanders on to the limit."""
+        self.deadline = deadline
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         places = random.Random(seed).sample([(x, y) for x in range(SIDE) for y in range(SIDE)], 3)
         (self.me, self.key, self.door), self.holding, self.turn = places, False, 0
@@ -37,7 +41,7 @@ class Errand(Task):
         (x, y), (dx, dy) = self.me, MOVES.get(action or "", (0, 0))
         self.me, self.turn = (min(max(x + dx, 0), SIDE - 1), min(max(y + dy, 0), SIDE - 1)), self.turn + 1
         self.holding |= self.me == self.key
-        won = self.holding and self.me == self.door
+        won = self.holding and self.me == self.door and self.turn <= self.deadline
         return self.observe(), float(won), won, self.turn >= self.max_turns, {"success": won}
 
     def demonstrate(self) -> str:
