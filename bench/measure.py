@@ -89,6 +89,10 @@ def timed_warm_start(given: str) -> tuple[Path, float]:
     return out, (time.process_time() - start) / 60
 
 
+def untrained(given: dict[str, Any], episodes: int) -> Result:
+    return tested(warm_start(given), given, episodes)
+
+
 def trained(given: dict[str, Any], changes: dict[str, Any], episodes: int, test_teacher: bool = False) -> Result:
     """Train from the warm start that `given` makes, and test the agent. Minutes are the iterations' CPU time."""
     import train

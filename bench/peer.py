@@ -1,10 +1,11 @@
-"""TRL's GRPO, set up to do the same work as ours: for bench/speed.py, and for the test of loss and gradient."""
+"""TRL's GRPO, set up to do the same work as ours, and the tasks of bench/speed.py's comparisons."""
 
+import random
 from typing import Any
 
 from config import Config, seed_of
 from envs.points24 import Points24
-from envs.task import Observation, Step
+from envs.task import Observation, Step, Task
 
 
 def reward(reply: str) -> float:
@@ -27,17 +28,42 @@ class FirstMove(Points24):
         return Observation(""), reward(action or ""), True, False, {"success": False}
 
 
+class FortyTurns(Task):
+    """One conversation of 40 turns, in which the episodes share only the system prompt."""
+
+    conversation, max_turns, system = True, 40, "Count on."
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+        self.rng = random.Random(seed)
+        return self.step(None)[0], {}
+
+    def step(self, action: str | None) -> tuple[Observation, float, bool, bool, dict]:
+        return Observation(f"{self.rng.random():.9f}"), 0.0, False, False, {}
+
+    def demonstrate(self) -> str:
+        return '{"action": "go"}'
+
+
 def trl_trainer(cfg: Config, banned: list[int], out: str) -> Any:
     """Its `delta` is our dual clip. Where it has a choice, it gets the faster one: no checkpointing, no logging."""
     import datasets
+    import peft
     import transformers
     import trl
+
+    import model
 
     env = cfg.make_env(train=True)
     seen = [env.reset(seed=seed)[0] for seed in range(cfg.iterations * cfg.episodes // cfg.group_size)]
     prompts = [{"prompt": [{"role": "user", "content": one.text}], "image": one.pictures[0]} for one in seen]
     net = transformers.AutoModelForImageTextToText.from_pretrained(cfg.model)
-    net.model.visual.requires_grad_(False)
+    language = {*net.get_decoder().parameters(), *net.get_output_embeddings().parameters()}
+    for param in net.parameters():
+        param.requires_grad_(param in language)
+    layers = list(model.decoder_linears(net))
+    lora = (
+        peft.LoraConfig(r=cfg.lora_rank, lora_alpha=2 * cfg.lora_rank, target_modules=layers) if cfg.lora_rank else None
+    )
     settings = trl.GRPOConfig(
         out, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to="none", save_strategy="no",
         logging_strategy="no", disable_tqdm=True, max_steps=cfg.iterations * cfg.minibatches,
@@ -51,4 +77,4 @@ def trl_trainer(cfg: Config, banned: list[int], out: str) -> Any:
     def rewards(completions: list, **_: Any) -> list[float]:
         return [reward(messages[0]["content"]) for messages in completions]
 
-    return trl.GRPOTrainer(net, rewards, settings, datasets.Dataset.from_list(prompts))
+    return trl.GRPOTrainer(net, rewards, settings, datasets.Dataset.from_list(prompts), peft_config=lora)

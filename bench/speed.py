@@ -1,6 +1,6 @@
 """Each speed comparison, side by side on the same model, work and threads, as ratios with their spread.
 
-    python bench/speed.py                  all of them, in about 20 minutes on two cores
+    python bench/speed.py                  all of them, in about an hour on two cores
     python bench/speed.py rollout merge    some of them
 
 The two sides take turns, and every process has one thread. The first use warm-starts nano into runs/bench/base, and
@@ -27,6 +27,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import numpy as np
 import peer
 import psutil
+import sharing
 import torch
 import transformers
 import yaml
@@ -138,10 +139,11 @@ def bench_iteration(base: str) -> Figures:
 
 
 def bench_guidance(base: str) -> Figures:
-    """A KL iteration of 128 episodes and 4 epochs, merge included, against the same without guidance."""
+    """A guided iteration of 128 episodes and 4 epochs, merge included, against the same without guidance."""
+    forms = [{"placement": "advantage"}, {"placement": "loss"}, {"guidance": "none"}]
     while True:
-        guided, plain = (seconds_a_turn(base, episodes=128, epochs=4, guidance=how) for how in ("kl", "none"))
-        yield {"time ratio": guided / plain}
+        paper, loss, plain = (seconds_a_turn(base, episodes=128, epochs=4, **form) for form in forms)
+        yield {"the paper's form": paper / plain, "the loss form": loss / plain}
 
 
 def bench_update(base: str) -> Figures:
@@ -280,7 +282,8 @@ def bench_corpus(base: str) -> Figures:
 
 
 def main() -> None:
-    benches = {name.removeprefix("bench_"): work for name, work in globals().items() if name.startswith("bench_")}
+    names = globals() | vars(sharing)
+    benches = {name.removeprefix("bench_"): work for name, work in names.items() if name.startswith("bench_")}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help=", ".join(benches))
     parser.add_argument("--repeats", type=int, default=3)

@@ -9,7 +9,7 @@ The rows of a seed share its warm start. Each model then plays fresh problems, g
 from functools import partial
 from typing import Any
 
-from measure import ROOT, Result, Rows, Table, measure, tested, trained, warm_start
+from measure import ROOT, Result, Rows, Table, measure, tested, trained, untrained, warm_start
 
 from envs.vstar import ABLATIONS
 
@@ -20,10 +20,6 @@ SCHEDULES: dict[str, dict[str, Any]] = {
     "depth control alone": {"turn_weights": False},
     "turn weights alone": {"depth_control": False},
 }
-
-
-def untrained(given: dict[str, Any], episodes: int) -> Result:
-    return tested(warm_start(given), given, episodes)
 
 
 def games(seed: int) -> Rows:
@@ -67,7 +63,10 @@ TABLES = [  # each with the columns to show
     (Table("games", games, [2, 3, 4]), {"return": ".3f", "minutes with the warm start": ".1f"}),
     (Table("vstar", vstar, [3, 4, 5]), {"format": ".2f", "tool_calls": ".2f", "minutes": ".1f"}),
     (Table("distill", partial(distill, options={}, schedules=list(SCHEDULES)), [2, 3, 4]), DISTILLED),
-    (Table("deadline", partial(distill, options={"deadline": "14"}, schedules=["vanilla", "TurnOPD"]), [2, 3, 4]), DISTILLED),
+    (
+        Table("deadline", partial(distill, options={"deadline": "14"}, schedules=["vanilla", "TurnOPD"]), [2, 3, 4]),
+        DISTILLED,
+    ),
 ]
 
 if __name__ == "__main__":
