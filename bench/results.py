@@ -15,11 +15,11 @@ from typing import Any
 from measure import ROOT, Rows, Table, measure, trained, untrained
 
 SEEDS = [2, 3, 4]
-RATES = [1e-4, 2e-4, 5e-4, 1e-3]
+RATES = [1e-4, 2.5e-4, 5e-4, 1e-3]
 WARM = "warm start alone"
 METHODS: dict[str, dict[str, Any]] = {  # what differs from the default run
     "PPO alone": {"guidance": "none"},
-    "the paper's KL": {"placement": "advantage", "beta": 10.0, "weighting": "sma", "scope": "thought"},
+    "the paper's KL": {"placement": "advantage", "beta": 10.0},
     "loss form": {},
     "loss form, static teacher": {"teacher": "static"},
 }
@@ -38,8 +38,7 @@ def rates(seed: int) -> Rows:
     yield WARM, partial(untrained, given, 600)
     for lr in RATES:
         for name, changes in METHODS.items():
-            test_teacher = name in ("the paper's KL", "loss form")
-            yield f"{name} at {lr:g}", partial(trained, given, changes | at_rate(lr), 600, test_teacher)
+            yield f"{name} at {lr:g}", partial(trained, given, changes | at_rate(lr), 600, name == "loss form")
 
 
 def full(seed: int) -> Rows:
@@ -52,13 +51,13 @@ def full(seed: int) -> Rows:
 def methods(seed: int) -> Rows:
     """The paper's forms, with equal weights in the merge, at one gentle rate."""
     given = points24(seed, task_option={"ranks": "7"}, sft_steps=700, iterations=8, episodes=256)
-    gentle = {"epochs": 2, "minibatches": 3, "warm_up": 0.0, **at_rate(1e-4)}
-    paper = METHODS["the paper's KL"]
+    gentle = {"epochs": 2, "minibatches": 3, "warm_up": 0.0, "temperature": 0.7, **at_rate(1e-4)}
+    paper = METHODS["the paper's KL"] | {"weighting": "sma"}
     yield WARM, partial(untrained, given, 1000)
     for name, changes in {
         "PPO alone": {"guidance": "none"},
         "GTR, solver as corrector": {"guidance": "corrector"},
-        "GTR-Turbo SFT": {"guidance": "sft", "weighting": "sma", "scope": "thought"},
+        "GTR-Turbo SFT": {"guidance": "sft", "weighting": "sma"},
         "GTR-Turbo KL": paper,
         "KL, linear merge": paper | {"method": "linear"},
     }.items():
@@ -104,7 +103,7 @@ def draw(table: Table) -> None:
         return f'<polyline points="{" ".join(f"{x},{y}" for x, y in points)}" fill="none" {style}/>'
 
     parts = [text(20, 20, "Greedy success on Points24 (ranks 1 to 5), %"), text(260, 312, "learning rate", "middle")]
-    parts += [text(at(lr, 0)[0], 292, f"{lr:.0e}".replace("-0", "-"), "middle") for lr in RATES]
+    parts += [text(at(lr, 0)[0], 292, f"{lr:.1e}".replace("-0", "-").replace(".0", ""), "middle") for lr in RATES]
     for percent in range(0, 81, 20):
         y = at(RATES[0], percent)[1]
         parts += [line([(50, y), (470, y)], 'stroke="#e4e4e4"'), text(42, y + 4, str(percent), "end")]

@@ -3,7 +3,9 @@
 import sys
 from pathlib import Path
 
+import torch
 from helpers import LEVER, ROOT, nudge, play, settings, stage
+from test_prefixes import rows_that_share
 
 import model
 import parallel
@@ -27,6 +29,17 @@ def gradient(base, shard, count):
     ppo.backward(learner, None, rows, rows[:3], cfg)
     parallel.step(learner.optimiser, cfg.grad_clip)
     return {name: 10 * t for name, t in learner.state().items() if name.endswith("exp_avg")}  # Adam keeps a tenth of it
+
+
+def shared_gradient(base, lora_rank):
+    """One rank runs flat rows, as the oracle. Two share prefixes, with an adapter or sharded."""
+    cfg = settings(base, lora_rank=lora_rank, shard=True, share_prefixes=parallel.WORLD > 1)
+    agent = model.load_trainable(base, cfg)
+    for part in cross_entropy(agent, rows_that_share(agent.chat), budget=500):
+        part.backward()
+    optimiser = torch.optim.AdamW(parallel.groups(agent.trainable().values()))
+    parallel.step(optimiser, 1e9)
+    return {name: 10 * optimiser.state[param]["exp_avg"] for name, param in agent.trainable().items()}
 
 
 def whole_gradients_held(base):
@@ -62,6 +75,10 @@ def work(base, out):
                 eval_episodes=1,
                 out=out / f"run-{shard}-{how}",
             )
+    for lora_rank in (0, 4):
+        with weights.atomic(out / f"gradient-shared-{lora_rank}") as folder:
+            weights.write_shards(shared_gradient(base, lora_rank).items(), folder)
+    stage("train", task=LEVER, model=base, sft_steps=0, lora_rank=4, out=out / "run-lora")
     flags = {"task": f"{ROOT}/tests/toy.py:Talk", "model": base, "sft_steps": 0, "episodes": 6, "token_budget": 100}
     stage("train", **flags, algo="grpo", group_size=3, guidance="kl", max_new_tokens=16, out=out / "run-grpo")
     stage("train", **flags, placement="loss", epochs=2, shard=True, out=out / "run-loss")

@@ -76,6 +76,22 @@ def test_the_loops_teacher_equals_merge_py_and_moves_with_each_update(base, tmp_
     assert_close(tensors(run / "teacher"), merges[-1])
 
 
+def test_kept_sums_equal_a_merge_afresh_and_read_each_checkpoint_once(base, tmp_path, monkeypatch):
+    cfg, files, reads = config.Config(weighting="ema"), weights.Checkpoint(base), []
+    names = [name for name in files.files if name.endswith("q_proj.weight")][:2]
+    adapters = [weights.Checkpoint(nudged_copy(base, tmp_path / name, lora_rank=4)) for name in "abc"]
+    afresh = {name: merge.Stored(cfg, adapters).delta(name, files[name]) for name in names}
+
+    read = weights.Checkpoint.delta
+    monkeypatch.setattr(weights.Checkpoint, "delta", lambda *args: reads.append(args[1]) or read(*args))
+    history = merge.Stored(cfg, [], room=16 * files[names[0]].numel())  # room for one tensor's sums
+    for adapter in adapters:
+        history.add([], adapter.folder)
+        kept = {name: history.delta(name, files[name]) for name in names}
+    assert_close(kept, afresh, atol=0)
+    assert [reads.count(name) for name in names] == [3, 1 + 2 + 3]
+
+
 def test_copies_of_one_checkpoint_at_density_1_return_it(base, tmp_path):
     one = nudged_copy(base, tmp_path / "one")
     stage("merge", base=base, checkpoints=[one] * 3, density=1, out=tmp_path / "out")

@@ -25,9 +25,8 @@ def test_two_ranks_sharded_or_not_equal_one(base, tmp_path):
         start = tensors(run / "base")
         for part in ("agent", "teacher"):  # Adam magnifies rounding where a gradient is near zero, so compare norms
             a, b = tensors(run / part), tensors(two / run.name / part)
-            assert sum((a[k] - b[k]).square().sum() for k in a) < 1e-3 * sum(
-                (a[k] - start[k]).square().sum() for k in a
-            )
+            moved = sum((a[k] - start.get(k, 0)).square().sum() for k in a)  # an adapter is all change
+            assert sum((a[k] - b[k]).square().sum() for k in a) < 1e-3 * moved
 
 
 def test_two_nodes(base, tmp_path):
