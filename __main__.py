@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-STAGES = ["train", "sft", "rollout", "guidance", "ppo", "merge", "report"]
+STAGES = ["train", "sft", "rollout", "guidance", "ppo", "merge", "report", "play"]
 
 
 def main() -> None:

@@ -46,12 +46,14 @@ def grpo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
 
     advantage = (R - the group's mean) / (the group's std + 1e-6) - beta K
 
-    An episode that ran out of tokens has R = 0 and no weight in the loss, but counts in its group.
+    An episode that ran out of tokens has no weight in the loss, but counts in its group. Its R is 0, or the group's
+    lowest if that is less: were it above the others, running out of tokens would pay.
     """
     beta = 0.0 if cfg.placement == "loss" else cfg.beta
     spreads = []
     for group in groups_of(episodes):
-        returns = np.array([episode.outcome for episode in group])  # [group size]
+        lowest = min(episode.outcome for episode in group)
+        returns = np.array([lowest if episode.cut else episode.outcome for episode in group])  # [group size]
         spreads.append(returns.std(ddof=1) if len(group) > 1 else 0.0)  # its env may have lost the others
         for episode, advantage in zip(group, (returns - returns.mean()) / (spreads[-1] + 1e-6), strict=True):
             for turn in episode.turns:

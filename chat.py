@@ -5,9 +5,11 @@ import functools
 import hashlib
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jinja2
 from PIL import Image
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
@@ -63,19 +65,34 @@ class Chat:
         """Break any special token that a text spells out with a zero-width space, so that it stays text."""
         return self.special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
-    def _render(self, system: str, first: bool, preface: str = "", pictures: int = 0) -> str:
-        """The template around an observation's text, which is {text}: from the start, or from an earlier reply."""
+    def message(self, role: str, *parts: str | None) -> dict[str, Any]:
+        """A message of texts and pictures. None stands for a picture."""
+        if not self.sees:
+            return {"role": role, "content": self.plain("".join(filter(None, parts)))}
+        content = [{"type": "image"} if part is None else {"type": "text", "text": self.plain(part)} for part in parts]
+        return {"role": role, "content": content}
 
-        def message(role: str, text: str, preface: str = "", pictures: int = 0) -> dict[str, Any]:
-            if not self.sees:
-                return {"role": role, "content": preface + text}
-            before = [{"type": "text", "text": preface}] if preface else []
-            return {"role": role, "content": [*before, *[{"type": "image"}] * pictures, {"type": "text", "text": text}]}
-
-        messages = [message("system", self.plain(system))] if system else []
-        messages += [] if first else [message("user", "."), message("assistant", MARK)]
-        messages.append(message("user", "{text}", self.plain(preface), pictures))
+    def templated(self, messages: list[dict[str, Any]]) -> str:
         return self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+    @functools.cached_property
+    def takes_system(self) -> bool:
+        """Some templates raise an error at a system message, and some leave it out."""
+        try:
+            return MARK in self.templated([self.message("system", MARK), self.message("user", ".")])
+        except jinja2.TemplateError:
+            return False
+
+    def _render(self, system: str, first: bool, before: tuple[str | None, ...] = ()) -> str:
+        """The template around an observation's text, which is {text}: from the start, or from an earlier reply."""
+        messages = []
+        if system and self.takes_system:
+            messages.append(self.message("system", system))
+        elif system and first:
+            before = (f"{system}\n\n", *before)
+        if not first:
+            messages += [self.message("user", "."), self.message("assistant", MARK)]
+        return self.templated([*messages, self.message("user", *before, "{text}")])
 
     @property
     def grid(self) -> dict[str, int]:
@@ -104,7 +121,8 @@ class Chat:
         pictures = [Picture(image) for image in observation.pictures]
         if pictures and not self.sees:
             raise UserError("the task shows pictures, but the model reads only text; try --task-option text=true")
-        head, _, tail = self.render(system, after is None, observation.preface, len(pictures)).rpartition("{text}")
+        before_text = tuple(part if isinstance(part, str) else None for part in replace(observation, text="").parts())
+        head, _, tail = self.render(observation.system or system, after is None, before_text).rpartition("{text}")
         if observation.prefill:
             tail += self.lead + self.plain(observation.prefill)
         ids = self.encode((head if after is None else head.rpartition(MARK)[2]) + self.plain(observation.text) + tail)
@@ -123,7 +141,7 @@ class Chat:
             raise UserError(f"--context {cfg.context} is past the model's limit of {self.limit} tokens")
         if len(prompt.ids) + cfg.max_new_tokens > cfg.context:
             sizes = f"{len(prompt.ids)} tokens, and a reply up to {cfg.max_new_tokens}"
-            raise UserError(f"the task's first prompt takes {sizes}: more than --context {cfg.context}")
+            raise UserError(f"the first prompt takes {sizes}: more than --context {cfg.context}")
 
     def answer(self, reply: str, prefilled: bool = False) -> list[int]:
         """Turn a written reply into the ids that the model would have to sample."""

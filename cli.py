@@ -1,7 +1,6 @@
 """The terminal: a stage's flags in, and messages out, once for all ranks. This file needs no torch."""
 
 import argparse
-import math
 import os
 import shutil
 import signal
@@ -11,12 +10,14 @@ import time
 from typing import Any, NoReturn
 
 import settings
-from config import FIELDS, Config, dashed, topics
+from checks import complaint, dashed
+from config import FIELDS, Config, topics
 from envs import UserError
 
 DEFAULTS = Config()
 REQUIRED = {
     "train": ["task"],
+    "play": ["task"],
     "sft": ["task", "out"],
     "rollout": ["task", "model", "out"],
     "guidance": ["rollouts", "model", "out"],
@@ -79,15 +80,12 @@ def flags(stage: str, about: str | None = None, argv: list[str] | None = None) -
     printing = given.pop("print_config", False)
 
     for name, value in given.items():
-        meta = FIELDS[name].metadata
-        if type(value) in (int, float):
-            low, high, strict = meta["low"], meta["high"], meta.get("positive")
-            if not (math.isfinite(value) and low <= value <= high) or (strict and value == 0):
-                parser.error(f"{dashed(name)} {value} is out of range {'(' if strict else '['}{low}, {high}]")
-        elif name.endswith("_option"):
+        if name.endswith("_option"):
             if any("=" not in pair for pair in value):
                 parser.error(f"{dashed(name)} takes KEY=VALUE")
             given[name] = dict(pair.split("=", 1) for pair in value)
+        elif wrong := complaint(FIELDS[name], value):
+            parser.error(f"{dashed(name)} {value} {wrong}")
     if printing:
         print_config(stage, given)
     return given

@@ -4,14 +4,16 @@ The defaults below are the paper's. `layers` lists what overrides them, and --pr
 """
 
 import dataclasses
+import functools
 import hashlib
-import importlib.util
 import math
+import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import envs
+from checks import check, complaint, dashed  # noqa: F401 (the stages take them from here)
 from envs import UserError
 from envs.files import load_json
 from envs.pool import Pool
@@ -43,7 +45,7 @@ GUIDING = ["clip", "token-clip", "abs", "k3", "forward", "raw", "exact"]  # the 
 DTYPES = ["float32", "float16", "bfloat16"]
 
 # Which stages take a flag, besides train.py, which takes all but those marked `alone`.
-PLAY, MODEL = "sft rollout", "sft rollout guidance ppo"
+PLAY, MODEL = "sft rollout play", "sft rollout guidance ppo"
 
 
 def flag(
@@ -67,13 +69,16 @@ class Config:
     split: str = flag("", PLAY, "the split of that data to play; under train.py, the one to train on")
     ablation: str = flag("", PLAY, "vstar's option of that name: what a call of the tool gives back")
     algo: str = flag("ppo", "rollout", "the algorithm; the stages after rollout.py follow it", *ALGORITHMS)
-    model: str = flag("", MODEL, f"nano, a folder or a hub name (default: {PAPER_MODEL} with a GPU, else nano)")
-    out: str = flag("", MODEL + " merge", "the folder to write (train.py's default: runs/TASK)", free=True)
-    seed: int = flag(0, MODEL, "fixes weights, deals, samples and minibatches")
+    model: str = flag(
+        "", MODEL + " play", f"nano, a folder or a hub name (default: {PAPER_MODEL} with a GPU, else nano)"
+    )
+    out: str = flag("", MODEL + " merge play", "the folder to write (train.py's default: runs/TASK)", free=True)
+    seed: int = flag(0, MODEL + " play", "fixes weights, deals, samples and minibatches")
     iterations: int = flag(30, "", "rounds of rollout, guidance and update", free=True)
     save_minutes: float = flag(10.0, "", "minutes between saves of the state; 0 saves every iteration", free=True)
     wandb: str = flag("", "", "also log to this Weights & Biases project", free=True)
     rollouts: str = flag("", "guidance ppo", "a folder that rollout.py or guidance.py wrote", alone=True)
+    player: str = flag("", "play", "expert (the default, if any), keyboard, or a model at OPENAI_BASE_URL", alone=True)
 
     # The model
     lora_rank: int = flag(
@@ -93,15 +98,16 @@ class Config:
     sft_steps: int = flag(300, "sft", "optimiser steps of the warm start; 0 skips it")
     sft_batch: int = flag(128, "sft", "rows in a step of the warm start", low=1)
     sft_lr: float = flag(1e-4, "sft", "peak learning rate of the warm start")
+    sft_clip: float = flag(0.0, "sft", "clip of the gradient's norm in the warm start, if not 0 and so --grad-clip")
     demos: str = flag("", "sft", "a file of demonstrations, in place of the task's; see sft.py --help")
     from_: str = flag("", "", "another run, whose warm start this one takes in place of making its own", free=True)
 
     # Rollouts
-    episodes: int = flag(128, "rollout", "episodes an iteration, over all ranks", low=1)
-    group_size: int = flag(1, "rollout", "training episodes that share a problem; grpo's default is 8", low=1)
+    episodes: int = flag(128, "rollout play", "episodes an iteration, over all ranks", low=1)
+    group_size: int = flag(1, "rollout", "episodes that share a problem; in evaluation, the k of pass@k", low=1)
     redraws: int = flag(0, "", "how many times a group whose returns are all equal is replaced by a new one")
-    train: bool = flag(False, "rollout", "play by the training rules, not the evaluation rules", alone=True)
-    temperature: float = flag(0.2, "rollout", "sampling temperature; 0 is greedy, and serves only to evaluate", high=2)
+    train: bool = flag(False, "rollout play", "play by the training rules, not the evaluation rules", alone=True)
+    temperature: float = flag(0.2, "rollout play", "sampling temperature; 0 is greedy, and only evaluates", high=2)
     repetition_penalty: float = flag(1.0, "rollout", "applied by sampler and scorer; GTR uses 1.2", low=1, high=2)
     max_new_tokens: int = flag(256, "rollout", "the most tokens in a reply", low=1)
     sampler: str = flag(
@@ -115,7 +121,7 @@ class Config:
     env_timeout: float = flag(
         120.0, "rollout", "seconds after which a stalled env loses its episode", positive=True, free=True
     )
-    env_workers: int = flag(0, PLAY, "processes on each rank that step slow envs; 0 uses none", high=256, free=True)
+    env_workers: int = flag(0, "sft rollout", "processes on each rank that step slow envs", high=256, free=True)
 
     # Evaluation
     eval_data: str = flag("", "", "the data to evaluate on, if not --data", free=True)
@@ -161,7 +167,6 @@ class Config:
     epochs: int = flag(4, "ppo", "passes over an iteration's episodes", low=1)
     minibatches: int = flag(8, "ppo", "optimiser steps in an epoch", low=1)
     whole_episodes: bool = flag(True, "ppo", "keep an episode's turns in one minibatch, so that they share a prefix")
-    target_kl: float = flag(0.0, "ppo", "end an update once a minibatch's approx_kl passes this; 0 never does")
     lr: float = flag(1e-5, "ppo", "learning rate of the first iteration")
     final_lr: float = flag(1e-9, "", "learning rate at the end of the cosine; at or above --lr, the rate stays")
     cosine_share: float = flag(1.0, "", "share of the iterations that the cosine takes", high=1, positive=True)
@@ -229,7 +234,6 @@ TOPICS = {  # the sections of Config, each by its first setting
     "eval_data": "evaluation", "guidance": "guidance", "top_k": "distillation", "base": "the merge",
     "epochs": "the update",
 }  # fmt: skip
-PPO_ONLY = "value_lr detach_value gamma gae_lambda thought_weight value_clip value_weight valid_reward invalid_reward"
 
 
 def topics(stage: str) -> dict[str, list[str]]:
@@ -249,18 +253,20 @@ def completed(stored: dict[str, Any]) -> dict[str, Any]:
     return vars(Config()) | BEFORE_IT_EXISTED | stored
 
 
-def dashed(name: str) -> str:
-    return "--" + name.removesuffix("_").replace("_", "-")
-
-
 def same(a: Any, b: Any) -> bool:
     """Whether two values of a setting are equal, or are paths to the same place."""
-    return a == b or (isinstance(a, str) and Path(a).resolve() == Path(b).resolve())
+    paths = isinstance(a, str) and not {a, b} & {"", "nano", "merged", "static", "solver"}  # ./merged is not merged
+    return a == b or (paths and Path(a).resolve() == Path(b).resolve())
 
 
 def seed_of(*parts: object) -> int:
     """Hash a run's seed and the name of a random choice into one seed. So a run has no random state to save."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+@functools.lru_cache(maxsize=4)
+def shuffled(count: int, seed: int) -> list[int]:
+    return random.Random(seed).sample(range(count), count)
 
 
 def is_nano(model: str) -> bool:
@@ -279,6 +285,18 @@ def bases(folder: Path) -> list[Path]:
     return [place for place in places if (place / "config.json").is_file()]
 
 
+def check_recipes(task: type[envs.Task]) -> None:
+    """Hold a task's recipes to the rules for flags."""
+    for member in ("recipe", "nano_recipe"):
+        if not isinstance(recipe := getattr(task, member), dict):
+            raise UserError(f"{task.__name__}.{member} must be a dict of settings")
+        for name, value in recipe.items():
+            if name not in FIELDS:
+                raise UserError(f"{task.__name__}.{member} has an unknown setting {name!r}")
+            if wrong := complaint(FIELDS[name], value):
+                raise UserError(f"{task.__name__}.{member} has {name} {value!r}, which {wrong}")
+
+
 class Layer(NamedTuple):
     source: str  # what --print-config calls it
     values: dict[str, Any]
@@ -288,8 +306,10 @@ class Layer(NamedTuple):
 def layers(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | None = None) -> list[Layer]:
     """All that overrides the defaults, with the flags last. A stage without --task starts from stored settings."""
     if "task" not in given:
-        return [Layer("stored with the rollouts", stored or {}), Layer("flag", given)]
+        found = [Layer("stored with the rollouts", stored or {})]
+        return [*found, *implied(found, given), Layer("flag", given)]
     task = envs.find(given["task"])
+    check_recipes(task)
 
     # A recipe refines the constants of the algorithm that it was written for, and gives way to those of any other.
     written_for = task.recipe.get("algo", "ppo")
@@ -305,10 +325,20 @@ def layers(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | No
     found.append(Layer("the task's name", {"out": "runs/" + given["task"].rpartition(":")[2].lower()}))
 
     so_far = stack([*found, Layer("flag", given)])
+    without_algo = stack([layer for layer in found if layer is not constants] + [Layer("flag", given)])
+    if without_algo.grad_clip != so_far.grad_clip and not so_far.sft_clip:
+        found.append(Layer("the same warm start under every --algo", {"sft_clip": without_algo.grad_clip}))
     if so_far.episodes % so_far.group_size:  # a recipe's number is rounded up; a flag's is refused later
         episodes = math.ceil(so_far.episodes / so_far.group_size) * so_far.group_size
         found.append(Layer("rounded up to whole groups", {"episodes": episodes}))
-    return [*found, Layer("flag", given)]
+    return [*found, *implied(found, given), Layer("flag", given)]
+
+
+def implied(found: list[Layer], given: dict[str, Any]) -> list[Layer]:
+    """The loss form has no estimator. So where it is only the default, naming one asks for the paper's form."""
+    if "estimator" in given and stack(found).placement == "loss":
+        return [Layer("--estimator", {"placement": "advantage"})]
+    return []
 
 
 def stack(found: list[Layer]) -> Config:
@@ -317,9 +347,7 @@ def stack(found: list[Layer]) -> Config:
     for layer in found:
         for name, value in layer.values.items():
             if name not in FIELDS:
-                raise UserError(f"the task's recipe has an unknown setting {name!r}")
-            if (choices := FIELDS[name].metadata["choices"]) and value not in choices:
-                raise UserError(f"the task's recipe has {name} {value!r}; choose one of {', '.join(choices)}")
+                raise UserError(f"{layer.source} has an unknown setting {name!r}")
             adds = isinstance(value, dict) and not layer.whole
             setattr(cfg, name, getattr(cfg, name) | value if adds else value)
     return cfg
@@ -335,55 +363,3 @@ def combine(found: list[Layer]) -> Config:
 def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | None = None) -> Config:
     """Lay the given settings over the recipes, or over stored settings."""
     return combine(layers(given, gpu, stored))
-
-
-def check(cfg: Config, given: dict[str, Any]) -> None:
-    """Refuse settings that contradict each other, and flags that would do nothing."""
-    distilling, teachers = cfg.distils, "--guidance kl or sft, or --algo opd"
-    merging = (cfg.has_teacher and cfg.teacher == "merged", f"--teacher merged, under {teachers}")
-    clipping = not distilling or cfg.estimator == "sampled"
-    placeable = cfg.has_critic or cfg.placement == "loss"  # GRPO has no reward for each turn
-    needs = {  # for a flag: whether it has an effect, and what it needs to have one
-        "teacher": (cfg.has_teacher, teachers),
-        "scope": (cfg.guided_by_teacher, "--guidance kl or sft"),
-        "corrector": (cfg.guidance == "corrector", "--guidance corrector"),
-        "method": merging,
-        "weighting": merging,
-        "estimator": (cfg.guidance == "kl" or distilling, "--guidance kl or --algo opd"),
-        "top_k": (cfg.estimator == "topk", "--algo opd and --estimator topk"),
-        **dict.fromkeys(["clip", "clip_high", "dual_clip"], (clipping, "--estimator sampled, under --algo opd")),
-        "schedule": (distilling, "--algo opd"),
-        "tcod_eta": (cfg.schedule == "tcod", "--schedule tcod"),
-        **dict.fromkeys(["depth_control", "turn_weights"], (cfg.schedule == "turnopd", "--schedule turnopd")),
-        "beta": (cfg.guidance == "kl", "--guidance kl"),
-        "placement": (cfg.guidance == "kl" and placeable, "--guidance kl, and --algo ppo unless it is loss"),
-        "target_kl": (not distilling, "--algo ppo or grpo"),
-        "redraws": (cfg.algo == "grpo", "--algo grpo"),
-        **dict.fromkeys(PPO_ONLY.split(), (cfg.has_critic, "--algo ppo")),
-        **dict.fromkeys(["reference", "reference_weight"], (cfg.algo == "grpo", "--algo grpo")),
-        "ema_alpha": (cfg.weighting == "ema", "--weighting ema"),
-        "density": (cfg.method == "ties", "--method ties"),
-        "demos": (cfg.sft_steps > 0, "--sft-steps above 0"),
-    }
-    for name, (met, what) in needs.items():
-        if name in given and not met:
-            raise UserError(f"{dashed(name)} needs {what}")
-    for name, package in (("wandb", "wandb"), ("corrector", "openai")):
-        if getattr(cfg, name) not in ("", "solver") and importlib.util.find_spec(package) is None:
-            raise UserError(f"{dashed(name)} {getattr(cfg, name)} needs a package: pip install {package}")
-    for name in {"data", "split"} & set(cfg.task_option):  # evaluation must be able to change them
-        raise UserError(f"give {name} as --{name}, not as a --task-option")
-    if cfg.lora_rank and not cfg.freeze_vision:
-        raise UserError("--no-freeze-vision needs --lora-rank 0: LoRA covers the language model only")
-    if cfg.estimator not in (["exact", "topk", "sampled"] if distilling else GUIDING):
-        raise UserError(f"--estimator {cfg.estimator} does not go with --algo {cfg.algo}")
-    if distilling and cfg.guidance == "kl":
-        raise UserError("--algo opd has no reward for --guidance kl to change; its loss is the KL already")
-    if 0 < cfg.dual_clip <= 1:
-        raise UserError("--dual-clip must be 0 or above 1")
-    if cfg.algo == "grpo" and cfg.group_size < 2:
-        raise UserError("--algo grpo compares the episodes of a group, and needs a --group-size of at least 2")
-    if cfg.max_new_tokens >= cfg.context:
-        raise UserError(f"--max-new-tokens {cfg.max_new_tokens} leaves no room for a prompt in --context {cfg.context}")
-    if 0 < cfg.temperature < 0.01 or 0 < cfg.eval_temperature < 0.01:
-        raise UserError("a temperature must be 0 or at least 0.01, the least that vLLM samples at")

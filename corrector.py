@@ -1,10 +1,11 @@
 """GTR's corrector, the costly baseline: it checks each thought, and a corrected one becomes a target.
 
 `--corrector solver` asks the task's own expert, for free. Any other name is a model behind an OpenAI-compatible
-endpoint, which the `openai` client finds through OPENAI_BASE_URL and OPENAI_API_KEY. The key is never stored.
+endpoint: see endpoint.py.
 """
 
 import contextlib
+import itertools
 import json
 from collections import Counter
 from multiprocessing.pool import ThreadPool
@@ -13,10 +14,10 @@ from typing import Any
 from PIL import Image
 
 from config import Config
-from envs import Task, UserError
-from envs.pool import start
+from endpoint import Remote, content, picture_part  # noqa: F401 (released under this module's name)
+from envs import Task, UserError, edge
+from envs.edge import start
 from envs.task import read_json
-from episodes import png_base64
 
 Correction = tuple[str, tuple[int, int]] | None  # a whole reply and the span of its thought; None accepts the agent's
 Case = tuple[str, list[Image.Image], str]  # the prompt, its pictures, and the agent's reply
@@ -36,11 +37,11 @@ def by_solver(env: Task, seed: int, options: dict[str, Any], replies: list[str])
     start(env, seed, options)
     corrections: list[Correction] = []
     for reply in replies:
-        action, expert, checks = env.parse(reply)[0], env.demonstrate() or "", env.judge(reply)
-        best, thought = env.parse(expert)
-        accepted = all(checks.values()) if checks else action == best
+        expert = edge.expert_reply(env) or ""
+        best, thought = edge.parse(env, expert)
+        played = edge.play(env, reply)
+        accepted = all(played.checks.values()) if played.checks else played.action == best
         corrections.append(None if accepted else (expert, thought))
-        env.step(action)
     return corrections
 
 
@@ -51,48 +52,59 @@ def connect(cfg: Config) -> "Endpoint | None":
     task = cfg.make_env(train=True)
     if cfg.corrector != "solver":
         return Endpoint(task, cfg)
-    start(task, 0, {})
-    if task.demonstrate() is None:
+    if not task.has_expert():
         raise UserError(f"the task {cfg.task} has no expert; name a model with --corrector")
     return None
 
 
-def picture_part(image: Image.Image) -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png_base64(image)}"}}
-
-
 class Endpoint:
     def __init__(self, task: Task, cfg: Config) -> None:
-        import openai
-
-        self.task, self.cfg, self.errors = task, cfg, openai
-        try:
-            self.client = openai.OpenAI(timeout=cfg.corrector_timeout, max_retries=2)
-        except openai.OpenAIError:
-            raise UserError("--corrector MODEL needs the environment variable OPENAI_API_KEY") from None
+        self.task, self.cfg, self.remote = task, cfg, Remote(cfg.corrector, 0.4, cfg.corrector_timeout)
+        self.client, self.errors = self.remote.client, self.remote.openai
         first = start(task, 0, {})
+        example = edge.expert_reply(task) or "Let me think."
+        self.ending = ""  # what follows the thought in some reply that parses
+        self.note_ending(example)
         try:  # a real request, since a model may refuse pictures, tools or a temperature
             with contextlib.suppress(*BAD_ANSWERS):
-                self.converse((first.text, first.pictures, task.demonstrate() or "Let me think."), Counter())
-        except openai.APIError as error:
+                self.converse((first.text, first.pictures, example), Counter())
+        except self.errors.APIError as error:
             raise self.dead(error) from None
 
     def dead(self, error: Exception) -> UserError:
-        cause = f"{type(error).__name__}: {error}".replace(self.client.api_key or "\0", "KEY")[:300]
-        return UserError(f"the corrector {self.cfg.corrector} at {self.client.base_url.host} fails: {cause}")
+        return UserError(f"the corrector {self.remote.failure(error)}")
+
+    def note_ending(self, reply: str) -> None:
+        action, (_, end) = edge.parse(self.task, reply)
+        if action is not None:
+            self.ending = reply[end:]
+
+    def fit(self, reply: str, thought: str) -> Correction:
+        """Put a thought in the place of a reply's own. The result must parse, or it would teach a broken format.
+
+        If the reply had no usable action, another's stands in. Only the thought becomes a target.
+        """
+        action, (start, end) = edge.parse(self.task, reply)
+        own_end = edge.parse(self.task, thought)[1][1]  # it may have gone on to an action, which is never guided
+        endings = [reply[end:]] if action is not None else [thought[own_end:], self.ending]
+        thought = thought[:own_end]
+        reopened = thought.rstrip().removesuffix("}").rstrip().removesuffix(",") + ", "  # a JSON object that it closed
+        for candidate, ending in itertools.product([thought, reopened], endings):
+            corrected = reply[:start] + candidate + ending
+            if edge.parse(self.task, corrected)[0] is not None:
+                return corrected, (start, start + len(candidate))
+        raise ValueError("the correction breaks the reply's format")
 
     def converse(self, case: Case, used: Counter[str]) -> Correction:
         """Ask about one thought, answering tool calls on the way. A ValueError means a bad answer."""
         prompt, pictures, reply = case
-        start, end = self.task.parse(reply)[1]
+        start, end = edge.parse(self.task, reply)[1]
         text = f"The task:\n{prompt}\n\nThe start of the agent's reply:\n{reply[start:end]}"
-        content = [*map(picture_part, pictures), {"type": "text", "text": text}]
-        messages: list[Any] = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": content}]
+        messages: list[Any] = [{"role": "system", "content": INSTRUCTIONS}]
+        messages.append({"role": "user", "content": content([*pictures, text])})
         tools: Any = {"tools": [{"type": "function", "function": self.task.tool}]} if self.task.tool else {}
         for _ in range(TOOL_ROUNDS):
-            response = self.client.chat.completions.create(
-                model=self.cfg.corrector, messages=messages, temperature=0.4, **tools
-            )
+            response = self.remote.complete(messages, **tools)
             used["corrector_tokens"] += response.usage.total_tokens if response.usage else 0
             message: Any = response.choices[0].message
             if not message.tool_calls:
@@ -100,18 +112,14 @@ class Endpoint:
             messages.append({"role": "assistant", "tool_calls": [call.to_dict() for call in message.tool_calls]})
             for call in message.tool_calls:
                 result = self.task.use_tool(read_json(call.function.arguments))
-                messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps(result)})
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps(edge.plain(result))})
         answer = read_json(message.content or "")
         if answer.get("verdict") == "accept":
             return None
-        if answer.get("verdict") != "reject" or not isinstance(thought := answer.get("thought"), str) or not thought:
+        thought = answer.get("thought")
+        if answer.get("verdict") != "reject" or not (thought and isinstance(thought, str | dict)):
             raise ValueError("no verdict")
-        thought = thought.encode(errors="replace").decode()  # JSON can spell lone surrogates, which no tokenizer takes
-        thought = thought[: self.task.parse(thought)[1][1]]  # it may have gone on to an action, which is never guided
-        corrected = reply[:start] + thought + reply[end:]
-        if self.task.parse(corrected)[0] is None and self.task.parse(reply)[0] is not None:
-            raise ValueError("the correction breaks the reply's format")
-        return corrected, (start, start + len(thought))
+        return self.fit(reply, edge.text(json.dumps(thought, ensure_ascii=False) if type(thought) is dict else thought))
 
     def correct(self, cases: list[Case]) -> tuple[list[Correction], Counter[str]]:
         """All cases, concurrently. A bad answer or failed request skips its turn; a run of failures is fatal."""
@@ -127,6 +135,8 @@ class Endpoint:
                     error if isinstance(error, self.errors.APIError) else None,
                 )
 
+        for _, _, reply in cases:
+            self.note_ending(reply)
         corrections, counts, failures = [], Counter(corrector_tokens=0, corrector_skipped=0), 0
         with ThreadPool(self.cfg.corrector_concurrency) as threads:  # daemon threads, so Ctrl-C waits for no request
             for correction, used, failure in threads.imap(one, cases):

@@ -38,6 +38,9 @@ def peak_bytes(shapes: Shapes, cfg: Config) -> int:
         tuned = 4 * sum(map(math.prod, language.values())) if cfg.freeze_vision else whole
         checkpoints = cfg.iterations // cfg.keep_every * agent if cfg.keep_every else 0
 
+    if cfg.from_ or not cfg.sft_steps:  # the base is linked
+        base = 0
+
     width = min(map(max, linears), default=0)
     value_head = 4 * 1024 * (width + 512) if cfg.has_critic else 0
     state = 3 * (tuned + value_head)  # with Adam's two moments

@@ -20,13 +20,13 @@ from PIL import Image
 
 import config
 from config import Config
-from envs import UserError
+from envs import UserError, edge
 from envs.files import flattened, load_json, load_lines, load_picture
 
 if TYPE_CHECKING:
     from guidance import Lesson
 
-FORMAT = 1
+FORMAT = 2  # format 1 had no `prompt` or `text` on a turn
 
 
 class Picture:
@@ -78,6 +78,9 @@ class Turn:
     advantage: float = 0.0
     weight: float = 1.0  # in the loss, of each of its ratios
     value_target: float = 0.0
+    # from the rollout, for people to read
+    prompt: str = ""  # the observation that it answers, with <image> for each picture
+    text: str = ""  # the reply
 
     @property
     def tokens(self) -> int:
@@ -138,8 +141,9 @@ class Episode:
 
     @property
     def outcome(self) -> float:
-        """What GRPO compares: the sum of its rewards, or 0 if it ran out of tokens."""
-        return 0.0 if self.cut else sum(turn.reward for turn in self.turns)
+        """What GRPO compares: the sum of its rewards, but at most 0 if it ran out of tokens."""
+        earned = sum(turn.reward for turn in self.turns)
+        return min(earned, 0.0) if self.cut else earned
 
 
 def groups_of(episodes: list[Episode]) -> list[list[Episode]]:
@@ -182,9 +186,7 @@ def save(folder: Path | None, header: dict[str, Any], episodes: list[Episode], t
             return record.key
         if isinstance(record, Turn):
             return record.stored()
-        if dataclasses.is_dataclass(record):
-            return vars(record)
-        return record.tolist() if hasattr(record, "tolist") else repr(record)  # an env's info may hold anything
+        return vars(record) if dataclasses.is_dataclass(record) else edge.plain(record)
 
     for name, records in (("episodes", episodes), ("targets", targets)):
         with open(folder / f"{name}.jsonl", "w") as file:

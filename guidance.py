@@ -35,7 +35,7 @@ import weights
 from chat import Chat, check_teacher
 from config import Config, seed_of
 from corrector import Endpoint, by_solver, connect
-from envs import Task, UserError
+from envs import Task, UserError, edge
 from envs.pool import Fault, Pool
 from episodes import Episode, Row, Turn, mean, rows_of, turns_of
 from model import Policy
@@ -196,7 +196,7 @@ def sft_guidance(
         sampling = dataclasses.replace(Sampling.of(cfg), temperature=temperature)
         seeds = [seed_of(cfg.seed, "teacher", stream, i, attempt) for i in asked]
         for i, (ids, _) in zip(asked, sampler.generate([prompts[i] for i in asked], seeds, sampling), strict=True):
-            action, thought = task.parse(chat.decode(ids))
+            action, thought = edge.parse(task, chat.decode(ids))
             if action is None:
                 waiting.append(i)
             else:
@@ -280,7 +280,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         tools: dict[str, Any] = {"serving": serving, "pool": lambda: cfg.make_pool(train=True), "endpoint": endpoint}
         targets, metrics = guide(agent, teacher, episodes, cfg, **tools, stream="by hand")
         targets = earlier_targets + targets
-        with weights.atomic(cfg.out) as folder:
+        with weights.atomic(cfg.out, new=True) as folder:
             header = {"tokenizer": agent.chat.fingerprint, "settings": dataclasses.asdict(cfg)}
             records.save(folder, header, episodes, targets)
     return metrics | summary | {"targets": len(targets)}

@@ -1,6 +1,7 @@
 """What a run tells its user: a line an iteration, warnings, dashboards, and sample episodes for report.py."""
 
 import datetime
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,17 @@ from typing import Any
 from tensorboard.summary import Writer
 
 import parallel
+import report
 from chat import Chat
 from config import Config
 from envs import UserError
-from episodes import Episode, Picture, Row, Turn, mean, png_base64
+from episodes import Episode, mean
 
 Line = dict[str, Any]
 SHOWN = {
     "success": ".1%",
     "return": ".2f",
+    "format_rate": ".0%",
     "teacher_kl": ".4f",
     "logprob_gap": ".1e",
     "eval_success": ".1%",
@@ -41,6 +44,8 @@ def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str
     """Each way in which the last iteration looks wrong."""
     line = metrics[-1]
     for ends in (line.get("eval_ends"), line["iteration"] and line.get("ends")):
+        if ends and ends.get("error", 0) > sum(ends.values()) / 10:
+            yield f"{ends['error']} of {sum(ends.values())} episodes could not be played, and are left out"
         if ends and ends.get("overflow", 0) > sum(ends.values()) / 10:
             yield f"{ends['overflow']} of {sum(ends.values())} episodes outgrew --context, and count as lost"
     if line["iteration"] == 0:
@@ -86,7 +91,8 @@ class Dashboards:
             import wandb
 
             name = Path(cfg.out, ".wandb-id")  # kept, so that a resumed run goes on in the same chart
-            known = name.read_text() if name.exists() else None
+            known = (name.read_text() or None) if name.exists() else None
+            name.touch()  # it also says that the folder wandb/ is ours
             try:
                 self.wandb = wandb.init(project=cfg.wandb, dir=cfg.out, id=known, resume="allow", config=vars(cfg))
             except wandb.Error as error:
@@ -103,28 +109,13 @@ class Dashboards:
             self.wandb.log(dict(scalars(line)), step=line["iteration"], commit=True)
 
     def close(self) -> None:
+        """If an exception is on its way out, Weights & Biases shows the run as failed."""
         if self.board:
             self.board.close()
         if self.wandb:
-            self.wandb.finish()
+            self.wandb.finish(exit_code=int(sys.exception() is not None))
 
 
 def samples(episodes: list[Episode], chat: Chat, count: int = 4) -> list[dict[str, Any]]:
-    """The first few episodes, as text and small pictures."""
-
-    def thumbnail(picture: Picture) -> str:
-        image = picture.image.copy()
-        image.thumbnail((300, 300))
-        return png_base64(image)
-
-    def shown(row: Row, turn: Turn) -> dict[str, Any]:
-        tokens = [chat.decode([token]) for token in row.ids[turn.start : turn.end]]
-        picture = thumbnail(row.pictures[turn.pictures - 1]) if turn.pictures else None
-        return {"picture": picture, "tokens": tokens} | {
-            name: getattr(turn, name) for name in ("thought", "token_kl", "action", "reward")
-        }
-
-    return [
-        {"success": e.success, "turns": [shown(row, turn) for row in e.rows for turn in row.turns]}
-        for e in episodes[:count]
-    ]
+    """A few episodes, as text and small pictures."""
+    return [report.sample(episode, chat.decode) for episode in report.chosen(episodes, count)]

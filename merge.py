@@ -131,7 +131,7 @@ class Stored:
         sums, done = self.kept.get(name) or (Sums(base, self.cfg), 0)
         for i in range(done, len(self.checkpoints)):
             delta = self.checkpoints[i].delta(name, base)
-            if delta is None:  # an adapter leaves this tensor alone
+            if delta is None:  # the checkpoint leaves this tensor alone
                 delta = torch.zeros_like(base, dtype=torch.float32)
             elif (i, name) not in self.thresholds:
                 self.thresholds[i, name] = trim_threshold(delta, self.cfg)
@@ -206,19 +206,25 @@ def merge(cfg: Config) -> int:
     for checkpoint in history.checkpoints:
         checkpoint.check_against(base)
 
+    # Where an adapter changes the head or the embeddings of a base that ties them, the merge needs both.
+    changed = {key.partition(".")[0] for one in history.checkpoints if one.lora for key in one.names}
+    untied = base.tied if changed & {"lm_head", "embed_tokens"} else {}
+    sources = {name: name for name in base.files}
+    sources |= {head: base.names[source] for head, source in untied.items() if head not in base.names}
+
     def tensors() -> Tensors:
-        for name in parallel.progress("merge", base.files):
-            tensor = base.finite(name)
+        for name, source in parallel.progress("merge", sources.items()):
+            tensor = base.finite(source)
             if tensor.is_floating_point():
                 tensor = tensor.to(parallel.DEVICE, torch.float32)
                 tensor = history.delta(name, tensor).add_(tensor)
             yield name, tensor
 
-    with weights.atomic(cfg.out) as folder:
+    with weights.atomic(cfg.out, new=True) as folder:
         if folder:
-            weights.copy_side_files(base.folder, folder, "float32")
+            weights.copy_side_files(base.folder, folder, "float32", **{"tie_word_embeddings": False} if untied else {})
             weights.write_shards(tensors(), folder)
-    return len(base.files)
+    return len(sources)
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import inspect
 import itertools
 import json
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +17,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 
+import oracle
 import parallel
 import precision
 import prefixes
@@ -61,7 +64,11 @@ class Policy:
         self.net, self.chat, self.base, self.dtype = net, chat, base, dtype  # `base` is the whole model's folder
         self.body, self.head = net.base_model, net.get_output_embeddings()  # ids -> hidden states -> logits
         self.lora: Any = getattr(net, "peft_config", {}).get("default")
-        self.softcap = getattr(chat.config.get_text_config(), "final_logit_softcapping", None)
+        text = chat.config.get_text_config()
+        self.softcap = getattr(text, "final_logit_softcapping", None)  # Gemma's
+        self.scale = (getattr(text, "logit_scale", None) or 1) / getattr(
+            text, "logits_scaling", 1
+        )  # Cohere's, Granite's
         self.banned = torch.tensor([i for i in chat.banned if i < chat.vocab], dtype=torch.long, device=DEVICE)
         self.shares_prefixes = False  # see prefixes.py
         self.checkpointed: list[nn.Module] = []  # the layers that can recompute their activations in backward
@@ -74,6 +81,15 @@ class Policy:
         self.body.get_image_features = lambda pixel_values, *args, **kwargs: pixel_values
         # The residual stream starts in fp32, and so stays in it: layers only add to it.
         net.get_input_embeddings().register_forward_hook(lambda layer, inputs, embeddings: embeddings.float())
+
+    @contextlib.contextmanager
+    def unpatched(self) -> Iterator[None]:
+        """Let the model encode pictures by itself, for the block."""
+        ours = vars(self.body).pop("get_image_features")
+        try:
+            yield
+        finally:
+            self.body.get_image_features = ours
 
     def autocast(self, dtype: torch.dtype | None = None) -> torch.autocast:
         return torch.autocast(DEVICE.type, dtype or self.dtype, enabled=self.dtype != torch.float32)
@@ -175,6 +191,8 @@ class Policy:
             logits = self.head(hidden)[..., : self.chat.vocab].float()
         if self.dtype != torch.float32 and isinstance(self.head, nn.Linear):
             logits = precision.refine(logits, hidden, self.head)
+        if self.scale != 1:
+            logits = logits * self.scale
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
     def deltas(self) -> dict[str, Tensor]:
@@ -186,9 +204,13 @@ class Policy:
         """Yield every weight but an adapter's, under the plain model's names. If sharded, all ranks must call this."""
         deltas = {f"{name}.base_layer.weight": delta for name, delta in self.deltas().items()}
         for name, param in self.net.named_parameters(remove_duplicate=not repeat_tied):
-            if ".lora_" not in name:
-                tensor = parallel.whole(param.detach())
-                yield name.replace(".base_layer", ""), tensor.float() + deltas[name] if name in deltas else tensor
+            if ".lora_" in name:
+                continue
+            tensor = parallel.whole(param.detach())
+            named = {name.replace(".base_layer", ""): tensor.float() + deltas[name] if name in deltas else tensor}
+            if weights.canonical(*named) not in self.base_files.names and param is not self.head.weight:
+                named = revert_weight_conversion(self.net, named)  # such as experts, which files keep one by one
+            yield from named.items()
 
     def fold(self) -> None:
         """Add any adapter into the weights for good."""
@@ -216,6 +238,9 @@ class Policy:
             weights.write_shards(((names.get(weights.canonical(n), n), tensor) for n, tensor in self.dense()), folder)
         if folder and self.lora:
             self.save_adapter(folder)
+            for path in weights.side_files(self.base):  # the tokenizer and the processor
+                if path.name != "config.json":
+                    shutil.copyfile(path, folder / path.name)
         elif folder:
             shifted = any(isinstance(layer, Shifted) for layer in self.net.modules())
             exact = shifted or any(p.dtype == torch.float32 for p in self.net.parameters())
@@ -250,6 +275,8 @@ def load(model: str | Path, cfg: Config, dtype: torch.dtype | None = None) -> Po
     if files.lora is not None:
         import peft
 
+        if whole := [name for name in files.files if ".lora_" not in name]:
+            raise UserError(f"the adapter {model} replaces {whole[0]}; merge.py makes a whole model of it")
         settings = {key: files.lora[key] for key in ("r", "lora_alpha", "use_rslora") if key in files.lora}
         layers = [name for name, _ in net.named_modules() if f"{weights.canonical(name)}.lora_A.weight" in files.names]
         peft.inject_adapter_in_model(peft.LoraConfig(target_modules=layers, **settings), net)
@@ -266,18 +293,19 @@ def load(model: str | Path, cfg: Config, dtype: torch.dtype | None = None) -> Po
 def load_frozen(model: str | Path, cfg: Config) -> Policy:
     policy = load(model, cfg)
     policy.net.to(DEVICE)
+    oracle.compare(policy)
     return policy
 
 
 def load_teacher(model: str | Path, cfg: Config, device: torch.device | str = DEVICE) -> Policy:
     """Load a frozen teacher. In 16 bits it keeps what rounding takes from an fp32 merge: often most of the delta."""
-    policy = load(model, cfg)
+    policy = load_frozen(model, cfg)
     files = policy.base_files
     for name, layer in decoder_linears(policy.net).items():
         stored = files.names.get(weights.canonical(f"{name}.weight"))
         if stored and files[stored].itemsize > layer.weight.itemsize:
             policy.net.set_submodule(name, shifted := Shifted(layer))
-            shifted.delta = (files[stored] - layer.weight).to(policy.dtype)
+            shifted.delta = (files[stored].to(DEVICE) - layer.weight).to(policy.dtype)
     policy.net.to(device)
     return policy
 
@@ -285,7 +313,8 @@ def load_teacher(model: str | Path, cfg: Config, device: torch.device | str = DE
 def load_trainable(model: str | Path, cfg: Config) -> Policy:
     """Load a policy to train. Its trainable weights are fp32: an adapter's, if it has or gets one, or else its own."""
     policy = load(model, cfg, None if cfg.lora_rank else torch.float32)
-    return make_trainable(policy, cfg)
+    oracle.compare(make_trainable(policy, cfg))
+    return policy
 
 
 def make_trainable(policy: Policy, cfg: Config) -> Policy:
@@ -336,7 +365,7 @@ def twin(agent: Policy, cfg: Config) -> Policy:
             if hasattr(layer, "lora_A"):
                 net.set_submodule(name, Shifted(layer.base_layer))
         teacher = Policy(net, agent.chat, agent.base, agent.dtype)
-        teacher.shares_prefixes = agent.shares_prefixes
+    teacher.shares_prefixes = agent.shares_prefixes
     if agent.vision_is_frozen:
         teacher.features = agent.features
     return teacher

@@ -198,15 +198,12 @@ def backward(learner: Learner, anchor: Policy | None, rows: list[Row], targets: 
 
 
 def descend(learner: Learner, anchor: Policy | None, rows: list[Row], targets: list[Row], cfg: Config) -> dict:
-    """Take one optimiser step and return its statistics, or none if the agent is past --target-kl already.
+    """Take one optimiser step and return its statistics.
 
     If the gradient overflows fp16, the step is taken again with a lower loss scale.
     """
     while True:
         stats = backward(learner, anchor, rows, targets, cfg)
-        if cfg.target_kl and stats["approx_kl"] > cfg.target_kl:
-            learner.optimiser.zero_grad()
-            return {}
         loss = sum(stats.values())
         norm = parallel.step(learner.optimiser, cfg.grad_clip, loss, learner.loss_scale)
         overflowed = math.isfinite(loss) and not math.isfinite(norm)
@@ -245,13 +242,8 @@ def update(
     steps = []
     for rows in parallel.progress("update", list(minibatches(episodes, cfg, rng))):
         drawn = rng.choices(targets, k=len(rows)) if targets else []  # one target thought for each row
-        step = descend(learner, anchor, rows, drawn, cfg)
-        if not step:
-            break
-        steps.append(step)
+        steps.append(descend(learner, anchor, rows, drawn, cfg))
 
-    if not steps:
-        raise UserError(f"--target-kl {cfg.target_kl} is under the noise of rounding, so no step can be taken")
     taken = [step for step in steps if math.isfinite(step["grad_norm"])]
     if not taken:
         raise UserError("no step of this iteration had a finite loss and gradient; check the rewards, --lr and --dtype")
@@ -303,7 +295,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         guidance.kl_guidance(agent, model.load_teacher(cfg.teacher, cfg), episodes, cfg)
 
     metrics = update(learner, anchor, episodes, targets, cfg)
-    with weights.atomic(cfg.out) as folder:
+    with weights.atomic(cfg.out, new=True) as folder:
         agent.write(folder)
         weights.write_shards(learner.state().items(), folder / "learner" if folder else None)
     return {**metrics, "logprob_gap": gap, "out": cfg.out}

@@ -1,36 +1,44 @@
-"""Write one self-contained HTML page about runs: their curves, and sample episodes.
+"""Write one self-contained HTML page about runs, with their curves and sample episodes, or about rollouts.
 
     python report.py runs/points24
     python report.py runs/kl-* runs/ppo-* --out compare.html
+    python report.py runs/test          a folder that rollout.py wrote
 
 Runs whose settings differ only in the seed share a line, their mean, inside a band from the lowest to the highest.
+A single run's success has its 95% interval as the band.
 """
 
 import argparse
 import json
 import math
+from collections.abc import Callable
 from html import escape
-from itertools import accumulate, zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import cli
 import config
-from envs import UserError
+import episodes as records
+import folders
+from charts import Curve, banded, chart, ticks  # noqa: F401 (released under this module's name)
+from envs import UserError, edge
 from envs.files import load_json, load_lines
+from episodes import Episode, Row, Turn, png_base64
+from summary import summarise, verdict, wilson
 
 Run = dict[str, Any]
-Curve = list[tuple[float, float, float, float]]  # x, and the lowest, mean and highest y over seeds
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255"]
 METRICS = ["success", "return", "teacher_kl", "entropy", "distinct_thoughts", "format_rate", "turns"]
 METRICS += ["clip_fraction", "approx_kl", "explained_variance", "reference_kl", "thought_kl", "logprob_gap"]
 METRICS += ["cap", "late_repeats"]
+NESTED = ["checks", "scores", "eval_checks", "eval_scores"]  # each holds a task's own measures
 BY_TURN = {"kl": "KL", "survivors": "survivors", "loss_share": "share of the loss", "repeats": "repeated replies"}
 GENERATOR = '<meta name="generator" content="gtr-turbo">'
 STYLE = """body{font:15px system-ui,sans-serif;max-width:1140px;margin:2em auto;padding:0 1em;color:#222}
 svg{width:360px;max-width:100%;margin:8px}td,th{padding:2px 10px;text-align:left;vertical-align:top}
-code{white-space:pre-wrap;overflow-wrap:anywhere}img{width:168px}.rest{color:#777}table{margin-bottom:1.5em}"""
+code{white-space:pre-wrap;overflow-wrap:anywhere}img{max-width:168px}.rest{color:#777}table{margin-bottom:1.5em}"""
 
 
 def training_seconds(line: dict[str, Any]) -> float:
@@ -42,11 +50,11 @@ def read_run(folder: Path) -> Run:
     if not (folder / "metrics.jsonl").is_file():
         raise UserError(f"{folder} holds no run: it has no metrics.jsonl")
     try:
-        lines = list(load_lines(folder / "metrics.jsonl").values())
+        lines = edge.plain(list(load_lines(folder / "metrics.jsonl").values()))  # an older run may hold NaN
         settings = config.completed(load_json(folder / "config.json")["settings"])
         for line, seconds in zip(lines, accumulate(map(training_seconds, lines)), strict=True):
             line["minutes"] = seconds / 60
-            line |= {f"{kind}: {name}": x for kind in ("checks", "scores") for name, x in line.get(kind, {}).items()}
+            line |= {f"{kind}: {name}": x for kind in NESTED for name, x in line.get(kind, {}).items()}
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder}: metrics.jsonl or config.json is damaged: {error!r}") from None
     samples = {path.stem: load_json(path) for path in sorted(folder.glob("samples/*.json"))}
@@ -74,11 +82,21 @@ def grouped(runs: list[Run]) -> dict[str, list[Run]]:
 
 def curve(runs: list[Run], metric: str, x: str = "iteration") -> Curve:
     """Iteration 0 has only evaluations; its other figures follow the evaluation rules, and would not compare."""
+    lines = [line for run in runs for line in run["lines"] if line.get(metric) is not None]
+    lines = [line for line in lines if line["iteration"] or metric.startswith(("eval_", "teacher_success"))]
+    if len(runs) == 1 and metric in ("success", "eval_success", "teacher_success"):
+        return [(line[x], *with_interval(line, metric)) for line in lines]
     points: dict[int, list[tuple[float, float]]] = {}
-    for line in (line for run in runs for line in run["lines"]):
-        if line.get(metric) is not None and (line["iteration"] or metric.endswith("_success")):
-            points.setdefault(line["iteration"], []).append((line[x], line[metric]))
+    for line in lines:
+        points.setdefault(line["iteration"], []).append((line[x], line[metric]))
     return banded(points)
+
+
+def with_interval(line: dict[str, Any], metric: str) -> tuple[float, float, float]:
+    ends, share = line.get("ends" if metric == "success" else "eval_ends", {}), line[metric]
+    played = sum(ends.values()) - ends.get("error", 0)
+    low, high = wilson(share, played) if played and 0 <= share <= 1 else (share, share)
+    return low, share, high
 
 
 def turn_curve(runs: list[Run], name: str, half: int) -> Curve:
@@ -96,48 +114,38 @@ def turn_curve(runs: list[Run], name: str, half: int) -> Curve:
     return banded(points)
 
 
-def banded(points: dict[int, list[tuple[float, float]]]) -> Curve:
-    columns = (zip(*points[key], strict=True) for key in sorted(points))
-    return [(mean(xs), min(ys), mean(ys), max(ys)) for xs, ys in columns]
+def chosen(episodes: list[Episode], count: int) -> list[Episode]:
+    """A few to show: a success and a failure if there are any, and all from different problems where that can be."""
+    episodes, picked = [episode for episode in episodes if episode.rows], list[Episode]()
+
+    def novelty(episode: Episode) -> tuple[bool, bool]:
+        new_outcome = all(bool(other.success) != bool(episode.success) for other in picked)
+        return new_outcome, all(other.group != episode.group for other in picked)
+
+    while episodes and len(picked) < count:
+        picked.append(max(episodes, key=novelty))
+        episodes = [episode for episode in episodes if episode is not picked[-1]]
+    return picked
 
 
-def ticks(low: float, high: float) -> list[float]:
-    """Round numbers that enclose a range."""
-    rough = (high - low or abs(high) or 1) / 5
-    step = next(s for m in (1, 2, 5, 10) if (s := m * 10 ** math.floor(math.log10(rough))) >= rough)
-    return [
-        i * step for i in range(math.floor(low / step), max(math.ceil(high / step), math.floor(low / step) + 1) + 1)
-    ]
+def sample(episode: Episode, decode: Callable[[list[int]], str] | None = None) -> dict[str, Any]:
+    """An episode as text and small pictures. Without a way to decode its tokens, each reply is in one piece."""
 
+    def shown(row: Row, turn: Turn) -> dict[str, Any]:
+        about: dict[str, Any] = {"prompt": turn.prompt, "action": turn.action, "reward": turn.reward, "picture": None}
+        if turn.pictures:
+            image = row.pictures[turn.pictures - 1].image.copy()
+            image.thumbnail((300, 300))
+            about["picture"] = png_base64(image)
+        if not decode:
+            return about | {"tokens": [turn.text], "thought": (0, 1), "token_kl": []}
+        tokens = [decode([token]) for token in row.ids[turn.start : turn.end]]
+        if "\ufffd" in "".join(tokens):  # a character of several tokens goes with the last of them
+            texts = [decode(row.ids[turn.start : end]).rstrip("\ufffd") for end in range(turn.start, turn.end + 1)]
+            tokens = [after[len(before) :] for before, after in pairwise(texts)]
+        return about | {"tokens": tokens, "thought": turn.thought, "token_kl": turn.token_kl}
 
-def chart(title: str, x_name: str, curves: list[tuple[Curve, str, bool]]) -> str:
-    """An SVG of (curve, colour, dashed) lines; empty if there is nothing to draw."""
-    points = [point for line, _, _ in curves for point in line]
-    if not points:
-        return ""
-    xs, ys = ticks(0, max(p[0] for p in points)), ticks(min(p[1] for p in points), max(p[3] for p in points))
-
-    def at(x: float, y: float) -> tuple[float, float]:
-        return round(52 + 296 * x / xs[-1], 1), round(200 - 172 * (y - ys[0]) / (ys[-1] - ys[0]), 1)
-
-    def path(pairs: list[tuple[float, float]]) -> str:
-        return " ".join("{},{}".format(*at(x, y)) for x, y in pairs)
-
-    parts = [f'<text x="52" y="14" font-size="13" font-weight="bold">{escape(title)}</text>']
-    parts.append(f'<text x="200" y="234" text-anchor="middle">{x_name}</text>')
-    parts += [f'<text x="{at(x, 0)[0]}" y="216" text-anchor="middle">{x:g}</text>' for x in xs]
-    for y in ys:
-        parts.append(f'<polyline points="{path([(0, y), (xs[-1], y)])}" stroke="#ddd"/>')
-        parts.append(f'<text x="46" y="{at(0, y)[1] + 4}" text-anchor="end">{y:.3g}</text>')
-    for line, colour, dashed in curves:
-        band = path([(p[0], p[1]) for p in line] + [(p[0], p[3]) for p in reversed(line)])
-        stroke = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{"5 4" if dashed else "none"}"'
-        parts.append(f'<polygon points="{band}" fill="{colour}" opacity=".13"/>')
-        parts.append(f'<polyline points="{path([(p[0], p[2]) for p in line])}" {stroke}/>')
-        dot = f'r="2" stroke="{colour}" fill="{"white" if dashed else colour}"'
-        parts += ['<circle cx="{}" cy="{}" {}/>'.format(*at(p[0], p[2]), dot) for p in line]
-    attributes = 'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 360 240" font-size="11" font-family="sans-serif"'
-    return f"<svg {attributes}>{''.join(parts)}</svg>"
+    return {"success": episode.success, "turns": [shown(row, turn) for row in episode.rows for turn in row.turns]}
 
 
 def episode_table(episode: dict[str, Any], strongest: float) -> str:
@@ -146,16 +154,15 @@ def episode_table(episode: dict[str, Any], strongest: float) -> str:
         picture = f'<img alt="what the agent saw" src="data:image/png;base64,{escape(turn["picture"] or "")}">'
         picture, last_picture = picture if turn["picture"] not in (None, last_picture) else "", turn["picture"]
         reply = ""
-        for i, (token, kl) in enumerate(
-            zip(turn["tokens"], turn["token_kl"] or [0] * len(turn["tokens"]), strict=True)
-        ):
+        for i, (token, kl) in enumerate(zip_longest(turn["tokens"], turn["token_kl"], fillvalue=0)):
             shade = f"rgba({'213,94,0' if kl > 0 else '0,114,178'},{0.7 * math.sqrt(abs(kl) / strongest):.2f})"
             kind = "thought" if turn["thought"][0] <= i < turn["thought"][1] else "rest"
             reply += f'<span class="{kind}" style="background:{shade}" title="KL {kl:.3g}">{escape(token)}</span>'
         action = "none" if turn["action"] is None else f"<code>{escape(str(turn['action']))}</code>"
-        rows.append(f"<tr><td>{picture}<td><code>{reply}</code><td>{action}<td>{turn['reward']:g}")
+        prompt = f"<code class=rest>{escape(turn.get('prompt', ''))}</code>"
+        rows.append(f"<tr><td>{picture}<td>{prompt}<td><code>{reply}</code><td>{action}<td>{turn['reward']:g}")
     outcome = "success" if episode["success"] else "failure"
-    return f"<table><tr><th>{outcome}<th>reply<th>action<th>reward{''.join(rows)}</table>"
+    return f"<table><tr><th>{outcome}<th>prompt<th>reply<th>action<th>reward{''.join(rows)}</table>"
 
 
 def group_row(label: str, group: list[Run], colour: str) -> str:
@@ -175,7 +182,17 @@ def page(runs: list[Run]) -> str:
     groups = [(label, group, COLOURS[i % len(COLOURS)]) for i, (label, group) in enumerate(grouped(runs).items())]
     body = ["<h1>gtr-turbo</h1><table><tr><th>settings<th>last evaluation<th>runs, and the best iteration of each"]
     body += [group_row(*group) for group in groups]
-    body.append("</table><h2>Evaluation</h2><p>The agent is solid, and its teacher dashed and hollow.</p>")
+    body.append("</table>")
+    for run in runs:
+        warnings = [(line["iteration"], text) for line in run["lines"] for text in line.get("warnings", [])]
+        body += [f"<h2>Warnings of {escape(run['name'])}</h2>"] if warnings else []
+        body += [f"<div>iteration {iteration}: {escape(text)}</div>" for iteration, text in warnings]
+
+    def drawn(metric: str, x: str = "iteration") -> str:
+        return chart(metric, x, [(curve(group, metric, x), colour, False) for _, group, colour in groups])
+
+    body.append("<h2>Evaluation</h2><p>The agent is solid, and its teacher dashed and hollow. A band is the range over")
+    body.append("seeds or, for the success of a single run, its 95% interval.</p>")
     for x in ("iteration", "minutes"):
         both = [
             (curve(group, m, x), colour, m != "eval_success")
@@ -183,10 +200,11 @@ def page(runs: list[Run]) -> str:
             for m in ("eval_success", "teacher_success")
         ]
         body.append(chart("success in evaluation", x, both))
-    body.append("<h2>Training episodes</h2>")
-    checks = sorted({name for run in runs for line in run["lines"] for name in line if ": " in name})
-    for metric, x in [("success", "minutes"), *((metric, "iteration") for metric in METRICS + checks)]:
-        body.append(chart(metric, x, [(curve(group, metric, x), colour, False) for _, group, colour in groups]))
+    own = sorted({name for run in runs for line in run["lines"] for name in line if ": " in name})
+    body += [drawn(metric) for metric in ["eval_return", *own] if metric.startswith("eval_")]
+    body += ["<h2>Training episodes</h2>", drawn("success", "minutes")]
+    body += [drawn(metric) for metric in METRICS + own if not metric.startswith("eval_")]
+
     if any("by_turn" in line for run in runs for line in run["lines"]):
         body.append("<h2>By turn</h2><p>The first half of a run is dashed, and the second solid.</p>")
     for name, title in BY_TURN.items():
@@ -200,22 +218,46 @@ def page(runs: list[Run]) -> str:
             body.append("<details open>" if which == "last" and run is runs[0] else "<details>")
             body.append(f"<summary>{escape(run['name'])}, {escape(which)} iteration</summary>")
             body += [*(episode_table(episode, strongest) for episode in episodes), "</details>"]
+    return document(body)
+
+
+def rollouts_page(folder: Path) -> str:
+    header = records.read_header(folder)
+    episodes, _ = records.load(folder, header["tokenizer"])
+    if not any(episode.rows for episode in episodes):
+        raise UserError(f"{folder} holds no episodes")
+    summary, settings = summarise(episodes), header["settings"]
+    body = [f"<h1>{escape(settings['task'])}, played by {escape(settings['model'])}</h1>"]
+    body.append(f"<p>{verdict(summary['success'], summary['episodes'])}</p><table>")
+    for name, value in summary.items():
+        rounded = json.loads(json.dumps(value), parse_float=lambda number: round(float(number), 3))
+        body += [f"<tr><th>{name}<td>{escape(str(rounded))}"] if value != {} else []
+    body.append("</table><h2>Sample episodes</h2>")
+    if header["format"] == 1:
+        body.append("<p>Rollouts of format 1 hold no text, so only pictures, actions and rewards are shown.</p>")
+    return document(body + [episode_table(sample(episode), 1) for episode in chosen(episodes, 20)])
+
+
+def document(body: list[str]) -> str:
     head = f'<!doctype html><html lang="en"><meta charset="utf-8">{GENERATOR}<title>gtr-turbo</title>'
-    return head + f"<style>{STYLE}</style>" + "\n".join(body) + "</html>"
+    return edge.text(head + f"<style>{STYLE}</style>" + "\n".join(body) + "</html>")
 
 
 def main() -> None:
     parser = cli.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="folders that train.py wrote")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="folders of train.py, or one of rollout.py")
     parser.add_argument("--out", type=Path, help="the page to write (default: report.html in the first run)")
     args = parser.parse_args()
     out = args.out or args.runs[0] / "report.html"
     try:
         if out.exists() and (out.is_dir() or GENERATOR.encode() not in out.read_bytes()):
             raise UserError(f"--out {out} exists and is not a report, so it is not overwritten")
-        text = page([read_run(folder) for folder in args.runs])
+        if len(args.runs) == 1 and (args.runs[0] / "rollouts.json").is_file():
+            text = rollouts_page(args.runs[0])
+        else:
+            text = page([read_run(folder) for folder in args.runs])
         out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(text, encoding="utf-8")
+        folders.replace(out, text)
     except (UserError, OSError) as error:
         cli.fail(f"error: {error}")
     print(json.dumps({"out": str(out), "runs": len(args.runs)}))

@@ -14,8 +14,6 @@ if __name__ == "__main__":
 
 import dataclasses
 import math
-import random
-from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -27,13 +25,14 @@ import sampler as samplers
 import settings
 import weights
 from chat import Chat
-from config import Config, seed_of
-from envs import Observation, Task
+from config import Config, seed_of, shuffled
+from envs import Observation, Task, UserError
 from envs import pool as pools
 from envs.pool import Fault, Pool
 from episodes import Episode, Row, mean
 from sampler import Sampler
 from score import Sampling
+from summary import means, passed, summarise, verdict, wilson  # noqa: F401 (released under this module's name)
 
 
 def play(
@@ -45,27 +44,33 @@ def play(
     """
     task, sampling = pool.rules, Sampling.of(cfg)
     prompts: dict[int, Row] = {}  # of the live episodes, by slot
+    written: dict[int, str] = {}  # their last observations, as text
 
     def show(slot: int, observation: Observation, end: str = "") -> None:
         """Make an observation the episode's next prompt, or end the episode."""
         episode = wave[slot]
         if end in ("", "truncated"):
-            row = chat.ask(task.system, observation, episode.rows[-1] if task.conversation and episode.rows else None)
-            if not episode.rows:
-                chat.check_room(row, cfg)
+            so_far = episode.rows[-1] if task.conversation and episode.rows else None
+            try:
+                row = chat.ask(task.system, observation, so_far)
+                if not episode.rows:
+                    chat.check_room(row, cfg)
+            except UserError as error:  # the model cannot read this problem, but may read the others
+                return lose(slot, Fault(str(error)))
             if len(row.ids) + sampling.max_new_tokens > cfg.context:  # ids are never cut, so the episode ends here
                 end = end or "overflow"
             elif end:  # it is cut off here, and PPO takes this observation's value for the rest
                 episode.last = Row(row.ids, row.pictures)
                 episode.last.reply([chat.stop])
             else:
-                prompts[slot] = row
+                system = "" if episode.rows else observation.system or task.system
+                prompts[slot], written[slot] = row, f"{system}\n\n{observation.written()}".removeprefix("\n\n")
         if end:
             episode.end = end
             tick()
 
     def lose(slot: int, fault: Fault) -> None:
-        """Drop an episode whose env has failed."""
+        """Drop an episode that cannot be played."""
         wave[slot].rows, wave[slot].end, wave[slot].info = [], "error", {"error": fault.message}
         tick()
 
@@ -84,17 +89,18 @@ def play(
 
         # All live episodes answer in one call to the sampler, and then their envs take a step.
         replies = sampler.generate(rows, [seed_of(wave[s].seed, wave[s].index, depth) for s in slots], sampling)
-        calls = [(slot, pools.play, (chat.decode(ids),)) for slot, (ids, _) in zip(slots, replies, strict=True)]
+        texts = {slot: chat.decode(ids) for slot, (ids, _) in zip(slots, replies, strict=True)}
+        calls = [(slot, pools.play, (text,)) for slot, text in texts.items()]
 
         # Record each turn, and show what the env answered.
         for slot, row, (ids, logprobs), played in zip(slots, rows, replies, pool.run(calls), strict=True):
             if isinstance(played, Fault):
                 lose(slot, played)
                 continue
-            episode, turn = wave[slot], row.reply(ids)
+            episode, turn = wave[slot], row.reply(ids, prompt=written[slot], text=texts[slot])
             turn.sampled, turn.cut = logprobs, ids[-1] != chat.stop
             turn.thought, turn.action = chat.span(ids, played.thought), played.action
-            turn.reward, turn.checks = float(played.reward), played.checks
+            turn.reward, turn.checks = played.reward, played.checks
             episode.rows = [row] if task.conversation else [*episode.rows, row]
             episode.info, episode.success = played.info, float(played.info.get("success", 0))
             if played.terminated:
@@ -105,26 +111,35 @@ def play(
                 show(slot, played.observation)
 
 
-def deal(task: Task, chat: Chat, cfg: Config, train: bool, stream: object, version: int) -> list[Episode]:
-    """Make the episodes to play, each with its env's seed. In training, those of a group share one.
+def deal(task: Task, chat: Chat, cfg: Config, train: bool, stream: object, version: int, k: int = 1) -> list[Episode]:
+    """Make the episodes to play, each with its env's seed. Those of a group share one. An evaluation's groups have k.
 
-    An evaluation on a finite set of problems plays each at most once.
+    If the task has a finite set of problems, an evaluation plays each at most once, and training goes through them in
+    shuffled epochs. An iteration's number fixes its place in those, so a resumed run goes on where it was.
     """
-    groups = [i // cfg.group_size if train else i for i in range(cfg.episodes)]
+    size = cfg.group_size if train else k
+    groups = math.ceil(cfg.episodes / size)
     grid = {"grid": chat.grid} if task.points else {}
-    episodes = [Episode(i, g, seed_of(cfg.seed, stream, g), version, options=grid) for i, g in enumerate(groups)]
-    if train or not task.problems:
-        return episodes
-    order = random.Random(seed_of(cfg.seed, "order")).sample(range(task.problems), task.problems)
-    return [dataclasses.replace(e, options=grid | {"problem": i}) for e, i in zip(episodes, order, strict=False)]
+    options: list[dict[str, Any]] = [grid] * groups
+    if task.problems and train:
+        first, name = (max(0, stream - 1) * groups, "epoch") if isinstance(stream, int) else (0, stream)
+        places = (divmod(first + g, task.problems) for g in range(groups))
+        options = [grid | {"problem": shuffled(task.problems, seed_of(cfg.seed, name, e))[at]} for e, at in places]
+    elif task.problems:
+        options = [grid | {"problem": i} for i in shuffled(task.problems, seed_of(cfg.seed, "order"))[:groups]]
+
+    group_of = [g for g in range(len(options)) for _ in range(size)]
+    return [Episode(i, g, seed_of(cfg.seed, stream, g), version, options=options[g]) for i, g in enumerate(group_of)]
 
 
-def rollout(sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: object, cap: int = 0) -> list[Episode]:
+def rollout(
+    sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: object, cap: int = 0, k: int = 1
+) -> list[Episode]:
     """Play cfg.episodes episodes, shared out over the ranks. Every rank gets all of them back.
 
     The same `stream`, such as an iteration's number, deals the same problems. A `cap` limits an episode's turns.
     """
-    dealt = deal(pool.rules, chat, cfg, pool.options["train"], stream, sampler.version)
+    dealt = deal(pool.rules, chat, cfg, pool.options["train"], stream, sampler.version, k)
     mine = [e for e in dealt if e.group % parallel.WORLD == parallel.RANK]  # a group shares its prompt's cache
     with parallel.progress("rollout", total=len(mine)) as bar:
         for start in range(0, len(mine), cfg.live_episodes):
@@ -152,46 +167,6 @@ def redraw_flat_groups(
     return episodes
 
 
-def wilson(share: float, n: int, z: float = 1.96) -> tuple[float, float]:
-    """Wilson's 95% interval for a share of n trials."""
-    centre, half = share + z * z / (2 * n), z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n))
-    return max(0.0, (centre - half) / (1 + z * z / n)), min(1.0, (centre + half) / (1 + z * z / n))
-
-
-def means(records: list[dict[str, Any]]) -> dict[str, float]:
-    names = dict.fromkeys(name for record in records for name in record)
-    return {name: mean(float(record[name]) for record in records if name in record) for name in names}
-
-
-def summarise(episodes: list[Episode]) -> dict[str, Any]:
-    """The metrics of play, over the episodes that their env did not lose. A return holds only the task's rewards."""
-    ends = Counter(episode.end for episode in episodes)
-    episodes = [episode for episode in episodes if episode.end != "error"]
-    rows = records.rows_of(episodes)
-    turns = records.turns_of(rows)
-    parsed = [(row, turn) for row in rows for turn in row.turns if turn.action is not None]
-    thoughts = {tuple(row.ids[turn.start + turn.thought[0] : turn.start + turn.thought[1]]) for row, turn in parsed}
-    by_kind = defaultdict(list)
-    if any("kind" in episode.info for episode in episodes):
-        for episode in episodes:
-            by_kind[str(episode.info.get("kind", "unknown"))].append(episode)
-    kinds = sorted(by_kind.items())
-    return {
-        "episodes": len(episodes),
-        "success": mean(episode.success for episode in episodes),
-        "return": sum(turn.reward for turn in turns) / len(episodes),
-        "turns": len(turns) / len(episodes),
-        "reply_tokens": mean(turn.tokens for turn in turns),
-        "format_rate": len(parsed) / len(turns),
-        "distinct_thoughts": len(thoughts) / len(turns),
-        "checks": means([turn.checks for turn in turns]),
-        "scores": means([episode.info.get("scores", {}) for episode in episodes]),
-        "by_kind": {kind: mean(e.success for e in some) for kind, some in kinds},
-        "scores_by_kind": {kind: means([e.info.get("scores", {}) for e in some]) for kind, some in kinds},
-        "ends": dict(sorted(ends.items())),
-    }
-
-
 def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = config.combine(settings.layers("rollout", given, gpu=False))
     if cfg.train:
@@ -199,24 +174,27 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     weights.check_new(cfg.out)
     pool = cfg.make_pool(cfg.train)
     make_sampler = samplers.choose(cfg, lora=weights.Checkpoint(cfg.model).lora is not None)
+    k = cfg.group_size if "group_size" in given and not cfg.train else 1  # tries at each problem
     if not cfg.train and "episodes" not in given:  # a benchmark is played whole
-        cfg.episodes = pool.rules.problems or cfg.episodes
+        cfg.episodes = k * (pool.rules.problems or cfg.episodes)
     if not cfg.train and "temperature" not in given and cfg.temperature != cfg.eval_temperature:
         differs = f"this samples at temperature {cfg.temperature:g}, but train.py evaluates at {cfg.eval_temperature:g}"
         cli.say(f"warning: {differs}; to compare the two, give --temperature {cfg.eval_temperature:g}")
     policy = model.load_frozen(cfg.model, cfg)
     sampler = make_sampler(policy, cfg)
     with sampler.serving(policy):
-        episodes = rollout(sampler, policy.chat, pool, cfg, "by hand" if cfg.train else "test")
-    with weights.atomic(cfg.out) as folder:
+        episodes = rollout(sampler, policy.chat, pool, cfg, "by hand" if cfg.train else "test", k=k)
+    with weights.atomic(cfg.out, new=True) as folder:
         records.save(folder, {"tokenizer": policy.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, [])
     sampler.close()
-    summary = summarise(episodes)
-    low, high = wilson(summary["success"], summary["episodes"])
-    cli.say(
-        f"success {summary['success']:.1%} (95% interval {low:.1%} to {high:.1%}) over {summary['episodes']} episodes"
-    )
-    return {"sampler": sampler.name, **summary, "interval": [low, high], "out": cfg.out}
+
+    summary, best = summarise(episodes), passed(episodes)
+    trials = len(best) if k > 1 else summary["episodes"]  # tries at one problem are not independent
+    cli.say(verdict(summary["success"], trials, over="problems" if k > 1 else "episodes"))
+    if k > 1:
+        summary[f"pass@{k}"] = mean(best)
+        cli.say(verdict(mean(best), trials, f"pass@{k}", "problems"))
+    return {"sampler": sampler.name, **summary, "interval": list(wilson(summary["success"], trials)), "out": cfg.out}
 
 
 if __name__ == "__main__":

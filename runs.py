@@ -19,6 +19,7 @@ from torch import Tensor
 
 import config
 import episodes as records
+import folders
 import origin
 import parallel
 import weights
@@ -27,19 +28,12 @@ from config import Config
 from envs import UserError
 from envs.files import load_json, load_lines
 from episodes import Row
+from folders import replace
 from model import Policy
 from settings import changes, started
 
 FORMAT = 1
 LIBRARIES = ["torch", "transformers", "vllm", "peft", "safetensors", "tokenizers", "numpy", "pillow"]
-
-
-def replace(path: Path, text: str) -> None:
-    scratch = path.with_name(f".{path.name}.partial")
-    scratch.write_text(text)
-    weights.sync(scratch)
-    scratch.replace(path)
-    weights.sync(path.parent)
 
 
 def check_settings(folder: Path, cfg: Config) -> None:
@@ -88,6 +82,9 @@ def describe(run: "Run", given: Iterable[str]) -> None:
     code = origin.code_history(earlier, run.cfg, run.iteration + 1)
     if earlier and earlier[-1]["task_sha256"] != code[-1]["task_sha256"]:
         say("warning: the task's file has changed since this run last ran")
+    for flag, before in earlier[-1].get("inputs", {}).items() if earlier else []:
+        if code[-1]["inputs"].get(flag) != before:
+            say(f"warning: {flag} has other contents than when this run last ran")
     about = {
         "format": FORMAT,
         "settings": dataclasses.asdict(run.cfg),
@@ -100,7 +97,8 @@ def describe(run: "Run", given: Iterable[str]) -> None:
 
 def discard_if_unstarted(folder: Path, made: list[Path]) -> None:
     if not started(folder):
-        shutil.rmtree(folder / "wandb", ignore_errors=True)
+        if (folder / ".wandb-id").exists():
+            shutil.rmtree(folder / "wandb", ignore_errors=True)
         for name in ("config.json", ".lock", ".wandb-id"):
             (folder / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # a folder stays if anything else is in it
@@ -129,6 +127,9 @@ class Run:
             needed += [self.path("checkpoints", i) for i in done]
         if missing := [path for path in needed if not path.is_dir()]:
             raise UserError(f"the run cannot go on without {missing[0]}, which is missing")
+        for link in filter(Path.is_symlink, self.base.glob("*.safetensors")):
+            if not link.exists() or link.stat().st_mtime > link.lstat().st_mtime:
+                raise UserError(f"the run's base is a link to {link.readlink()}, which has changed or gone since")
 
     def rewind(self) -> None:
         """Forget the iterations after the last saved state. They will be played again, with the same seeds."""
@@ -148,16 +149,19 @@ class Run:
         return self.folder / kind / f"{iteration:04}"
 
     def on_disk(self, kind: str) -> list[int]:
-        """The iterations that have a folder of this kind."""
-        names = [path.name for path in self.folder.glob(f"{kind}/*") if path.is_dir()]
+        """The iterations that have a folder of this kind, with our files in it."""
+        ours = [*folders.WEIGHTS, "rollouts.json"]
+        names = {path.parent.name for pattern in ours for path in self.folder.glob(f"{kind}/*/{pattern}")}
         return [int(name) for name in names if name.isdecimal() and name == self.path(kind, int(name)).name]
 
     def remove(self, kind: str, iterations: list[int]) -> None:
         for iteration in iterations if parallel.RANK == 0 else []:
-            shutil.rmtree(self.path(kind, iteration))
+            beside = [path.name for path in weights.side_files(self.base)] + ["adapter_config.json"]
+            ours = {"state": folders.WEIGHTS, "checkpoints": folders.WEIGHTS + beside, "dagger": folders.ROLLOUTS}
+            folders.remove(self.path(kind, iteration), ours[kind])
 
     def finished(self, kind: str) -> list[Path]:
-        return [path for i in range(1, self.iteration + 1) if (path := self.path(kind, i)).is_dir()]
+        return [self.path(kind, i) for i in sorted(self.on_disk(kind)) if i <= self.iteration]
 
     def restore(self, state: dict[str, Tensor], agent: Policy) -> list[Row]:
         """Load the last finished iteration into the state's tensors. Returns the DAgger store."""

@@ -119,7 +119,7 @@ class Transformers:
                 break
             if finished > len(live) // 8:  # dropping rows copies the cache, so it waits for a few
                 keep = (~done).nonzero()[:, 0]
-                cache.batch_select_indices(keep)
+                cache.reorder_cache(keep)
                 live, ids, done = live[keep], ids[keep], done[keep]
         precision.check_range([logprobs.sum().item()], policy.dtype)
         ends = [row.index(policy.chat.stop) + 1 if policy.chat.stop in row else limit for row in tokens.tolist()]

@@ -26,7 +26,9 @@ def layers(stage: str, given: dict[str, Any], gpu: bool) -> list[Layer]:
         return run_layers(given, gpu)
     if stage in ("guidance", "ppo"):
         return config.layers(given, stored=episodes.stored_settings(given["rollouts"]))
-    *recipes, flags = config.layers(given, gpu)
+    *recipes, flags = config.layers(given, gpu or stage == "play")  # play.py shows nano's form only if asked to
+    if stage == "play":
+        recipes.append(Layer("play.py", {"episodes": 3, "out": "", "temperature": 0.0}))
     if stage == "rollout" and not given.get("train"):  # a benchmark may have a temperature of its own
         recipe = envs.find(given["task"]).recipe
         if "eval_temperature" in recipe:

@@ -4,7 +4,7 @@
     python sft.py --task points24 --model Qwen/Qwen2.5-VL-3B-Instruct --demos demos.jsonl --out base
 
 --demos is JSON Lines or a JSON list. An item is {"picture": "cards/1.png", "prompt": "...", "reply": "..."}, or has
-LLaVA's "image" and "conversations". The picture's path is relative to the file, and may be left out.
+LLaVA's "image" and "conversations", or "images" and "messages". Pictures are optional, and relative to the file.
 The result is a whole model, with any adapter folded in.
 """
 
@@ -19,6 +19,7 @@ import json
 import math
 import random
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ import precision
 import weights
 from chat import Chat, check_teacher
 from config import Config, seed_of
-from envs import Observation, Task, UserError
+from envs import Observation, Task, UserError, edge
 from envs import pool as pools
 from envs.demos import exchanges
 from envs.files import load_records
@@ -43,38 +44,73 @@ from model import Policy
 from score import cross_entropy
 
 SHUFFLED_STEPS = 64  # demonstrations are made, and shuffled, this many batches at a time
+PATIENCE = 2048  # an endless task that gives no demonstration in this many episodes has none
 
 
-def demonstrations(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Row]:
-    """The expert's turns, on seeds that no later stage is dealt. Finite problems are played once, and reused."""
+def expert_episodes(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Any]:
+    """Let the expert play, on seeds that no later stage is dealt. Yields (turns, whether it lost), or a Fault."""
     task, rng, width = pool.rules, random.Random(seed_of(cfg.seed, "problems")), min(32, cfg.live_episodes)
     problems = rng.sample(range(task.problems), task.problems)
     choices: Iterator[dict] = ({"problem": i} for i in problems) if problems else itertools.repeat({})
     grid = {"grid": chat.grid} if task.points else {}
     starts = ((seed_of(cfg.seed, "sft", i), options | grid) for i, options in enumerate(choices))
-    kept, warned = list[Row](), False
-    while wave := list(itertools.islice(starts, width * parallel.WORLD)):
-        calls = [(slot, pools.demonstrate, start) for slot, start in enumerate(parallel.share(wave))]
+    faults, total = list[str](), 0
+    while task.has_expert() and (wave := list(itertools.islice(starts, width * parallel.WORLD))):
+        calls = [(slot, edge.expert_episode, start) for slot, start in enumerate(parallel.share(wave))]
         played = parallel.unshare(pool.run(calls))
-        pools.tolerate([fault.message for fault in played if isinstance(fault, Fault)], len(played), "demonstrations")
-        rows = [row for turns in played if not isinstance(turns, Fault) for row in encoded(task, chat, turns, cfg)]
-        if not rows and any(isinstance(turns, list) and turns for turns in played):
-            raise UserError(f"no demonstration fits in --context {cfg.context}")
-        if not rows:
-            return
-        if (tokens := max(turn.tokens for turn in turns_of(rows))) > cfg.max_new_tokens and not warned:
+        if new := [fault.message for fault in played if isinstance(fault, Fault)]:
+            faults += new
+            cli.say("warning: " + pools.tolerate(faults, total + len(played), "demonstrations"))
+        total += len(played)
+        yield from played
+
+
+def demonstrations(pool: Pool, chat: Chat, cfg: Config, counts: Counter[str] | None = None) -> Iterator[Row]:
+    """The rows of the expert's episodes, but for those that it lost. Finite problems are played once, and reused.
+
+    `counts` is filled with how many episodes were used, lost by the expert, or unfit for the model.
+    """
+    task, counts = pool.rules, Counter() if counts is None else counts
+    kept, misses, warned = list[Row](), 0, False
+    for played in expert_episodes(pool, chat, cfg):
+        turns, lost = ([], False) if isinstance(played, Fault) else played
+        lost = lost and not task.luck
+        rows = [] if lost else encoded(task, chat, turns, cfg)
+        if turns:
+            counts["lost" if lost else "used" if rows else "unfit"] += 1
+
+        misses = 0 if rows else misses + 1
+        if misses == PATIENCE and not task.problems:
+            break
+        tokens = max((turn.tokens for turn in turns_of(rows)), default=0)
+        if tokens > cfg.max_new_tokens and not warned:
             cli.say(f"warning: a demonstration's reply takes {tokens} tokens; raise --max-new-tokens")
             warned = True
-        kept += rows if problems else []
+        kept += rows if task.problems else []
         yield from rows
+    if counts["unfit"] and not counts["used"]:
+        raise UserError(f"no demonstration fits in --context {cfg.context}")
     yield from itertools.cycle(kept)
+
+
+def account_for(counts: Counter[str]) -> None:
+    """Say which of the expert's episodes were left out."""
+    if counts["unfit"]:
+        cli.say(f"warning: {counts['unfit']} of {counts.total()} demonstrations do not fit the model or --context")
+    if counts["lost"]:
+        lost = f"the expert lost {counts['lost']} of {counts.total()} episodes, which the warm start left out"
+        advice = "If even the best play loses that often, set `luck = True` on the task"
+        cli.say(f"warning: {lost}. {advice}" if counts["lost"] > counts.total() / 2 else lost)
 
 
 def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: Config) -> list[Row]:
     """An episode's rows, up to the first turn that does not fit."""
     rows: list[Row] = []
     for observation, reply in turns:
-        row = chat.ask(task.system, observation, rows[-1] if task.conversation and rows else None)
+        try:
+            row = chat.ask(task.system, observation, rows[-1] if task.conversation and rows else None)
+        except UserError:  # a picture that the model cannot take
+            break
         row.reply(chat.answer(reply, bool(observation.prefill)))
         if len(row.ids) > cfg.context:
             break
@@ -131,7 +167,7 @@ def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> list[float]:
         for part in cross_entropy(policy, batch, cfg.token_budget):
             part.backward()
             loss += part.detach()
-        if not math.isfinite(parallel.step(optimiser, cfg.grad_clip)):
+        if not math.isfinite(parallel.step(optimiser, cfg.sft_clip or cfg.grad_clip)):
             raise UserError(f"the warm start's gradient is not finite at step {step + 1}; lower --sft-lr")
         policy.features.clear()
         losses.append(parallel.total(loss).item() / parallel.WORLD)
@@ -152,37 +188,57 @@ def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
             ) from None
 
 
+def rehearse(pool: Pool, chat: Chat, cfg: Config) -> None:
+    """Show the model a problem and play a reply, so that what cannot work shows now, and not after the warm start."""
+    for seed in range(8):  # a few bad problems are no reason to stop
+        (first,) = pool.run([(0, pools.start, (seed, {"grid": chat.grid} if pool.rules.points else {}))])
+        try:
+            if isinstance(first, Fault):
+                raise UserError(f"the task {cfg.task} cannot start an episode: {first.message}")
+            chat.check_room(chat.ask(pool.rules.system, first), cfg)
+            break
+        except UserError:
+            if seed == 7:
+                raise
+    pool.run([(0, pools.play, ("",))])
+    if special := chat.special.search(pool.rules.system or ""):
+        raise UserError(f"the task asks for {special[0]}, which is a special token of the model, and never sampled")
+    if cfg.outside_teacher:
+        check_teacher(cfg, chat, bool(first.pictures))
+
+
 def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
-    """Tune cfg.model, and save it to `out` as a whole model. What cannot work is refused before it starts."""
-    pool = cfg.make_pool(train=True)
-    env, (first,) = pool.rules, pool.run([(0, pools.start, (0, {}))])
-    if isinstance(first, Fault):
-        raise UserError(f"the task {cfg.task} cannot start an episode: {first.message}")
-    pool.run([(0, pools.play, ("",))])  # a broken interface shows now, not after the warm start
+    """Tune cfg.model, and save it to `out` as a whole model. If there is nothing to tune, its weights are linked."""
+    pool, counts = cfg.make_pool(train=True), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
         if cfg.model == "nano":
-            nano.create(Path(scratch), env.phrases(), cfg.seed, cfg.nano_spread)
+            nano.create(Path(scratch), edge.phrases(pool.rules), cfg.seed, cfg.nano_spread)
+        elif cfg.sft_steps and (cfg.demos or pool.rules.has_expert()):
+            cli.say(f"a warm start of {cfg.sft_steps} steps comes first; if the model has had one, give --sft-steps 0")
         dtype = str(precision.wide(precision.compute_dtype(cfg))).removeprefix("torch.")  # there is no clip to fill
         tuning = dataclasses.replace(cfg, dtype=dtype, freeze_vision=False)  # nano has yet to learn to see
         policy = model.load_trainable(scratch if cfg.model == "nano" else cfg.model, tuning)
         set_processor_options(policy.chat, cfg.processor_option)
-        prompt = policy.chat.ask(env.system, first)  # the model must be able to read the task
-        policy.chat.check_room(prompt, cfg)
-        if special := policy.chat.special.search(env.system):
-            raise UserError(f"the task asks for {special[0]}, which is a special token of the model, and never sampled")
-        if cfg.outside_teacher:
-            check_teacher(cfg, policy.chat, bool(first.pictures))
-        rows = user_demos(env, policy.chat, cfg) if cfg.demos else demonstrations(pool, policy.chat, cfg)
+        rehearse(pool, policy.chat, cfg)
+
+        chat = policy.chat
+        rows = user_demos(pool.rules, chat, cfg) if cfg.demos else demonstrations(pool, chat, cfg, counts)
         losses = fit(policy, rows, cfg)
+        account_for(counts)
         if cfg.sft_steps and not losses:
             cli.say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
+
         policy.fold()
-        with weights.atomic(out) as folder:
-            policy.write(folder)
+        with weights.atomic(out, new=out == Path(cfg.out)) as folder:  # a run's folder is ours alone
+            if losses or cfg.model == "nano" or weights.Checkpoint(cfg.model).lora is not None:
+                policy.write(folder)
+            elif folder:
+                weights.link(policy.base, folder)
             if folder and cfg.processor_option:
                 (folder / "preprocessor_config.json").unlink(missing_ok=True)
-                policy.chat.processor.save_pretrained(folder)
-    return {"out": str(out), "steps": len(losses), "loss": sum(losses[-20:]) / len(losses[-20:]) if losses else None}
+                chat.processor.save_pretrained(folder)
+    loss = sum(losses[-20:]) / len(losses[-20:]) if losses else None
+    return {"out": str(out), "steps": len(losses), "loss": loss, "demonstrations": dict(counts)}
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:

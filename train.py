@@ -213,6 +213,7 @@ class Trainer:
         if due or iteration in (1, self.cfg.iterations):  # if saving fails, it fails early
             self.save()
         line = {"iteration": iteration, **line, "seconds": self.seconds}
+        line["warnings"] = list(logs.warnings([*self.run.metrics, line], self.cfg, GAP_LIMIT[self.agent.dtype]))
         self.seconds = {}
         self.run.finish(line)
 
@@ -220,7 +221,7 @@ class Trainer:
             policy.features.clear()  # the next iteration has other pictures
 
         say(logs.status(self.run.metrics, self.cfg))
-        for warning in logs.warnings(self.run.metrics, self.cfg, GAP_LIMIT[self.agent.dtype]):
+        for warning in line["warnings"]:
             say(f"warning: {warning}")
         return line
 
@@ -237,9 +238,10 @@ def check(cfg: Config) -> None:
     if cfg.temperature == 0:
         raise UserError("--temperature 0 is greedy, and training needs to sample; see --eval-temperature")
     cfg.check_groups()
-    task, _ = cfg.make_env(train=True), for_evaluation(cfg).make_env(train=False)
+    task, tested = cfg.make_env(train=True), for_evaluation(cfg).make_env(train=False)
     has_splits = "split" in inspect.signature(type(task)).parameters
-    if cfg.data and cfg.eval_episodes and not (cfg.eval_data or has_splits):
+    same_split = not has_splits or getattr(task, "split", "train") == getattr(tested, "split", "test")
+    if cfg.data and cfg.eval_episodes and same_split and not cfg.eval_data:
         say("warning: evaluation plays the problems that training does; hold some out with --eval-data")
     if cfg.distils and cfg.guidance == "none" and not cfg.outside_teacher:
         say(f"warning: a {cfg.teacher} teacher starts as the student, so there is only rounding noise to learn")

@@ -1,4 +1,4 @@
-"""Model folders on disk, read and written one tensor at a time, and folders that appear whole or not at all."""
+"""Model folders on disk, read and written one tensor at a time."""
 
 import collections
 import contextlib
@@ -6,24 +6,29 @@ import functools
 import hashlib
 import json
 import math
-import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+import folders
 import parallel
 from config import bases
 from envs import UserError
 from envs.files import load_json
+from folders import check_new, sync  # noqa: F401 (released under this module's name)
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 2**30
 SIDE_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]  # config, tokenizer, processor and remote code
+UNDERSTOOD = """task_type auto_mapping peft_version base_model_name_or_path revision inference_mode r lora_alpha
+use_rslora lora_dropout target_modules exclude_modules layers_to_transform layers_pattern modules_to_save eva_config
+init_lora_weights ensure_weight_tying"""  # of an adapter's settings. Any other must have PEFT's default
 
 
 @functools.cache
@@ -110,43 +115,85 @@ class Checkpoint:
 
     def check_against(self, base: "Checkpoint") -> None:
         """Refuse a checkpoint that does not belong to the base, from the files' headers."""
-        if self.lora is None:
-            if missing := [name for key, name in base.names.items() if key not in self.names]:
-                raise UserError(f"{self.folder} lacks the tensor {missing[0]}, which the base {base.folder} has")
-        elif any(self.lora.get(key) for key in ("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out")):
-            raise UserError(f"{self.folder}: only plain LoRA with one rank and one alpha is supported")
-        else:
-            named = Path(self.lora.get("base_model_name_or_path") or "", "config.json")
-            trained_on = self.trained_on or (named.is_file() and Checkpoint(named.parent).fingerprint)
-            if trained_on and trained_on != base.fingerprint:
-                raise UserError(
-                    f"the adapter {self.folder} was trained on {named.parent}, not on the base {base.folder}"
-                )
+        if self.lora is not None:
+            self.check_adapter(base)
+        elif (missing := [name for key, name in base.names.items() if key not in self.names]) and not self.loads:
+            raise UserError(f"{self.folder} lacks the tensor {missing[0]}, which the base {base.folder} has")
+
         for key, name in self.names.items():
-            target = base.names.get(re.sub(r"\.lora_[AB]\.", ".", key))
+            layer = re.sub(r"\.lora_[AB]\.", ".", key)
+            target = base.names.get(layer) or base.names.get(base.tied.get(layer, ""))
             if target is None:
                 raise UserError(f"{self.files[name]}: the tensor {name} has no counterpart in the base {base.folder}")
             wanted = base.shapes[target]
-            if self.lora is not None:
-                if not all(f"{canonical(target).removesuffix('weight')}lora_{x}.weight" in self.names for x in "AB"):
+            if layer != key:
+                if not all(f"{layer.removesuffix('weight')}lora_{x}.weight" in self.names for x in "AB"):
                     raise UserError(f"{self.files[name]}: the tensor {name} is not half of a pair of LoRA factors")
-                wanted = (self.lora["r"], wanted[-1]) if ".lora_A." in name else (wanted[0], self.lora["r"])
+                wanted = (self.rank, wanted[-1]) if ".lora_A." in name else (wanted[0], self.rank)
             if self.shapes[name] != wanted:
                 raise UserError(
                     f"{self.files[name]}: the tensor {name} has shape {self.shapes[name]}, but the base needs {wanted}"
                 )
 
+    def check_adapter(self, base: "Checkpoint") -> None:
+        """Refuse an adapter of another base, and one that is more than scale x B A added to an unchanged base."""
+        settings = self.lora or {}
+        if not self.trained_on:  # it is not one of ours
+            import peft
+
+            defaults = peft.LoraConfig().to_dict()
+            odd = [key for key in defaults if key not in UNDERSTOOD.split() and settings.get(key)]
+            odd = [key for key in odd if settings[key] != defaults[key]]
+            if settings.get("init_lora_weights", True) not in (True, False, "gaussian", "orthogonal", "eva"):
+                odd.append("init_lora_weights")  # such as PiSSA's, which takes a part out of the base as it loads
+            if odd:
+                raise UserError(f"{self.folder} has {odd[0]} {settings[odd[0]]!r}, and only plain LoRA is supported")
+
+        named = Path(settings.get("base_model_name_or_path") or "", "config.json")
+        trained_on = self.trained_on or (named.is_file() and Checkpoint(named.parent).fingerprint)
+        if trained_on and trained_on != base.fingerprint:
+            raise UserError(f"the adapter {self.folder} was trained on {named.parent}, not on the base {base.folder}")
+
+    @property
+    def rank(self) -> int:
+        return (self.lora or {})["r"]
+
+    @functools.cached_property
+    def skeleton(self) -> tuple[Any, dict[str, Any]]:
+        """The model as transformers opens it, with no weights read, and its report of tensors that are missing."""
+        import transformers
+
+        sees = "vision_config" in load_json(self.folder / "config.json")
+        loader: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
+        try:
+            return loader.from_pretrained(self.folder, device_map="meta", use_safetensors=True, **options)
+        except (ValueError, RuntimeError) as error:
+            raise UserError(f"transformers cannot open {self.folder}: {str(error).splitlines()[0]}") from None
+
+    @property
+    def loads(self) -> bool:
+        """Whether it has every tensor that the model uses. It need not repeat a tied head, or keep a draft model's."""
+        return not self.skeleton[1]["missing_keys"]
+
+    @functools.cached_property
+    def tied(self) -> dict[str, str]:
+        """The canonical name of the head, if it is the embeddings' tensor, and the embeddings' name."""
+        net = self.skeleton[0]
+        return {canonical(head): canonical(source) for head, source in net.get_expanded_tied_weights_keys().items()}
+
     def delta(self, name: str, base: torch.Tensor) -> torch.Tensor | None:
-        """This checkpoint minus the base for one tensor, in fp32; None where an adapter leaves it alone."""
+        """This checkpoint minus the base for one tensor, in fp32; None where it leaves that tensor alone."""
         key = canonical(name)
-        if self.lora is None:
+        if self.lora is None and key not in self.names:
+            key = self.tied.get(key, key)
+        if key in self.names:  # an adapter stores whole tensors too, for its modules_to_save
             return self.finite(self.names[key]).to(base.device, torch.float32) - base
         factors = [self.names.get(f"{key.removesuffix('weight')}lora_{x}.weight") for x in "AB"]
-        if None in factors:
+        if self.lora is None or None in factors:
             return None
         a, b = (self.finite(str(factor)).to(base.device, torch.float32) for factor in factors)
-        rank = self.lora["r"]
-        return (self.lora["lora_alpha"] / (math.sqrt(rank) if self.lora.get("use_rslora") else rank) * b) @ a
+        return (self.lora["lora_alpha"] / (math.sqrt(self.rank) if self.lora.get("use_rslora") else self.rank) * b) @ a
 
 
 def verified(model: str | Path) -> tuple[Checkpoint, Checkpoint]:
@@ -202,52 +249,41 @@ def restore(tensors: dict[str, torch.Tensor], folder: Path) -> None:
         tensor.detach().copy_(parallel.placed_like(saved.finite(name), tensor))
 
 
-def copy_side_files(source: Path, folder: Path, dtype: str) -> None:
-    """Copy all of a model but its weights, and record the dtype of the new ones."""
-    for path in (path for pattern in SIDE_FILES for path in source.glob(pattern) if ".index." not in path.name):
+def side_files(folder: Path) -> list[Path]:
+    """All of a model but its weights."""
+    return [path for pattern in SIDE_FILES for path in folder.glob(pattern) if ".index." not in path.name]
+
+
+def copy_side_files(source: Path, folder: Path, dtype: str, **changes: Any) -> None:
+    """Copy all of a model but its weights, and record the dtype of the new ones, and any changes to its config."""
+    for path in side_files(source):
         shutil.copyfile(path, folder / path.name)
     settings = load_json(folder / "config.json")
-    for part in (settings, *(part for part in settings.values() if isinstance(part, dict))):
-        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
+    for part in (settings, *(part for name, part in settings.items() if name.endswith("_config") and part)):
+        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part}, **changes)
     (folder / "config.json").write_text(json.dumps(settings, indent=2))
 
 
-def check_new(out: str | Path) -> None:
-    """Refuse an output folder that holds anything, which covers every input."""
-    if Path(out).exists() and not (Path(out).is_dir() and not any(Path(out).iterdir())):
-        raise UserError(f"--out {out} exists already, and is never overwritten; choose a new folder")
-
-
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of files, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def link(source: Path, folder: Path) -> None:
+    """Give a folder a model without copying its weights: by hard links, or across file systems by symbolic ones."""
+    for path in [*side_files(source), *source.glob("model.safetensors.index.json")]:
+        shutil.copyfile(path, folder / path.name)
+    for path in set(Checkpoint(source).files.values()):
+        try:
+            (folder / path.name).hardlink_to(path.resolve())
+        except OSError:
+            (folder / path.name).symlink_to(path.resolve())
 
 
 @contextlib.contextmanager
-def atomic(folder: str | Path) -> Iterator[Path | None]:
-    """A scratch folder that takes the place of `folder` once the block has filled it. Ranks other than 0 get None."""
+def atomic(folder: str | Path, new: bool = False) -> Iterator[Path | None]:
+    """A scratch folder that becomes `folder` once the block has filled it. Ranks other than 0 get None.
+
+    It replaces what we wrote there before, unless the folder must be `new`, as a stage's --out must.
+    """
     if parallel.RANK > 0:
         yield None
-        parallel.barrier()
-        return
-    folder = Path(folder).resolve()
-    scratch, old = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.old")
-    for stale in (scratch, old):
-        shutil.rmtree(stale, ignore_errors=True)
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        for path in (*scratch.rglob("*"), scratch):
-            sync(path)
-        if folder.exists():
-            folder.rename(old)
-        scratch.rename(folder)
-        sync(folder.parent)
-    finally:
-        for stale in (scratch, old):
-            shutil.rmtree(stale, ignore_errors=True)
+    else:
+        with (folders.creating if new else folders.replacing)(Path(folder).resolve()) as scratch:
+            yield scratch
     parallel.barrier()

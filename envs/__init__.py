@@ -1,13 +1,16 @@
 """The tasks by name. A new task is one file here and one line in TASKS, or any file, given as path/to/file.py:Class."""
 
+import ast
 import functools
 import importlib
+import importlib.util
 import inspect
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
 
+from .edge import check_rules
 from .task import Observation, Task, UserError
 
 __all__ = ["TASKS", "Observation", "Task", "UserError", "find", "make"]
@@ -23,6 +26,7 @@ TASKS = {
     "search": "search:Search",
     "webshop": "webshop:WebShop",
     "gym": "gym:Gym",
+    "dataset": "dataset:Dataset",
 }
 
 
@@ -30,6 +34,35 @@ def file_of(name: str) -> Path:
     """The file that defines a task."""
     source = TASKS.get(name, name).rpartition(":")[0]
     return Path(__file__).with_name(f"{source}.py") if name in TASKS else Path(source)
+
+
+def imported(source: str) -> dict[str, Any]:
+    """Run a user's file, which may import the files beside it. Returns its globals."""
+    if not Path(source).is_file():
+        raise UserError(f"the file {source} does not exist")
+    sys.path.append(str(Path(source).resolve().parent))
+    try:
+        check_imports(Path(source).resolve(), set())
+        return runpy.run_path(source)
+    except (ImportError, SyntaxError) as error:
+        raise UserError(f"cannot load {source}: {error}") from None
+
+
+def check_imports(file: Path, seen: set[Path]) -> None:
+    """Refuse a file that imports a neighbour, such as its own config.py, whose name another module has taken."""
+    seen.add(file)
+    nodes = list(ast.walk(ast.parse(file.read_bytes(), file)))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    for name in sorted({name.partition(".")[0] for name in names} - {"envs", "__main__"}):
+        for own in (file.with_name(f"{name}.py"), file.with_name(name) / "__init__.py"):
+            if not own.is_file() or own in seen:
+                continue
+            found = getattr(importlib.util.find_spec(name), "origin", None) or "a built-in module"
+            if Path(found).resolve() != own.resolve():
+                raise UserError(f"{file} imports {name}, and would get {found} in place of {own}; rename your own")
+            if own.parent == file.parent:
+                check_imports(own, seen)
 
 
 @functools.cache
@@ -40,13 +73,7 @@ def find(name: str) -> type[Task]:
         return getattr(importlib.import_module(f".{source}", __name__), attribute)
     if not source.endswith(".py"):
         raise UserError(f"unknown task {name!r}; choose one of {', '.join(TASKS)}, or give path/to/file.py:Class")
-    if not Path(source).is_file():
-        raise UserError(f"the task file {source} does not exist")
-    sys.path.append(str(Path(source).resolve().parent))  # so that it can import the files beside it
-    try:
-        task = runpy.run_path(source).get(attribute)
-    except (ImportError, SyntaxError) as error:
-        raise UserError(f"cannot load {source}: {error}") from None
+    task = imported(source).get(attribute)
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise UserError(f"{source} has no subclass of envs.Task named {attribute}")
     for method, form in (("reset", {"seed": 0, "options": {}}), ("step", {})):
@@ -82,4 +109,6 @@ def make(name: str, train: bool = False, **options: Any) -> Task:
         inspect.signature(task).bind(**options)
     except TypeError as error:
         raise UserError(f"the task {name} is {error}; give it with --task-option") from None
-    return task(**options)
+    env = task(**options)
+    check_rules(env)
+    return env

@@ -3,13 +3,16 @@
 The AI2-THOR path is written against alfworld 0.4.2's source, and has never met the simulator.
 """
 
+import fcntl
 import functools
 import json
 import os
 import random
 import re
 import sys
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +58,38 @@ def games(data: str, split: str, kinds: str) -> list[Path]:
 def as_put(command: str) -> str:
     """AI2-THOR's controller offers `move X to Y`, but it and its expert understand only `put X in/on Y`."""
     return re.sub(r"^move (.+) to (.+)$", r"put \1 in/on \2", command)
+
+
+def mend_object_names() -> None:
+    """alfworld drops every "a " from a list of objects, and so offers `go to sof1` for "a sofa 1"."""
+    misc = require("alfworld.agents.utils.misc", "alfworld-thor")
+    original = getattr(misc.parse_objects, "__wrapped__", misc.parse_objects)
+
+    @functools.wraps(original)
+    def parse_objects(description: str) -> list[str]:
+        hidden = re.sub(r"(?<=\wa) (?=\d)", "\0", description)  # the space after a name that ends in a
+        return [name.replace("\0", " ") for name in original(hidden)]
+
+    misc.parse_objects = parse_objects
+
+
+def started(start: Callable[[], Any]) -> Any:
+    """Start a simulator, one at a time on a machine, since the first downloads Unity's build for all.
+
+    If Unity fails, AI2-THOR raises that in a thread of its own, and then waits for ever. Here it is raised at once.
+    """
+    outcome, earlier_hook = Future[Any](), threading.excepthook
+    (folder := Path.home() / ".ai2thor").mkdir(exist_ok=True)
+    with open(folder / "start.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        threading.excepthook = lambda failure: outcome.set_exception(failure.exc_value)
+        try:
+            threading.Thread(target=lambda: outcome.set_result(start()), daemon=True).start()
+            return outcome.result()
+        except Exception as error:
+            raise RuntimeError(f"Unity cannot start; it needs an X server with OpenGL on display 0: {error}") from None
+        finally:
+            threading.excepthook = earlier_hook
 
 
 def kind_of(game: Path) -> str:
@@ -154,7 +189,7 @@ class AlfworldText(Household):
 class Alfworld(Household):
     recipe = {
         "iterations": 20, "thought_weight": 0.2, "valid_reward": 5.0, "invalid_reward": -5.0, "eval_episodes": 4000,
-        "episodes": 32, "env_workers": 8, "live_episodes": 8, "env_timeout": 300.0,  # a simulator for each worker
+        "episodes": 32, "env_workers": 2, "live_episodes": 2, "env_timeout": 900.0,  # a simulator for each worker
     }  # fmt: skip
     nano_recipe = {"sft_steps": 200, "iterations": 3, "episodes": 8, "max_new_tokens": 32}
 
@@ -174,7 +209,8 @@ class Alfworld(Household):
                 "dagger": {"training": {"max_nb_steps_per_episode": 10**6}},  # its own limit fires two steps late
             }
             module = require("alfworld.agents.environment.alfred_thor_env", "alfworld-thor")
-            self.simulator = module.AlfredThorEnv(config, "train").init_env(1)  # only `train` runs the expert
+            mend_object_names()
+            self.simulator = started(lambda: module.AlfredThorEnv(config, "train").init_env(1))  # `train` has an expert
             self.commands, expert = [], self.simulator.envs[0].expert
             expert.act = functools.partial(self.act_on_both_wordings, expert.act)
         self.simulator.json_file_list = [str(game / "traj_data.json")]  # its seed() does nothing
@@ -205,7 +241,8 @@ class Alfworld(Household):
 
     def step(self, action: str | None) -> Step:
         self.turn += 1
-        if command := self.admissible(action):
+        command = self.admissible(action)
+        if command and not self.won:  # a game may be won at reset, and the simulator then takes no step
             self.read(self.simulator.step([as_put(command)])[3])
         self.history.append(command or "(not a command)")
         self.actions.append(command or action)

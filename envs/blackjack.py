@@ -45,7 +45,7 @@ def best(hard: int, ace: bool, dealer: int) -> tuple[float, str]:
 
 
 class Blackjack(Task):
-    max_turns = 21
+    max_turns, luck = 21, True
     nano_recipe = {
         "task_option": {"size": "112x56"},
         "processor_option": cards.CENTRED,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .files import load_json, load_records
+from .files import listed, load_json, load_records
 from .retrieval import Index, words
 from .task import UserError, require
 
@@ -51,15 +51,23 @@ def text(value: Any) -> str:
     return " ".join(map(text, value)) if isinstance(value, list) else " ".join(str(value or "").split())
 
 
+def prices_in(pricing: str) -> list[float]:
+    """The numbers in "$1,200.00 - $1,300.00". Any other use of commas and points is refused."""
+    numbers = [number.rstrip(".,") for number in re.findall(r"\.?\d[\d.,]*(?: \d[\d.,]*)*", pricing)]
+    if not all(re.fullmatch(r"(\d*|\d{1,3}(,\d{3})+)(\.\d\d?)?", number) for number in numbers):
+        raise ValueError(f"the price {pricing!r} must be written like $1,234.50")
+    return [float(number.replace(",", "")) for number in numbers]
+
+
 def read_product(record: dict[str, Any], labels: dict[str, Any]) -> Product:
     """As in the original, a product with no price costs 100, and one with a range has a fixed price inside it."""
-    name, pricing = text(record["asin"]), text(record.get("pricing")).replace(",", "")
-    prices = [float(price) for price in re.findall(r"\d+(?:\.\d+)?", pricing)[:2]] or [100.0]
+    name, pricing = text(record["asin"]), record.get("pricing")
+    prices = [price for part in listed(pricing) for price in prices_in(text(part))][:2] or [100.0]
     price, label = round(random.Random(name).uniform(prices[0], prices[-1]), 2), labels.get(name) or {}
     choices = (record.get("customization_options") or {}).items()
-    options = {kind.lower(): [text(o["value"]).lower() for o in some or [] if o["value"]] for kind, some in choices}
+    options = {kind.lower(): [text(o["value"]).lower() for o in listed(some) if o["value"]] for kind, some in choices}
     attributes, wanted = (
-        [text(a).lower() for a in label.get(k) or []] for k in ("attributes", "instruction_attributes")
+        [text(a).lower() for a in listed(label.get(k))] for k in ("attributes", "instruction_attributes")
     )
     description, features = text(record.get("full_description")), text(record.get("small_description"))
     return Product(
@@ -90,7 +98,7 @@ def load(data: str) -> tuple[list[Product], Index]:
             product = read_product(record, labels)
         except KeyError as error:
             raise UserError(f"{place}: it has no {error}") from None
-        except (TypeError, AttributeError) as error:
+        except (TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{place}: it is not in WebShop's form: {error}") from None
         if product.id not in ("", "nan"):  # the full file has some
             by_id.setdefault(product.id, product)
@@ -124,5 +132,6 @@ def reward(goal: Goal, bought: Product, chosen: list[str]) -> float:
     """type x (attributes met + options met + [price within the limit]) / (attributes + options + 1)."""
     page = [field.lower() for field in (bought.title, bought.features, bought.description)]
     met = [alike(wish, bought.attributes) or any(wish in field for field in page) for wish in goal.product.wanted]
-    met += [alike(value, chosen) for value in goal.options.values()] + [bought.price <= goal.limit]
+    met += [value in chosen for value in goal.options.values()]  # exactly: `small` is much like `x-small`
+    met += [bought.price <= goal.limit]
     return type_reward(bought, goal.product) * sum(met) / len(met)

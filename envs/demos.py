@@ -1,57 +1,70 @@
-"""The forms that an item of --demos may take: our own, and LLaVA's, in which RL4VLM publishes its warm start."""
+"""The forms that an item of --demos may take: our own, LLaVA's (RL4VLM, ViGoRL) and messages (TRL, LLaMA-Factory)."""
 
 from pathlib import Path
 from typing import Any
 
 from .files import load_picture
-from .task import Observation, UserError
+from .task import MARK, Observation, UserError
 
-MARK = "<image>"  # where LLaVA's prompts put their picture
 Exchange = tuple[Observation, str]  # what the model is shown, and the reply to learn
+ROLES = {"human": "user", "gpt": "assistant"}  # LLaVA's names
+PICTURE_KEYS = ("picture", "image", "images")
+
+
+def messages_of(messages: Any) -> tuple[str, list[str]]:
+    """A conversation's system text, and then the texts of user and assistant by turns, with a MARK for each picture."""
+    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
+        raise UserError("its messages must be a list of objects")
+    roles = [str(message.get("role", message.get("from"))) for message in messages]
+    texts = [text_of(message.get("content", message.get("value"))) for message in messages]
+    system = texts.pop(0) if roles[:1] == ["system"] else ""
+    speakers = [ROLES.get(role, role) for role in roles[len(roles) - len(texts) :]]
+    if not texts or speakers != (["user", "assistant"] * len(texts))[: len(texts)]:
+        raise UserError(f"its messages must go user (or human), assistant (or gpt) and so on by turns, not {roles}")
+    return system, texts
+
+
+def text_of(content: Any) -> str:
+    """A message's content: a text, or a list of parts."""
+    match content:
+        case str():
+            return content
+        case list():
+            return "".join(map(text_of, content))
+        case {"type": "image"}:
+            return MARK
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise UserError(f'each message must have a text as its "content" or "value", not {content!r:.60}')
 
 
 def exchanges(item: Any, folder: Path) -> list[Exchange]:
-    """The turns of one demonstration. The path of its picture is relative to the folder."""
+    """The turns of one demonstration. The paths of its pictures are relative to the folder."""
     if not isinstance(item, dict):
         raise UserError("it is not one JSON object")
-    if "messages" in item and not item.keys() & {"conversations", "reply"}:
-        raise UserError('"messages" is not a form that --demos reads; see sft.py --help')
-    llava = "conversations" in item
-    name = "image" if llava else "picture"
-    for key in item.keys() - {name}:  # a picture under another key would be left out in silence
-        if key.strip().lower() in ("image", "images", "picture"):
-            raise UserError(f'the key {key!r} must be named "{name}"')
-    if isinstance(item.get(name), list):
-        raise UserError(f'"{name}" must be one path, not a list')
-    pictures = [load_picture(folder / str(item[name]))] if item.get(name) else []
-    if llava:
-        return conversation(item["conversations"], pictures)
-    if not all(isinstance(item.get(key), str) for key in ("prompt", "reply")):
-        raise UserError('it must be an object with the texts "prompt" and "reply", or with LLaVA\'s "conversations"')
-    return [(Observation(item["prompt"], pictures), item["reply"])]
+    keys = [key for key in item if key.strip().lower() in PICTURE_KEYS and item[key]]
+    if len(keys) > 1:
+        raise UserError(f"it has pictures under both {keys[0]!r} and {keys[1]!r}")
+    paths = item[keys[0]] if keys else []
+    pictures = [load_picture(folder / str(path)) for path in (paths if isinstance(paths, list) else [paths])]
 
+    if "conversations" not in item and all(isinstance(item.get(key), str) for key in ("prompt", "reply")):
+        return [(Observation(item["prompt"], pictures), item["reply"])]
+    if not item.keys() & {"conversations", "messages"}:
+        raise UserError('it must be an object with the texts "prompt" and "reply", with "conversations" or "messages"')
 
-def conversation(messages: Any, pictures: list) -> list[Exchange]:
-    """LLaVA's messages, as turns. The picture stands at its mark or, without one, before the first prompt."""
-    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
-        raise UserError('"conversations" must be a list of objects')
-    speakers, texts = [message.get("from") for message in messages], [message.get("value") for message in messages]
-    if not messages or speakers != ["human", "gpt"] * (len(messages) // 2):
-        raise UserError(f'"from" must go "human", "gpt" and so on by turns, not {speakers}')
-    if not all(isinstance(text, str) for text in texts):
-        raise UserError('each message must have a text as its "value"')
+    system, texts = messages_of(item.get("conversations", item.get("messages")))
+    if len(texts) % 2:
+        raise UserError("its last message must be a reply")
     prompts, replies = texts[::2], texts[1::2]
     marks = sum(prompt.count(MARK) for prompt in prompts)
-    if marks > len(pictures):
-        raise UserError(f'it has {marks} {MARK}, but {len(pictures)} picture under "image"')
-    if pictures and not marks:
-        prompts[0] = MARK + prompts[0]
+    if not marks:  # the pictures then come first
+        prompts[0] = MARK * len(pictures) + prompts[0]
+    elif marks != len(pictures):
+        raise UserError(f"it has {marks} {MARK}, but {len(pictures)} pictures")
 
     turns = []
     for prompt, reply in zip(prompts, replies, strict=True):
-        before, mark, after = prompt.rpartition(MARK)
-        if mark:  # the newline that LLaVA puts beside the mark is part of it
-            turns.append((Observation(after.removeprefix("\n"), pictures, preface=before.removesuffix("\n")), reply))
-        else:
-            turns.append((Observation(prompt), reply))
+        its_own, pictures = pictures[: prompt.count(MARK)], pictures[prompt.count(MARK) :]
+        turns.append((Observation.marked(prompt, its_own, system), reply))
     return turns

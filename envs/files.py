@@ -4,8 +4,9 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from .task import UserError
@@ -43,29 +44,39 @@ def load_records(path: Path) -> dict[str, dict[str, Any]]:
     return {f"{path}, item {number}": record for number, record in enumerate(load_json(path), start=1)}
 
 
+def listed(value: Any) -> list:
+    """A field that should be a list. One item may stand for a list of it, and nothing for an empty one."""
+    return [] if value in (None, "") else value if isinstance(value, list) else [value]
+
+
 def flattened(image: Image.Image) -> Image.Image:
     """An RGB copy, with white behind anything transparent."""
-    if image.mode.startswith("I;16"):
-        image = image.point(lambda value: value / 257)
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):  # both run to 65,535
+        image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+    elif image.mode in ("I", "F"):  # nothing says what is white, so it must plainly be 255
+        low, high = np.asarray(image).min(), np.asarray(image).max()
+        if not (low >= 0 and (1 < high <= 255 or high == 0)):
+            raise UserError(f"a picture of 32-bit numbers from {low:g} to {high:g} has no clear white; make it 8-bit")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path | IO[bytes]) -> Iterator[Image.Image]:
     """A picture whose header has been read."""
+    name = f"the picture {path}" if isinstance(path, str | Path) else "an embedded picture"
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
-                size = f"{image.width} x {image.height}"
-                raise UserError(f"the picture {path} is {size}; the limit is {MAX_PIXELS:,} pixels")
+                raise UserError(f"it is {image.width} x {image.height}; the limit is {MAX_PIXELS:,} pixels")
             yield image
-    except (OSError, Image.DecompressionBombError) as error:
-        raise UserError(f"cannot read the picture {path}: {error}") from None
+    except (OSError, UserError, Image.DecompressionBombError) as error:
+        raise UserError(f"cannot read {name}: {error}") from None
 
 
-def load_picture(path: Path) -> Image.Image:
+def load_picture(path: Path | IO[bytes]) -> Image.Image:
     """A picture as a viewer shows it."""
     with opened(path) as image:
-        return flattened(ImageOps.exif_transpose(image))
+        ImageOps.exif_transpose(image, in_place=True)
+        return flattened(image)

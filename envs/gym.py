@@ -9,6 +9,8 @@ from PIL import Image
 from .cards import picture_size
 from .task import Observation, Span, Step, Task, UserError, require
 
+END_AT_GOAL = {"Taxi", "CliffWalking", "CliffWalkingSlippery", "MountainCar", "Acrobot"}  # and in no other way
+
 
 class Gym(Task):
     nano_recipe = {"task_option": {"size": "112"}, "iterations": 10, "max_new_tokens": 16}
@@ -36,6 +38,8 @@ class Gym(Task):
         self.actions = {name: int(space.start) + i for i, name in enumerate(names)}
         self.picture_size, self.max_turns = picture_size(str(size)), self.env.spec.max_episode_steps or Task.max_turns
         self.solved = self.env.spec.reward_threshold if math.isnan(solved) else solved
+        self.ends_at_goal = math.isnan(solved) and self.env.spec.name in END_AT_GOAL
+        self.guessing = math.isnan(solved) and self.env.spec.name != "LunarLander"  # whose threshold is an episode's
         self.rules = (
             f"You are playing {id}. {goal}\nReply with one JSON object that has the keys "
             f'"thoughts" and "action", which is one of: {", ".join(names)}'
@@ -46,11 +50,10 @@ class Gym(Task):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         self.env.reset(seed=seed, options=options or None)
-        self.turn, self.earned = 0, 0.0
+        self.turn, self.earned, self.charged = 0, 0.0, False
         return self.observe(), {}
 
     def step(self, action: str | None) -> Step:
-        """Success is the env's `is_success`, or else a return that reaches the threshold, or else a positive one."""
         self.turn += 1
         unplayed: tuple[Any, ...] = (None, -1.0, False, False, {})
         played = self.env.step(self.actions[action]) if action in self.actions else unplayed
@@ -58,8 +61,17 @@ class Gym(Task):
         self.earned += reward * (played is not unplayed)
         finished = terminated or truncated  # by the env itself: idling until our limit solves nothing
         truncated |= self.turn >= self.max_turns
-        success = bool(info.get("is_success", self.earned > 0 if self.solved is None else self.earned >= self.solved))
-        return self.observe(), float(reward), terminated, truncated, {"success": success and finished}
+        self.charged |= played is not unplayed and reward < 0 and not finished
+        success = finished and bool(info["is_success"] if "is_success" in info else self.succeeded(terminated))
+        return self.observe(), float(reward), terminated, truncated, {"success": success}
+
+    def succeeded(self, terminated: bool) -> bool:
+        """For an env that does not say. Where steps cost, a return cannot tell if the goal was reached."""
+        if self.ends_at_goal:
+            return terminated
+        if self.guessing and self.charged:
+            raise UserError(f"{self.env.spec.id} charges for steps; name a good return with --task-option solved=X")
+        return self.earned > 0 if self.solved is None else self.earned >= self.solved
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
         action, thought = super().parse(reply)

@@ -90,6 +90,7 @@ def written(formula: Sequence[str]) -> str:
 
 class Points24(Task):
     target, hand, signs, max_turns = 24, 4, "+-*/", 22
+    luck = True  # some hands have no solution, and the agent must learn to say so
     actions = [*NUMBERS, *"+-*/()="]
     tool = {
         "name": "solutions",
@@ -110,8 +111,8 @@ class Points24(Task):
     }
     nano_recipe = {
         "task_option": {"size": "112x28"},  # one image token a card
-        "sft_steps": 1500,
-        "iterations": 30,
+        "sft_steps": 2500,
+        "iterations": 40,
         "eval_every": 10,
         "episodes": 512,
         "max_new_tokens": 48,

@@ -1,105 +1,68 @@
 """Many envs of one task, stepped together: in this process or, for slow envs, in worker processes.
 
-An env that raises or stalls gives a Fault, and is made anew. One that breaks the interface is a UserError.
+An env that raises, exits or stalls gives a Fault, and is made anew. One that breaks the interface is a UserError,
+which edge.py raises.
 """
 
 import contextlib
-import math
 import multiprocessing
-import numbers
 import os
 import signal
 import subprocess
 import sys
+import time
 import traceback
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
-from . import make
-from .task import Observation, Span, Task, UserError
+from . import edge, make
+from .edge import Played, demonstrate, play, shaped, start  # noqa: F401 (released under this module's name)
+from .task import Task, UserError
 
 Call = tuple[int, Callable[..., Any], tuple]  # a slot, a function of its env, and that function's other arguments
+TIMED_OUT = "TimeoutError: no answer within --env-timeout"
+SHOWN: set[str] = set()  # the tracebacks that this process has warned of
 
 
 @dataclass
 class Fault:
-    message: str
+    message: str  # the cause in one line, and then any frames of the traceback
 
 
-@dataclass
-class Played:
-    action: str | None
-    thought: Span
-    checks: dict[str, bool]
-    observation: Observation
-    reward: float
-    terminated: bool
-    truncated: bool
-    info: dict[str, Any]
-
-
-def shaped(env: Task, method: str, result: Any, form: str, *kinds: Any) -> Any:
-    """A method's result, if it is a tuple of these kinds."""
-    if not (isinstance(result, tuple) and len(result) == len(kinds) and all(map(isinstance, result, kinds))):
-        got = tuple(type(part).__name__ for part in result) if isinstance(result, tuple) else type(result).__name__
-        raise UserError(f"{type(env).__name__}.{method} must return {form}, not {got}")
-    if isinstance(seen := result[0], Observation):
-        pictures = isinstance(seen.pictures, list) and all(isinstance(p, Image.Image) for p in seen.pictures)
-        if not (pictures and isinstance(seen.text, str)):
-            raise UserError(f"{type(env).__name__}.{method}: an Observation holds a string and a list of PIL images")
-    return result
-
-
-def start(env: Task, seed: int, options: dict[str, Any]) -> Observation:
-    promised: dict[str, Any] = {"problem": env.problem(seed, {})} if env.problems else {}
-    options = promised | ({"grid": {}} if env.points else {}) | options
-    return shaped(env, "reset", env.reset(seed=seed, options=options), "(Observation, dict)", Observation, dict)[0]
-
-
-def play(env: Task, reply: str) -> Played:
-    action, thought = shaped(env, "parse", env.parse(reply), "(action or None, (start, end))", str | None, tuple)
-    checks, form = env.judge(reply), "(Observation, reward, terminated, truncated, dict)"
-    outcome = shaped(env, "step", env.step(action), form, Observation, numbers.Real, object, object, dict)
-    played = Played(action, thought, checks, *outcome)
-    if not (isinstance(checks, dict) and isinstance(played.info.get("scores", {}), dict)):
-        raise UserError(f'{type(env).__name__}.judge must return a dict, and the "scores" of an info must be one')
-    if not math.isfinite(played.reward):
-        raise ValueError(f"step returned the reward {played.reward}")
-    if (played.terminated or played.truncated) and "success" not in played.info:
-        raise UserError(f'{type(env).__name__}.step must put "success" in the info of an episode\'s last step')
-    return played
-
-
-def demonstrate(env: Task, seed: int, options: dict[str, Any]) -> list[tuple[Observation, str]]:
-    """An episode of the expert's; empty if the task has none."""
-    observation, turns = start(env, seed, options), list[tuple[Observation, str]]()
-    while len(turns) < env.max_turns and (reply := env.demonstrate()) is not None:
-        turns.append((replace(observation, pictures=[picture.copy() for picture in observation.pictures]), reply))
-        action = env.parse(reply)[0]
-        if action is None:
-            raise UserError(f"{type(env).__name__}.demonstrate gave a reply that its parse rejects: {reply[:200]!r}")
-        observation, _, terminated, truncated, _ = env.step(action)
-        if terminated or truncated:
-            break
-    return turns
-
-
-def tolerate(errors: list[str], total: int, what: str) -> str:
-    """A warning about the episodes that an env lost, if any. Over half of them is an error."""
-    message = f"the env failed in {len(errors)} of {total} {what}, last with {errors[-1]}" if errors else ""
-    if len(errors) > total / 2:
-        raise UserError(message)
-    return message
+class Stalled(BaseException):
+    """Raised inside an env that is out of time. It is no Exception, so that the env's own handlers let it pass."""
 
 
 def stalled(*_: object) -> None:
-    raise TimeoutError("no answer within --env-timeout")
+    raise Stalled
+
+
+def fault_of(error: BaseException) -> Fault:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename not in (__file__, edge.__file__)]
+    cause = TIMED_OUT if isinstance(error, Stalled) else f"{type(error).__name__}: {edge.text(error)}"
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return Fault(" ".join(cause.split()) + place + "\n" + "".join(traceback.format_list(frames)).rstrip())
+
+
+def tolerate(errors: list[str], total: int, what: str) -> str:
+    """A warning about the episodes that an env lost, if any. Over half of them is an error.
+
+    A warning has the task's frames of the traceback only the first time that they are seen.
+    """
+    if not errors:
+        return ""
+    cause, _, frames = errors[-1].partition("\n")
+    message = f"the env failed in {len(errors)} of {total} {what}, last with {cause}"
+    if len(errors) > total / 2:
+        raise UserError(f"{message}\n{frames}".rstrip())
+    if frames in SHOWN:
+        return message
+    SHOWN.add(frames)
+    return f"{message}\n{frames}".rstrip()
 
 
 class Pool:
@@ -123,17 +86,20 @@ class Pool:
 
     def guarded(self, slot: int, function: Callable[..., Any], arguments: tuple) -> Any:
         try:
+            deadline = time.monotonic() + self.timeout
             signal.setitimer(signal.ITIMER_REAL, self.timeout, self.timeout)
             if slot not in self.envs:
                 self.envs[slot] = make(self.task, **self.options)
-            return function(self.envs[slot], *arguments)
+            result = function(self.envs[slot], *arguments)
+            if time.monotonic() > deadline:  # a bare `except` has swallowed the alarm
+                raise Stalled
+            return result
         except UserError:
             raise
-        except Exception as error:
-            with contextlib.suppress(Exception):
+        except (Exception, SystemExit, Stalled) as error:
+            with contextlib.suppress(Exception, SystemExit, Stalled):
                 self.envs.pop(slot).close()
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            return Fault(f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})")
+            return fault_of(error)
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
 

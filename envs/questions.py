@@ -90,6 +90,18 @@ def from_folders(root: Path) -> dict[str, dict[str, Any]]:
 
 
 @functools.cache
+def open_ended(data: str) -> bool:
+    """Whether the data is a table of problems with free answers, as ViGoRL's RL files are, and not multiple choice."""
+    path = Path(data)
+    if path.is_dir():
+        return any(path.glob("state.json")) or any(path.glob("dataset_dict.json")) or any(path.rglob("*.parquet"))
+    if not path.suffix or path.suffix.lower() == ".parquet":
+        return not path.is_file() or bool(path.suffix)
+    first = next(iter(load_records(path).values()), None)
+    return isinstance(first, dict) and "problem" in first and "options" not in first
+
+
+@functools.cache
 def load(data: str) -> list[Question]:
     path, questions = Path(data), []
     folder, records = (path, from_folders(path)) if path.is_dir() else (path.parent, load_records(path))

@@ -1,7 +1,11 @@
-"""What the search task and the shop share: BM25, and actions of the form verb[text]."""
+"""For the search task and the shop: BM25, Search-R1's retrieval server, and actions of the form verb[text]."""
 
 import functools
+import json
 import re
+import urllib.parse
+import urllib.request
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +32,17 @@ class Index:
         least = np.partition(scores, -count)[-count] if count < len(scores) else 0
         found = np.flatnonzero((scores >= least) & (scores > 0))
         return found[np.argsort(-scores[found], kind="stable")[:count]].tolist()
+
+
+def retrieve(url: str, query: str, count: int) -> list[dict[str, Any]]:
+    """The best documents for a query, from a server that speaks Search-R1's protocol. The URL may omit /retrieve."""
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("a retriever's URL starts with http:// or https://")
+    body = json.dumps({"queries": [query], "topk": count, "return_scores": True}).encode()
+    address = url if urllib.parse.urlsplit(url).path.strip("/") else url.rstrip("/") + "/retrieve"
+    request = urllib.request.Request(address, body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=60) as response:
+        return [item.get("document", item) for item in json.load(response)["result"][0][:count]]
 
 
 def command(action: str | None, *verbs: str) -> tuple[str, str]:

@@ -1,16 +1,18 @@
-"""Multi-hop questions from HotpotQA or MuSiQue files, answered by searching passages."""
+"""Questions from HotpotQA, MuSiQue, Search-R1 or FlashRAG files, answered by searching passages."""
 
 import functools
 import json
 import re
 import string
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .files import load_records
-from .retrieval import Index, command
+from .dataset import Table
+from .files import listed, load_records
+from .retrieval import Index, command, retrieve
 from .task import Observation, Span, Step, Task, UserError
 
 Passage = tuple[str, str]  # a title and a text
@@ -44,23 +46,47 @@ def text_of(value: Any) -> str:
     return " ".join(str(value).split())
 
 
+def pairs(record: dict[str, Any], key: str) -> list[list]:
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in listed(record.get(key))):
+        raise TypeError(f'"{key}" must be a list of pairs')
+    return listed(record.get(key))
+
+
+def passage_of(record: dict[str, Any]) -> Passage:
+    """A corpus's passage. In FlashRAG's `contents` the first line is the title, often in quotes."""
+    if record.get("contents") is None:
+        return text_of(record["title"]), text_of(record["text"])
+    title, _, body = record["contents"].partition("\n")
+    return text_of(title).strip('"'), text_of(body)
+
+
+def records_of(data: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record under its place."""
+    if Path(data).suffix.lower() == ".parquet":
+        table = Table(data)
+        return ((f"{data}, row {i + 1}", table[i]) for i in range(len(table)))
+    return iter(load_records(Path(data)).items())
+
+
 def read_question(record: dict[str, Any]) -> tuple[Question, list[Passage]]:
-    if "context" in record:  # HotpotQA
-        passages = [(text_of(title), text_of(" ".join(sentences))) for title, sentences in record["context"]]
-        titles = dict.fromkeys(text_of(title) for title, _ in record.get("supporting_facts") or [])
+    if "golden_answers" in record:  # Search-R1 and FlashRAG, whose passages are elsewhere
+        passages, support, kind = list[Passage](), list[Passage](), record.get("data_source") or ""
+    elif "context" in record:  # HotpotQA
+        passages = [(text_of(title), text_of(" ".join(listed(body)))) for title, body in pairs(record, "context")]
+        titles = dict.fromkeys(text_of(title) for title, _ in pairs(record, "supporting_facts"))
         support, kind = [p for title in titles for p in passages if p[0] == title], record.get("type") or ""
         support *= titles.keys() <= dict(passages).keys()  # a fullwiki file may lack a hop
     else:  # MuSiQue
-        paragraphs = record["paragraphs"]
+        paragraphs = listed(record["paragraphs"])
         passages = [(text_of(p["title"]), text_of(p["paragraph_text"])) for p in paragraphs]
-        hops = [hop.get("paragraph_support_idx") for hop in record.get("question_decomposition") or []]
+        hops = [hop.get("paragraph_support_idx") for hop in listed(record.get("question_decomposition"))]
         numbers = [paragraph.get("idx", i) for i, paragraph in enumerate(paragraphs)]
         hops += [number for number, p in zip(numbers, paragraphs, strict=True) if p.get("is_supporting") is True]
         support = [passages[numbers.index(number)] for number in dict.fromkeys(hops) if number is not None]
         kind = f"{len(support)} hops" if support else ""
-    aliases = record.get("answer_aliases") or []
-    answers = [text_of(answer) for answer in [record["answer"], *([aliases] if isinstance(aliases, str) else aliases)]]
-    if not (answers[0] and text_of(record["question"])):
+    given = listed(record["golden_answers" if "golden_answers" in record else "answer"])
+    answers = [text_of(answer) for answer in [*given, *listed(record.get("answer_aliases"))]]
+    if not (given and answers[0] and text_of(record["question"])):
         raise ValueError("its question or its answer is empty")
     return Question(text_of(record["question"]), answers, support, text_of(kind)), passages
 
@@ -69,27 +95,38 @@ def read_question(record: dict[str, Any]) -> tuple[Question, list[Passage]]:
 def load(data: str, corpus: str) -> tuple[list[Question], list[Passage]]:
     """The questions, and their pooled passages together with those of any corpus file."""
     if not data:
-        raise UserError("the task search needs --data: a HotpotQA or MuSiQue file")
+        raise UserError("the task search needs --data: a HotpotQA, MuSiQue, Search-R1 or FlashRAG file")
     questions, passages, place = [], [], data
     try:
-        for place, record in load_records(Path(data)).items():  # noqa: B007
+        for place, record in records_of(data):  # noqa: B007
             question, own = read_question(record)
             questions.append(question)
             passages += own
-        for place, record in load_records(Path(corpus)).items() if corpus else []:  # noqa: B007
-            passages.append((text_of(record["title"]), text_of(record["text"])))
+        for place, record in records_of(corpus) if corpus else []:  # noqa: B007
+            passages.append(passage_of(record))
     except KeyError as error:
         raise UserError(f"{place}: it has no {error}") from None
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         raise UserError(f"{place}: it is not in HotpotQA's, MuSiQue's or a corpus's form: {error}") from None
-    if not (questions and passages):
-        raise UserError(f"{data} holds no {'passages' if questions else 'questions'}")
+    if not questions:
+        raise UserError(f"{data} holds no questions")
     return questions, list(dict.fromkeys(passages))
 
 
 @functools.cache
 def index(data: str, corpus: str) -> Index:
-    return Index([f"{title} {text}" for title, text in load(data, corpus)[1]], "search")
+    if not (passages := load(data, corpus)[1]):
+        raise UserError(f"{data} holds no passages; give --task-option corpus=FILE, or retriever=URL")
+    return Index([f"{title} {text}" for title, text in passages], "search")
+
+
+@functools.cache
+def check_retriever(url: str) -> None:
+    """Ask it once, before any long work."""
+    try:
+        list(map(passage_of, retrieve(url, "who", SHOWN)))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"the retriever at {url} does not answer as Search-R1's does: {error!r}") from None
 
 
 class Search(Task):
@@ -103,12 +140,20 @@ class Search(Task):
     nano_recipe = {"sft_steps": 40, "sft_batch": 2, "iterations": 2, "episodes": 8, "max_new_tokens": 64}
     nano_recipe |= {"task_option": {"passage_words": "20"}, "eval_episodes": 8}
 
-    def __init__(self, data: str = "", corpus: str = "", passage_words: int = 200, text: bool = True) -> None:
-        """`corpus` adds a file of passages, each with a "title" and a "text". A passage is shown up to a length."""
+    def __init__(
+        self, data: str = "", corpus: str = "", passage_words: int = 200, text: bool = True, retriever: str = ""
+    ) -> None:
+        """`corpus` adds a file of passages, and `retriever` is a server that searches in place of our own index."""
         if passage_words < 1 or not text:
             raise UserError("the task search is text only, and needs passage_words of at least 1")
         self.questions, self.passages = load(data, corpus)
-        self.index, self.problems, self.passage_words = index(data, corpus), len(self.questions), passage_words
+        self.problems, self.passage_words, self.retriever = len(self.questions), passage_words, retriever
+        if retriever and corpus:
+            raise UserError("a retriever has its own corpus, so give only one of the two options")
+        if retriever:
+            check_retriever(retriever)
+        else:
+            self.index = index(data, corpus)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         self.question = self.questions[self.problem(seed, options)]
@@ -120,6 +165,8 @@ class Search(Task):
         return (action if command(action, *THOUGHTS)[0] else None), thought
 
     def search(self, query: str) -> list[Passage]:
+        if self.retriever:
+            return [passage_of(document) for document in retrieve(self.retriever, query, SHOWN)]
         return [self.passages[i] for i in self.index.top(query, SHOWN)]
 
     def step(self, action: str | None) -> Step:
@@ -134,6 +181,9 @@ class Search(Task):
         scores = {"exact_match": match, "f1": max([float(match), *(f1(text, gold) for gold in golds)])}
         info = {"success": match, "scores": scores} | ({"kind": self.question.kind} if self.question.kind else {})
         return Observation(seen), float(match), verb == "answer", self.turn >= self.max_turns, info
+
+    def has_expert(self) -> bool:
+        return not self.retriever and any(question.support for question in self.questions)
 
     def demonstrate(self) -> str | None:
         """Search for each supporting passage by its title, and answer only once all have been shown.

@@ -1,6 +1,7 @@
 """What a task is. Tasks know pictures and text, never tokens or torch."""
 
 import importlib
+import itertools
 import json
 import random
 import re
@@ -11,6 +12,7 @@ from PIL import Image
 
 Span = tuple[int, int]  # characters [start, end) of a reply
 Step = tuple["Observation", float, bool, bool, dict[str, Any]]
+MARK = "<image>"  # where a picture goes, in a written prompt
 
 
 class UserError(Exception):
@@ -25,6 +27,27 @@ class Observation:
     pictures: list[Image.Image] = field(default_factory=list)
     preface: str = ""
     prefill: str = ""  # the start of the reply, written for the model. It is never trained on, nor part of `reply`
+    system: str = ""  # takes the place of the task's system prompt
+    between: list[str] = field(default_factory=list)  # any texts between the pictures, one for each gap
+
+    @staticmethod
+    def marked(prompt: str, pictures: list[Image.Image], system: str = "") -> "Observation":
+        """From a prompt with a MARK for each picture, or with none: then they come first."""
+        if not (pictures and MARK in prompt):
+            return Observation(prompt, pictures, system=system)
+        preface, *between, text = re.split(f"\n?{MARK}\n?", prompt)  # LLaVA's newline beside a mark is part of it
+        return Observation(text, pictures, preface, system=system, between=between)
+
+    def parts(self) -> list[str | Image.Image]:
+        """Its texts and pictures, in the order in which the model reads them."""
+        parts: list[str | Image.Image] = [self.preface]
+        for picture, after in itertools.zip_longest(self.pictures, self.between, fillvalue=""):
+            parts += [picture, after]
+        return [part for part in [*parts, self.text] if part != ""]
+
+    def written(self) -> str:
+        """As one text, with a MARK for each picture."""
+        return "".join(part if isinstance(part, str) else MARK for part in self.parts())
 
 
 class Task:
@@ -38,6 +61,7 @@ class Task:
     max_turns: int = 50
     problems: int = 0  # how many there are, if finite: `problem` then tells `reset` which to play
     points: bool = False  # True: replies name pixels, so reset's options["grid"] tells which sizes are not resized
+    luck: bool = False  # True: even the best play can lose, so the warm start imitates the expert's losses too
     tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form
     recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
     nano_recipe: ClassVar[dict[str, Any]] = {}  # and those that differ again for the nano model
@@ -69,6 +93,10 @@ class Task:
     def demonstrate(self) -> str | None:
         """An expert's reply to the current observation, or None if the task has no expert."""
         return None
+
+    def has_expert(self) -> bool:
+        """Whether `demonstrate` can ever answer. If not, the warm start does not search the problems for one."""
+        return getattr(self.demonstrate, "__func__", None) is not Task.demonstrate
 
     def judge(self, reply: str) -> dict[str, bool]:
         """Named checks of a reply's thought against the true state. They are logged, and steer the solver corrector."""

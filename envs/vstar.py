@@ -1,6 +1,7 @@
 """Visual search, as in ViGoRL: answer a question about a large picture, with a tool that zooms in on a point."""
 
 import functools
+import io
 import math
 import random
 import re
@@ -9,10 +10,10 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from . import questions, scenes
+from . import dataset, questions, scenes
 from .files import load_picture
 from .questions import LETTERS, Question, names_option
-from .task import Observation, Span, Step, Task, UserError, read_json
+from .task import MARK, Observation, Span, Step, Task, UserError, read_json
 
 Point = tuple[int, int]
 ABLATIONS = ["baseline", "no_crop", "black_image", "no2_noviz", "no23_multi_round", "no123_rethink"]
@@ -22,6 +23,7 @@ RULES = "Answer the multiple-choice question about the picture. Begin each reply
 ANSWER = "give the letter of one option, as in <answer>A</answer>."
 SYSTEM = f"{RULES}Then either zoom in on a pixel of the first picture with {CALL.format('x', 'y')}, or {ANSWER}"
 SYSTEM_WITHOUT_TOOL = f"{RULES}Then {ANSWER}"
+OPEN_ENDED = {"multiple-choice ": "", ANSWER: "give a short answer, as in <answer>red</answer>."}  # changes to those
 FORCED = "<think>I have no rounds left, so I answer from what I know.</think>\n<answer>"
 NOTES = {
     "no2_noviz": "Your point is noted.",
@@ -35,7 +37,7 @@ GRAMMAR = re.compile(rf"<think>{INSIDE}</think>\s*<(tool_call|answer)>{INSIDE}</
 
 
 @functools.lru_cache(maxsize=8)  # the episodes of a group start one after another
-def open_recent(path: Path) -> Image.Image:
+def open_recent(path: Path | io.BytesIO) -> Image.Image:
     try:
         return load_picture(path)
     except UserError as error:  # a file damaged past its header loses its episodes, and not the run
@@ -89,7 +91,7 @@ class VStar(Task):
     nano_recipe = {
         "task_option": {"scene": "56", "offset": "14", "crop": "28"}, "max_new_tokens": 24, "live_episodes": 512,
         "sft_steps": 400, "sft_batch": 16, "sft_lr": 1e-3, "nano_spread": 0.12, "iterations": 20, "episodes": 128,
-        "eval_every": 5,
+        "eval_every": 5, "sft_clip": 0.2,
     }  # fmt: skip
 
     def __init__(
@@ -112,12 +114,21 @@ class VStar(Task):
         self.train, self.ablation, self.has_tool = train, ablation, ablation != "no123_rethink"
         self.offset, self.crop, self.dot, self.pixels, self.scene = offset, crop, dot, pixels, scene
         self.system = SYSTEM if self.has_tool else SYSTEM_WITHOUT_TOOL
-        self.questions = questions.load(data) if data else []
-        self.problems, self.prefill = len(self.questions), ""
+        self.table = dataset.load(data, "", train, ("", "", ""), True) if data and questions.open_ended(data) else None
+        self.questions = questions.load(data) if data and not self.table else []
+        self.problems, self.prefill = len(self.table.table if self.table else self.questions), ""
+        for old, new in OPEN_ENDED.items() if self.table else []:
+            self.system = self.system.replace(old, new)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         rng, options = random.Random(seed), options or {}
-        if self.questions:
+        if self.table:
+            posed = self.table[self.problem(seed, options)]
+            if len(posed.pictures) != 1:
+                raise ValueError(f"a problem needs one picture, and this has {len(posed.pictures)}")
+            question, self.answers = Question(posed.question.replace(MARK, "").strip(), [], 0), posed.answers
+            self.picture = source = open_recent(posed.pictures[0])
+        elif self.questions:
             question, rng = self.questions[self.problem(seed, options)], random.Random(f"options {seed}")
             self.picture = source = open_recent(question.picture)
         else:
@@ -127,7 +138,7 @@ class VStar(Task):
             self.tour = tags[: rng.choice([0, 0, 0, 0, 0, 0, 1, 2, 3, 4])]  # the expert's
         self.overview = source.resize(overview_size(source.size, self.pixels, options.get("grid", {})))
         order = rng.sample(range(len(question.options)), len(question.options))
-        self.options, self.right = [question.options[i] for i in order], order.index(question.answer)
+        self.options, self.right = [question.options[i] for i in order], order.index(question.answer) if order else 0
         self.kind, self.turn, self.prefill, self.well_formed, self.calls = question.kind, 0, "", True, list[Point]()
         listed = "".join(f"\n{LETTERS[i]}. {option}" for i, option in enumerate(self.options))
         size = "The picture is {} x {} pixels.\n".format(*self.overview.size)
@@ -146,7 +157,10 @@ class VStar(Task):
         self.well_formed &= bool((answer or point) and GRAMMAR.fullmatch(action or ""))
         over = self.turn > ROUNDS or (bool(answer) and self.has_tool)
         self.calls += [point] if point and self.has_tool and not over else []
-        raw, aware = answer == LETTERS[self.right], names_option(answer, self.options, self.right)
+        if self.table:
+            raw = aware = dataset.plain(answer) in map(dataset.plain, self.answers)
+        else:
+            raw, aware = answer == LETTERS[self.right], names_option(answer, self.options, self.right)
         form = format_reward(self.well_formed and bool(answer), self.calls)
         scores = {"raw_accuracy": over and raw, "accuracy": over and aware, "format": over * form}
         info: dict[str, Any] = {"success": scores["raw_accuracy" if self.train else "accuracy"]}
@@ -194,13 +208,16 @@ class VStar(Task):
             ImageDraw.Draw(crop).circle(centre, max(1, self.crop / 96), fill="red")
         return crop
 
+    def has_expert(self) -> bool:
+        return not self.problems
+
     def demonstrate(self) -> str | None:
         """Generated scenes have an expert. It shows every depth: the right tag, and then perhaps others.
 
         It is always right, but sees the full scene, and so mostly answers with no call. An imitator can only guess
         then, and it is left to RL to find that zooming pays.
         """
-        if self.questions:
+        if self.problems:
             return None
         letter = LETTERS[self.right]
         match = f"It matches\n{letter}. {self.options[self.right]}"

@@ -1,4 +1,4 @@
-"""--demos in LLaVA's form, as RL4VLM publishes its warm start."""
+"""--demos in the forms in which RL4VLM, ViGoRL, LLaMA-Factory and TRL publish theirs."""
 
 import itertools
 import json
@@ -42,16 +42,27 @@ def test_every_reply_of_a_conversation_is_learnt_and_the_picture_stands_at_its_m
     assert "Here:" in chat.decode(row.ids[:at]) and "And?" in chat.decode(row.ids[at:])
 
 
+def test_messages_with_a_system_text_and_several_pictures(row_of, base, tmp_path):
+    Image.new("RGB", (56, 28), "blue").save(tmp_path / "blue.png")
+    parts = [{"type": "text", "text": "Is "}, {"type": "image"}, {"type": "text", "text": " like <image>?"}]
+    said = [("system", "Compare."), ("user", parts), ("assistant", "No."), ("user", "<image>"), ("assistant", "Yes.")]
+    messages = [{"role": role, "content": content} for role, content in said]
+    row = row_of({"messages": messages, "images": ["red.png", "blue.png", "red.png"]})
+    red, blue = (f"<|vision_start|>{'<|image_pad|>' * tokens}<|vision_end|>" for tokens in (1, 2))
+    wanted = f"<|system|>Compare.<|user|>Is {red} like {blue}?<|assistant|>No.<|end|>"
+    wanted += f"<|user|>{red}<|assistant|>Yes.<|end|>"
+    assert Chat(base, settings(base)).tokenizer.decode(row.ids) == wanted and len(row.turns) == 2
+
+
 @pytest.mark.parametrize(
     ("item", "message"),
     [
-        (llava("<image>Pull."), '"from" must go'),
+        (llava("<image>Pull."), "last message must be a reply"),
         (llava("<image><image>", "a"), "2 <image>, but 1 picture"),
-        (llava("<image>", 3), 'a text as its "value"'),
+        (llava("<image>", 3), 'a text as its "content" or "value"'),
         (llava("<image>", "a", image="absent.png"), "absent.png"),
-        (llava("<image>", "a", image=["red.png"]), "one path, not a list"),
-        ({"messages": [], "images": ["red.png"]}, '"messages" is not a form'),
-        (llava("<image>", "a", images=["red.png"]), "'images' must be named"),
+        ({"messages": [{"role": "assistant", "content": "a"}]}, "must go user"),
+        (llava("<image>", "a", images=["red.png"]), "under both 'image' and 'images'"),
     ],
 )
 def test_a_bad_item_is_named(row_of, item, message):

@@ -143,13 +143,3 @@ def test_the_7b_recipe_has_the_papers_cosine_which_ends_at_iteration_26():
         optimiser.step()
         cosine.step()
     assert rates[25:] == pytest.approx([1e-9] * 5)
-
-
-def test_an_update_ends_before_the_first_step_that_starts_past_the_target_kl(base):
-    found = {}
-    for name, changes in {"stopped": {"epochs": 4, "target_kl": 1e-4}, "one step": {"epochs": 1}}.items():
-        learner, episodes, cfg, _ = prepared(base, minibatches=1, lr=0.01, **changes)
-        assert ppo.update(learner, None, episodes, [], cfg)["steps"] == 1
-        assert all(param.grad is None for param in learner.params.values())
-        found[name] = learner.params
-    torch.testing.assert_close(found["stopped"], found["one step"])

@@ -1,20 +1,26 @@
 """What a run tells its user: logs.py and report.py."""
 
+import contextlib
+import html
 import json
 import re
 import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 from helpers import LEVER, ROOT, argv, metrics, python, stage
+from hypothesis import given
+from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
 import config
 import logs
 import report
+from episodes import Episode, Row
 
 HOSTILE = '"><script>alert(1)</script><img src=x onerror=alert(1)>'
 
@@ -50,7 +56,52 @@ def test_the_page_is_self_contained_and_model_text_stays_text(folders, tmp_path)
     assert texts.count(HOSTILE) == 2 and "script" not in dict(tags)
     sources = [value for _, attributes in tags for name, value in attributes if name in ("src", "href", "onerror")]
     assert sources and all(source.startswith("data:image/png") for source in sources)
-    assert len(re.findall("<svg", page)) == 14
+    assert len(re.findall("<svg", page)) == 15
+
+
+def test_a_single_run_has_intervals_prompts_and_its_warnings(folders, tmp_path):
+    run = report.read_run(folders[0])
+    assert "Pull." in run["samples"]["last"][0]["turns"][0]["prompt"]
+    run["lines"][2] |= {"eval_success": 0.5, "eval_ends": {"done": 100, "error": 7}, "warnings": ["it <drifts>"]}
+    assert report.curve([run], "eval_success")[-1] == pytest.approx((2, 0.4038, 0.5, 0.5962), abs=1e-4)
+    assert "iteration 2: it &lt;drifts&gt;" in report.page([run]) and ">eval_return<" in report.page([run])
+
+
+@given(st.floats(-1e6, 1e6), st.floats(0, 1e3), st.integers(0, 30))
+def test_no_axis_repeats_a_label_or_counts_iterations_in_fractions(low, spread, last):
+    svg = report.chart("t", "iteration", [([(0, low, low, low), (last, low, low, low + spread)], "red", False)])
+    across, up = re.findall(r'y="216"[^>]*>([^<]*)<', svg), re.findall(r'"end">([^<]*)<', svg)
+    assert len(set(across)) == len(across) > 1 and len(set(up)) == len(up) > 1 and all(map(str.isdecimal, across))
+
+
+def test_samples_come_from_different_problems_and_show_a_success_and_a_failure():
+    episodes = [Episode(i, i // 8, 0, 0, [Row([])], success=i == 5) for i in range(40)]
+    assert [episode.index for episode in report.chosen(episodes, 4)] == [0, 5, 8, 16]
+
+
+def test_rollouts_can_be_read_and_have_a_page(base, tmp_path):
+    stage("rollout", task=LEVER, model=base, episodes=4, out=tmp_path / "out")
+    turn = json.loads((tmp_path / "out/episodes.jsonl").read_text().splitlines()[0])["rows"][0]["turns"][0]
+    assert "Pull." in turn["prompt"] and json.loads(turn["text"])["action"] == turn["action"]
+    page = (tmp_path / python("report.py", tmp_path / "out")["out"]).read_text()
+    assert "over 4 episodes" in page and html.escape(turn["text"]) in page
+
+
+def test_the_old_page_stays_if_the_disk_fills(folders, tmp_path):
+    out = tmp_path / "page.html"
+    before = (tmp_path / python("report.py", folders[0], "--out", out)["out"]).read_text()
+    full = ["prlimit", "--fsize=1000", sys.executable, ROOT / "report.py", *folders, "--out", out]
+    assert "error:" in subprocess.run(full, capture_output=True, text=True).stderr
+    assert out.read_text() == before and list(tmp_path.iterdir()) == [out]
+
+
+def test_a_crash_shows_as_failed_in_wandb(tmp_path):
+    dashboards, codes = logs.Dashboards(config.Config()), []
+    dashboards.wandb = SimpleNamespace(finish=lambda exit_code=0: codes.append(exit_code))
+    with pytest.raises(ZeroDivisionError), contextlib.closing(dashboards):
+        raise ZeroDivisionError
+    dashboards.close()
+    assert codes == [1, 0]
 
 
 def test_a_file_that_is_not_a_report_is_not_overwritten(folders):

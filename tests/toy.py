@@ -11,7 +11,7 @@ from envs import Observation, Task
 class Lever(Task):
     """Pull `a` or `b`, once or twice; `a` pays. The demonstrations choose at random, and think one of `words`."""
 
-    max_turns = 2
+    max_turns, luck = 2, True
     nano_recipe = {
         "sft_steps": 50, "sft_batch": 8, "sft_lr": 3e-3, "iterations": 2, "episodes": 12, "minibatches": 2, "lr": 1e-3,
         "temperature": 1.0, "max_new_tokens": 8, "eval_episodes": 0, "sampler": "transformers", "beta": 1.0,
@@ -45,7 +45,7 @@ class Lever(Task):
 class Describe(Task):
     """For pretrained models: any reply parses, its last word is the action, and rewards differ at random."""
 
-    max_turns = 1
+    max_turns, luck = 1, True
     recipe = {
         "sft_steps": 1, "sft_batch": 1, "iterations": 2, "episodes": 2, "epochs": 1, "minibatches": 1, "lr": 1e-3,
         "temperature": 1.0, "max_new_tokens": 6, "eval_episodes": 0, "context": 512, "estimator": "abs",
@@ -63,6 +63,20 @@ class Describe(Task):
 
     def demonstrate(self):
         return "It is red."
+
+
+class Glance(Describe):
+    """The same for random models, with prompts of several lengths, and with or without pictures."""
+
+    recipe = Describe.recipe | {"lr": 0.02, "sampler": "transformers", "dtype": "float32"}
+
+    def __init__(self, pictures=False):
+        self.pictures = pictures
+
+    def reset(self, *, seed=None, options=None):
+        self.rng = rng = random.Random(seed)
+        noise = Image.frombytes("RGB", size := rng.choice([(56, 28), (56, 84)]), rng.randbytes(3 * size[0] * size[1]))
+        return Observation("What is it" + "?" * rng.randrange(9), [noise] if self.pictures else []), {}
 
 
 class Talk(Lever):

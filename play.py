@@ -1,0 +1,171 @@
+"""Play a task, and show it as a model will meet it: each prompt, then the reply, its action, the reward and the checks.
+
+    python play.py --task points24                                   the task's expert plays
+    python play.py --task my_task.py:Mine --player keyboard          you play; a line that ends in \\ goes on
+    python play.py --task points24 --player gpt-4o --episodes 200    a model at OPENAI_BASE_URL plays
+
+Pictures are saved in --out, or else in a temporary folder. --model nano shows the task as nano's recipe sets it up.
+It needs no torch, and an error in the task comes with its whole traceback.
+"""
+
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cli
+import config
+import endpoint
+import folders
+import settings
+from config import Config, seed_of
+from envs import Observation, Task, UserError, edge
+from episodes import Episode, Row, Turn
+from summary import summarise, verdict, wilson
+
+Player = Callable[[list[Observation], list[str]], str | None]  # an episode so far -> the next reply, or None to stop
+Trace = list[tuple[Observation, float]]  # each observation, and the reward that came with it
+
+
+def show(label: str, text: object) -> None:
+    """Print under a label. Control characters are spelt out, so that no reply can steer the terminal."""
+    safe = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
+    print(f"{label:9}" + safe.replace("\n", "\n" + " " * 9), flush=True)
+
+
+def show_prompt(seen: Observation, stem: Path) -> None:
+    text, count = "", 0
+    for part in seen.parts():
+        if isinstance(part, str):
+            text += part
+        else:
+            count += 1
+            part.save(path := stem.with_name(f"{stem.name}-{count}.png"))
+            text += f"[{part.width} x {part.height} picture: {path}]"
+    show("prompt", text)
+    if seen.prefill:
+        show("prefill", seen.prefill)
+
+
+def keyboard(observations: list[Observation], replies: list[str]) -> str | None:
+    lines = []
+    try:
+        while (line := input("> " * sys.stdin.isatty())).endswith("\\"):
+            lines.append(line[:-1])
+    except EOFError:
+        return None
+    return "\n".join([*lines, line])
+
+
+def remote(task: Task, cfg: Config) -> Player:
+    """A model at an endpoint. It sees what ours would: the whole conversation, or only the last observation."""
+    model = endpoint.Remote(cfg.player, cfg.temperature, cfg.corrector_timeout * 10)
+
+    def reply(observations: list[Observation], replies: list[str]) -> str:
+        system = observations[0 if task.conversation else -1].system or task.system
+        messages: list[Any] = [{"role": "system", "content": system}] if system else []
+        for seen, said in zip(observations[:-1], replies, strict=True) if task.conversation else []:
+            messages.append({"role": "user", "content": endpoint.content(seen.parts())})
+            messages.append({"role": "assistant", "content": seen.prefill + said})
+        last = observations[-1]
+        asked = [f"\nBegin your reply with: {last.prefill}"] if last.prefill else []  # chat APIs take no prefill
+        messages.append({"role": "user", "content": endpoint.content([*last.parts(), *asked])})
+        try:
+            return edge.text(model.complete(messages).choices[0].message.content or "").removeprefix(last.prefill)
+        except (model.openai.APIError, AttributeError, TypeError, IndexError) as error:
+            raise UserError(f"the player {model.failure(error)}") from None
+
+    return reply
+
+
+def choose_player(task: Task, cfg: Config) -> Player:
+    name = cfg.player or ("expert" if task.has_expert() else "keyboard")
+    if name == "expert" and not task.has_expert():
+        raise UserError(f"the task {cfg.task} has no expert; give --player keyboard, or a model's name")
+    if name == "expert":
+        return lambda observations, replies: edge.expert_reply(task)
+    return keyboard if name == "keyboard" else remote(task, cfg)
+
+
+def play(task: Task, player: Player, episode: Episode, folder: Path) -> Trace:
+    """Play one episode aloud, and fill it in. If the player stops, it has no `end`."""
+    trace = [(edge.start(task, episode.seed, episode.options), 0.0)]
+    if system := trace[0][0].system or task.system:
+        show("system", system)
+    for depth in range(1, task.max_turns + 1):
+        print(f"--- turn {depth}")
+        show_prompt(trace[-1][0], folder / f"{episode.index + 1}-{depth}")
+        reply = player([seen for seen, _ in trace], [turn.text for turn in episode.turns])
+        if reply is None:
+            show("stopped", "the player has no reply")
+            break
+
+        played = edge.play(task, reply)
+        show("reply", reply)
+        show("thought", reply[slice(*played.thought)])
+        show("action", "none: the reply does not parse" if played.action is None else played.action)
+        show("reward", f"{played.reward:g}")
+        for label, named in (("checks", played.checks), ("scores", played.info.get("scores"))):
+            if named:
+                show(label, ", ".join(f"{name} {value}" for name, value in named.items()))
+
+        turn = Turn(0, 0, action=played.action, reward=played.reward, checks=played.checks, text=reply)
+        episode.rows.append(Row([], [], [turn]))
+        trace.append((played.observation, played.reward))
+        episode.info, episode.success = played.info, float(played.info.get("success", 0))
+        if played.terminated or played.truncated or depth == task.max_turns:
+            episode.end = "done" if played.terminated else "truncated"
+            show(episode.end, f"success {episode.success:g}")
+            break
+    return trace
+
+
+def repeats(task: Task, episode: Episode, trace: Trace) -> bool:
+    """Whether the same seed and replies give the same episode again. GRPO's groups, and resuming, rely on that."""
+    if edge.start(task, episode.seed, episode.options) != trace[0][0]:
+        return False
+    again = (edge.play(task, turn.text) for turn in episode.turns)
+    return all((played.observation, played.reward) == step for played, step in zip(again, trace[1:], strict=True))
+
+
+def main(given: dict[str, Any]) -> dict[str, Any]:
+    cfg = config.combine(settings.layers("play", given, gpu=True))
+    task, other = cfg.make_env(cfg.train), cfg.make_env(cfg.train)
+    player = choose_player(task, cfg)
+    folder = Path(cfg.out or tempfile.mkdtemp(prefix="play-"))
+    folders.check_new(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    # These are the problems that rollout.py plays, with the same --seed.
+    order = config.shuffled(task.problems, seed_of(cfg.seed, "order"))
+    episodes, fixed = [], True
+    for i in range(min(cfg.episodes, task.problems or cfg.episodes)):
+        episode = Episode(i, i, seed_of(cfg.seed, "test", i), 0, options={"problem": order[i]} if order else {})
+        print(f"\n=== episode {i + 1}" + (f", problem {order[i] + 1}" if order else ""))
+        trace = play(task, player, episode, folder)
+        fixed = fixed and (i >= 3 or repeats(other, episode, trace))
+        if episode.end:
+            episodes.append(episode)
+        elif player is keyboard:
+            break
+
+    print()
+    if not fixed:
+        cli.say("warning: the same seed and replies gave another episode; draw all that is random from reset's seed")
+    if not episodes:
+        return {"episodes": 0}
+    summary = {name: x for name, x in summarise(episodes).items() if name not in ("reply_tokens", "distinct_thoughts")}
+    cli.say(verdict(summary["success"], len(episodes)))
+    return summary | {"interval": wilson(summary["success"], len(episodes)), "out": str(folder)}
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(main(cli.flags("play", __doc__))))
+    except BrokenPipeError:  # as under `| head`
+        sys.exit(0)
+    except UserError as error:
+        cli.fail(f"error: {error}")

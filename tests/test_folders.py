@@ -1,0 +1,109 @@
+"""We delete or replace only what we made, and what a release stored still opens."""
+
+import json
+import os
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from helpers import LEVER, ROOT, metrics, stage, tensors
+
+import episodes
+import report
+import rollout
+import weights
+from envs import UserError
+
+STORED = ROOT / "tests" / "released" / "stored"
+
+
+def test_a_file_that_appears_in_out_survives_and_so_does_the_work(base, tmp_path, monkeypatch):
+    out, play = tmp_path / "out", rollout.rollout
+
+    def meanwhile(*arguments, **options):
+        out.mkdir()
+        (out / "notes.txt").write_text("mine")
+        return play(*arguments, **options)
+
+    monkeypatch.setattr(rollout, "rollout", meanwhile)
+    with pytest.raises(UserError, match="the result is in") as error:
+        stage("rollout", task=LEVER, model=base, episodes=2, out=out)
+    assert os.listdir(out) == ["notes.txt"] and episodes.read_header(str(error.value).split()[-1])
+
+
+def test_two_stages_with_one_out_both_keep_their_work(tmp_path):
+    with pytest.raises(UserError, match="the result is in"), weights.atomic(tmp_path / "out", new=True) as first:
+        (first / "work").write_text("first")
+        with weights.atomic(tmp_path / "out", new=True) as second:
+            (second / "work").write_text("second")
+    assert sorted(path.read_text() for path in tmp_path.glob("*/work")) == ["first", "second"]
+
+
+def test_a_users_files_anywhere_in_a_run_are_left_alone(base, tmp_path):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "episodes": 4, "out": tmp_path}
+    stage("train", **flags, iterations=1)
+    mine = ["state/keep/a", "state/.DS_Store", "state/0001/a", "state/0009/a", "agent/README.md", "teacher/eval/a"]
+    for path in (tmp_path / name for name in mine):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    stage("train", **flags, iterations=2)
+    stage("train", **flags, iterations=3)
+    assert all((tmp_path / name).read_text() == "mine" for name in mine)
+    assert [path.parent.name for path in tmp_path.glob("state/*/*.safetensors")] == ["0003"]
+
+
+def test_a_teacher_in_a_folder_named_merged_is_not_the_merged_teacher(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(base, "merged")
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 0, "out": "run"}
+    stage("train", **flags)
+    with pytest.raises(UserError, match=r"has --teacher merged, not \./merged"):
+        stage("train", **flags, teacher="./merged")
+
+
+@pytest.mark.parametrize("same_disk", [True, False])
+def test_a_run_without_a_warm_start_links_its_base(base, tmp_path, monkeypatch, same_disk):
+    def elsewhere(*_):
+        raise OSError("Invalid cross-device link")
+
+    source = shutil.copytree(base, tmp_path / "model") / "model.safetensors"
+    if not same_disk:
+        monkeypatch.setattr(os, "link", elsewhere)
+    flags = {"task": LEVER, "model": source.parent, "sft_steps": 0, "episodes": 4, "out": tmp_path / "run"}
+    stage("train", **flags, iterations=1)
+    assert (tmp_path / "run/base/model.safetensors").samefile(source)
+    torch.testing.assert_close(tensors(source.parent), tensors(base), atol=0, rtol=0)
+    source.unlink()
+    if same_disk:
+        assert stage("train", **flags, iterations=2)["iteration"] == 2
+    else:
+        with pytest.raises(UserError, match="has changed or gone"):
+            stage("train", **flags, iterations=2)
+
+
+def test_a_second_warm_start_is_announced(base, tmp_path, capsys):
+    stage("sft", task=LEVER, model=base, sft_steps=1, out=tmp_path / "out")
+    assert "give --sft-steps 0" in capsys.readouterr().err
+
+
+def test_what_the_first_release_stored_opens_and_its_run_goes_on(tmp_path, monkeypatch):
+    """tests/released/README.md says how they were made."""
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    shutil.copy(ROOT / "tests/toy.py", "toy.py")
+    before, command = metrics("run"), json.loads((STORED / "flags.json").read_text())
+    assert "Pull" not in (page := report.rollouts_page(STORED / "played")) and "over 4 episodes" in page
+
+    # The adapter is the model that played the rollouts, in our code and in PEFT's.
+    assert stage("ppo", rollouts="played", model="run/agent", out="updated")["logprob_gap"] < 1e-4
+    net = transformers.AutoModelForImageTextToText.from_pretrained("run/base")
+    wanted = peft.PeftModel.from_pretrained(net, "run/agent").merge_and_unload().state_dict()
+    stage("merge", base="run/base", checkpoints=["run/agent"], method="linear", out="whole")
+    torch.testing.assert_close(transformers.AutoModelForImageTextToText.from_pretrained("whole").state_dict(), wanted)
+
+    # Its next iteration is the one that the release itself played.
+    last, theirs = stage("train", **command | {"iterations": 2}), json.loads((STORED / "next.json").read_text())
+    assert metrics("run")[:2] == before and report.page([report.read_run(tmp_path / "stored/run")])
+    for name in ("return", "targets", "policy_loss", "target_loss", "grad_norm"):
+        assert last[name] == pytest.approx(theirs[name], abs=1e-4), name

@@ -1,0 +1,48 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import LEVER, ROOT, environment, stage
+from PIL import Image
+from test_corrector import server  # noqa: F401 (a fixture)
+
+
+def command(*words, typed=""):
+    line = [sys.executable, "-X", "importtime", ROOT / "play.py", *map(str, words)]
+    return subprocess.run(line, input=typed, capture_output=True, text=True, env=environment())
+
+
+@pytest.mark.quick
+def test_the_expert_plays_without_torch_and_the_pictures_are_saved(tmp_path):
+    done = command("--task", "numberline", "--out", tmp_path)
+    assert json.loads(done.stdout.splitlines()[-1])["success"] == 1
+    assert " torch\n" not in done.stderr and "warning" not in done.stderr
+    assert str(tmp_path / "1-1-1.png") in done.stdout and Image.open(tmp_path / "1-1-1.png").size == (300, 300)
+
+
+def test_a_person_plays_and_a_reply_cannot_steer_the_terminal(tmp_path):
+    typed = "\x1b[2J\n" + '{"action": \\\n"a"}\n'
+    out = command(
+        "--task", LEVER.replace("Lever", "Talk"), "--player", "keyboard", "--out", tmp_path, typed=typed
+    ).stdout
+    assert "\x1b" not in out and out.index("does not parse") < out.index("action   a\nreward   1") < out.index(
+        "stopped"
+    )
+
+
+def test_a_tasks_traceback_comes_through_and_an_unseeded_task_is_warned_of(tmp_path):
+    source = (ROOT / "tests/toy.py").read_text()
+    (tmp_path / "bug.py").write_text(source.replace("self.left -= 1", "self.left /= 0"))
+    (tmp_path / "loose.py").write_text(source.replace('"!" * self.rng.randrange(3)', "str(random.random())"))
+    assert "self.left /= 0" in command("--task", f"{tmp_path}/bug.py:Lever", "--out", tmp_path / "a").stderr
+    assert "warning: the same seed" in command("--task", f"{tmp_path}/loose.py:Lever", "--out", tmp_path / "b").stderr
+
+
+def test_a_model_at_an_endpoint_sees_the_conversation(server, tmp_path):  # noqa: F811
+    server.answer = lambda body: {"content": '{"action": "a"}'}
+    summary = stage("play", task=LEVER.replace("Lever", "Talk"), player="a-model", episodes=1, out=tmp_path)
+    assert (summary["return"], summary["success"]) == (4, 1)
+    assert [message["role"] for message in server.requests[-1]["messages"]] == ["user", "assistant"] * 3 + ["user"]
+    parts = [part for message in server.requests[-1]["messages"][::2] for part in message["content"]]
+    assert sum(part["type"] == "image_url" for part in parts) == len(list(tmp_path.glob("*.png"))) > 0
