@@ -57,7 +57,7 @@ def check(cfg: "Config", given: dict[str, Any]) -> None:
         **dict.fromkeys(PPO_ONLY.split(), (cfg.has_critic, "--algo ppo")),
         **dict.fromkeys(["reference", "reference_weight"], (cfg.algo == "grpo", "--algo grpo")),
         "ema_alpha": (cfg.weighting == "ema", "--weighting ema"),
-        "density": (cfg.method == "ties", "--method ties"),
+        "density": (cfg.method != "linear", "--method ties"),
         "demos": (cfg.sft_steps > 0, "--sft-steps above 0"),
     }
     for name, (met, what) in needs.items():

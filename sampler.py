@@ -23,6 +23,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import DynamicCache
 
 import cli
@@ -31,7 +32,7 @@ import precision
 import weights
 from config import Config
 from envs import UserError
-from episodes import Row
+from episodes import Picture, Row
 from model import Policy
 from parallel import DEVICE, GPU
 from score import BANNED, Sampling, first_seen, log_softmax
@@ -96,14 +97,27 @@ class Transformers:
         logprobs = torch.zeros(len(prompts), limit, device=DEVICE)
         live = torch.arange(len(prompts), device=DEVICE)  # the rows still in the batch
         done = torch.zeros(len(prompts), dtype=torch.bool, device=DEVICE)
-        cache, pictures = DynamicCache(config=policy.net.config), [p for row in prompts for p in row.pictures]
+        cache = DynamicCache(config=policy.net.config)
+
+        def read(new: Tensor, rows: Tensor, end: int, pictures: list[Picture]) -> Tensor:
+            """Add ids that reach up to a column to the cache. Returns the last one's hidden state, [rows, width]."""
+            so_far = {"past_key_values": cache, "attention_mask": None if mask is None else mask[rows, :end]}
+            at = positions[..., rows, end - new.shape[1] : end]
+            return policy.hidden(new, at, pictures, use_cache=True, **so_far)[:, -1]
+
+        # Equal prompts, as in a GRPO group, are read once, and then their cache is copied.
+        seen_first: dict[tuple, int] = {}
+        twins = [seen_first.setdefault((tuple(row.ids), *row.pictures), i) for i, row in enumerate(prompts)]
+        distinct, source = torch.tensor(twins, device=DEVICE).unique(return_inverse=True)
+        pictures = [picture for i in distinct.tolist() for picture in prompts[i].pictures]
+        hidden = read(ids[distinct], distinct, length, pictures)[source]
+        if len(distinct) < len(prompts):
+            cache.reorder_cache(source)
+
         for step in range(limit):
-            end = length + step
-            hidden = policy.hidden(
-                ids, positions[..., live, end - ids.shape[1] : end], pictures, past_key_values=cache, use_cache=True,
-                attention_mask=None if mask is None else mask[live, :end],
-            )  # fmt: skip
-            logp = log_softmax(policy, hidden[:, -1], sampling, None if seen is None else seen[live])  # [live, vocab]
+            if step:
+                hidden = read(ids, live, length + step, [])
+            logp = log_softmax(policy, hidden, sampling, None if seen is None else seen[live])  # [live, vocab]
             if sampling.temperature:  # take the first id whose cumulative probability reaches the row's uniform draw
                 cumulative = logp.exp().cumsum(-1, dtype=torch.float64)
                 ids = torch.searchsorted(cumulative, draws[live, step, None] * cumulative[:, -1:])  # [live, 1]
@@ -111,7 +125,6 @@ class Transformers:
             else:
                 ids = logp.argmax(-1, keepdim=True)
             tokens[live, step], logprobs[live, step] = ids[:, 0], logp.gather(-1, ids)[:, 0]
-            pictures = []  # they are in the cache now
             if seen is not None:
                 seen[live, ids[:, 0]] = True
             done |= ids[:, 0] == policy.chat.stop

@@ -128,10 +128,15 @@ def alike(wanted: str, offered: list[str]) -> bool:
     return any(wanted == one or round(ratio(wanted, one)) > 85 for one in offered)
 
 
+def same_option(a: str, b: str) -> bool:
+    """Being alike is not enough: `small` is much like `x-small`. Words may come in any order, but numbers may not."""
+    return a == b or (sorted(words(a)) == sorted(words(b)) != [] and not re.search(r"\d", a))
+
+
 def reward(goal: Goal, bought: Product, chosen: list[str]) -> float:
     """type x (attributes met + options met + [price within the limit]) / (attributes + options + 1)."""
     page = [field.lower() for field in (bought.title, bought.features, bought.description)]
     met = [alike(wish, bought.attributes) or any(wish in field for field in page) for wish in goal.product.wanted]
-    met += [value in chosen for value in goal.options.values()]  # exactly: `small` is much like `x-small`
+    met += [any(same_option(value, one) for one in chosen) for value in goal.options.values()]
     met += [bought.price <= goal.limit]
     return type_reward(bought, goal.product) * sum(met) / len(met)

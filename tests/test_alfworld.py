@@ -1,5 +1,7 @@
 import json
+import subprocess
 import sys
+import threading
 
 import pytest
 import thor
@@ -73,7 +75,8 @@ def test_nano_trains_in_workers_and_evaluation_plays_each_game_once(tmp_path):
 
 
 @pytest.fixture
-def visual(monkeypatch):
+def visual(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
     thor.install(monkeypatch)
     return lambda **options: envs.make("alfworld", data=str(data("alfworld")), **options)
 
@@ -113,6 +116,31 @@ def test_a_crash_in_the_simulators_thread_loses_one_episode(visual):
     start, crash = (0, pool.start, (0, {})), (0, pool.play, ('{"action": "crash"}',))
     _, fault, again = many.run([start, crash, start])
     assert "thread has died" in fault.message and isinstance(again, envs.Observation)
+
+
+def test_a_sofa_keeps_its_name(visual):
+    from alfworld.agents.utils.misc import extract_admissible_commands_with_heuristics as commands
+
+    visual().reset(seed=0)
+    offered = commands("You see a sofa 1, and a shelf 2.", "You see a spatula 3.", "", "sofa 1", [])
+    assert {"go to sofa 1", "go to shelf 2", "take spatula 3 from sofa 1"} <= set(offered)
+
+
+def test_a_game_that_is_won_at_reset_ends_at_its_first_step(visual, monkeypatch):
+    monkeypatch.setattr(thor.ThorEnv, "get_goal_satisfied", lambda self: True)
+    env = visual()
+    env.reset(seed=0)
+    assert env.step("look")[4]["success"]
+
+
+def test_why_unity_cannot_start_is_said_at_once(visual, monkeypatch):
+    def start(self, **_):  # as AI2-THOR's does
+        threading.Thread(target=subprocess.check_call, args=["false"]).start()
+        threading.Event().wait(30)
+
+    monkeypatch.setattr(thor.ThorEnv, "__init__", start)
+    with pytest.raises(RuntimeError, match=r"Unity cannot start; .* exit status 1"):
+        visual().reset(seed=0)
 
 
 def test_nano_trains_on_the_visual_form(visual, tmp_path):

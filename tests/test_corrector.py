@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pydantic
 import pytest
@@ -38,8 +39,10 @@ def server(monkeypatch):
             self.send_response(answer if isinstance(answer, int) else 200)
             self.send_header("Content-Type", "application/json")
             self.send_header("retry-after-ms", "1")
+            self.send_header("retry-after", "30")
             self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": answer}], "usage": usage}).encode())
+            refusal = {"error": {"message": "Unsupported value: 'temperature'"}} if answer == 400 else {}
+            self.wfile.write(json.dumps({"choices": [{"message": answer}], "usage": usage} | refusal).encode())
 
         def log_message(self, *_):
             pass
@@ -131,6 +134,28 @@ def test_a_correction_never_brings_an_action_or_breaks_the_format(server):
     server.answer = lambda body: says(verdict="reject", thought="just prose")
     with pytest.raises(UserError, match="no usable answer for any of 8 turns"):
         endpoint().correct([case()] * 8)
+
+
+@pytest.mark.parametrize("thought", ['{"thoughts": "new"}', {"thoughts": "new"}, '{"thoughts": "new", '])
+@pytest.mark.parametrize("reply", [case()[2], "lost for words"])
+def test_a_target_always_parses_whatever_the_agent_said(server, thought, reply):
+    server.answer = lambda body: says(verdict="reject", thought=thought)
+    ((corrected, span),), _ = endpoint().correct([(*case()[:2], reply)])
+    assert corrected[slice(*span)] == '{"thoughts": "new", ' and json.loads(corrected)["action"]
+    server.answer = lambda body: says(verdict="reject", thought="just prose")
+    assert endpoint().correct([(*case()[:2], reply)])[0] == [None]
+
+
+def test_a_rate_limit_is_waited_out_and_a_reasoning_model_gets_no_temperature(server, monkeypatch):
+    waited = []
+    clock = SimpleNamespace(sleep=waited.append, monotonic=lambda: sum(waited))
+    monkeypatch.setattr("endpoint.time", clock)
+    server.answer = lambda body: 429 if sum(waited) < 90 else 400 if "temperature" in body else says(verdict="accept")
+    assert endpoint().correct([case()]) == ([None], {"corrector_tokens": 10, "corrector_skipped": 0})
+    assert waited == [30, 30, 30]
+    server.answer = lambda body: 429
+    with pytest.raises(UserError, match="RateLimitError"):
+        endpoint().correct([case()])
 
 
 def test_a_dead_endpoint_stops_the_run_with_a_message(server, monkeypatch, tmp_path):

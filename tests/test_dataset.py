@@ -160,9 +160,7 @@ def test_training_goes_through_the_problems_in_shuffled_epochs():
 
 
 def test_a_run_resumes_in_place_notices_changed_data_and_reports_pass_at_k(text_model, tmp_path, capsys):
-    (tmp_path / "mine.py").write_text(
-        "def score(reply, row): return {'accuracy': len(reply.encode()) % 2, 'n': row['n']}"
-    )
+    (tmp_path / "mine.py").write_text("def score(reply, row): return {'accuracy': int(reply < 'a'), 'n': row['n']}")
     data = saved([{"problem": f"{n}?", "n": n} for n in range(6)], tmp_path / "a.jsonl")
     task = {"task": "dataset", "data": data, "task_option": {"reward": f"{tmp_path}/mine.py:score"}}
     task |= {"context": 64, "max_new_tokens": 3, "sampler": "transformers"}

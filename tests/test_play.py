@@ -17,7 +17,7 @@ def command(*words, typed=""):
 def test_the_expert_plays_without_torch_and_the_pictures_are_saved(tmp_path):
     done = command("--task", "numberline", "--out", tmp_path)
     assert json.loads(done.stdout.splitlines()[-1])["success"] == 1
-    assert " torch\n" not in done.stderr and "warning" not in done.stderr
+    assert " torch\n" not in done.stderr and "warning:" not in done.stderr
     assert str(tmp_path / "1-1-1.png") in done.stdout and Image.open(tmp_path / "1-1-1.png").size == (300, 300)
 
 

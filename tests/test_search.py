@@ -6,7 +6,7 @@ import pytest
 from helpers import data
 
 import envs
-from envs import UserError, pool, retrieval
+from envs import UserError, pool, retrieval, search
 
 HOTPOT = {
     "question": "Which river passes the town where the Blue Mill stands?",
@@ -107,3 +107,10 @@ def test_support_goes_by_musiques_idx_and_a_missing_hop_leaves_no_demonstration(
     assert [title for title, _ in env.question.support] == ["Blue Mill", "Tarn"]
     (tmp_path := tmp_path / "fullwiki").mkdir()
     assert started(tmp_path, json.dumps([HOTPOT | {"context": HOTPOT["context"][1:]}])).demonstrate() is None
+
+
+def test_a_text_where_sentences_belong_is_one_sentence():
+    record = {"question": "?", "answer": "a", "context": [["Title", "One sentence."]]}
+    assert search.read_question(record)[1] == [("Title", "One sentence.")]
+    with pytest.raises(TypeError, match='"supporting_facts" must be a list of pairs'):
+        search.read_question(record | {"supporting_facts": ["Ab"]})

@@ -5,7 +5,7 @@ from helpers import data
 
 import envs
 from envs import UserError, pool
-from envs.catalogue import Goal
+from envs.catalogue import Goal, read_product, reward
 
 TITLE = "Harbor Wool Cabin Socks Thick Warm Winter Hiking Boot Crew Gift"  # eleven nouns
 
@@ -122,3 +122,20 @@ def test_bad_files_are_named(tmp_path, products, labels, words):
     (tmp_path / "items_ins_v2.json").write_text(json.dumps(labels))
     with pytest.raises(UserError, match=words):
         envs.make("webshop", data=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "chosen", "met"),
+    [("small", "x-small", 0), ("x-large", "xx-large", 0), ("10 x 12", "12 x 10", 0), ("navy blue", "blue / navy", 1)],
+)
+def test_an_option_is_met_only_by_the_same_words(wanted, chosen, met):
+    socks = read_product(product("A", TITLE), {})
+    assert reward(Goal(socks, {"size": wanted}, 100), socks, [chosen]) == (met + 1) / 2
+
+
+def test_a_text_stands_for_a_list_of_it_and_a_foreign_price_is_refused():
+    socks = read_product(product("A", TITLE, "$1,850.00"), {"A": {"attributes": "wool"}})
+    assert (socks.attributes, socks.price) == (["wool"], 1850)
+    for price in ("18,50 €", "1.850,00 €", "1 850 kr"):
+        with pytest.raises(ValueError, match=price):
+            read_product(product("A", TITLE, price), {})
