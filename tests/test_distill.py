@@ -31,6 +31,7 @@ def episode(*replies, kl=0.0, success=0.0):
     return Episode(0, 0, 0, 0, rows, success=success)
 
 
+@pytest.mark.quick
 def test_the_worked_example_of_the_depth_controller():
     assert (distill.effective_depth(KL, SURVIVORS), distill.coverage_depth(ENDS, 0)) == (1, 4)
     depth = Depth(10.0).probed(KL, SURVIVORS, ENDS)
@@ -96,6 +97,7 @@ def gradient(learner, teacher, rows, cfg, **changes):
     return loss, flat
 
 
+@pytest.mark.quick
 def test_exact_equals_a_naive_loop_and_topk_over_the_whole_vocabulary(base, teacher, monkeypatch):
     cfg = settings(base, task=TALK, algo="opd", episodes=4, temperature=0.8, token_budget=100)
     learner, teacher = ppo.Learner(model.load_trainable(base, cfg), cfg), model.load_frozen(teacher, cfg)

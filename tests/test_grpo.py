@@ -26,6 +26,7 @@ def group(rewards, number=0):
     ]
 
 
+@pytest.mark.quick
 def test_the_worked_example():
     episodes = group([1.24, 1.24, 0.64, 0]) + group([5, 5], 1) + group([3], 2)
     grpo_advantages(episodes, config.Config())
@@ -101,6 +102,7 @@ def test_loss_and_gradient_equal_trls(base, tmp_path):
         torch.testing.assert_close(param.grad, trainer.model.get_parameter(name).grad, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.quick
 def test_the_loss_of_conversations_equals_a_naive_loop_over_reply_tokens(base):
     cfg = settings(base, task=f"{ROOT}/tests/toy.py:Talk", **GRPO, max_new_tokens=12, token_budget=100)
     learner, reference = ppo.Learner(model.load_trainable(base, cfg), cfg), model.load_frozen(base, cfg)

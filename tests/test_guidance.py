@@ -40,6 +40,7 @@ def naive_kl(estimator, agent, teacher, ids):
 @pytest.mark.parametrize("scope", ["thought", "reply"])
 @pytest.mark.parametrize("estimator", ["clip", "token-clip", "abs", "k3", "raw", "exact", "forward"])
 @torch.no_grad()
+@pytest.mark.quick
 def test_estimators_equal_a_naive_loop(played, estimator, scope):
     agent, teacher, episodes, cfg = played
     assert (
@@ -101,6 +102,7 @@ def test_guidance_pulls_thoughts_toward_a_different_teacher(base, thinks_x, tmp_
     assert share_of_x(base) < 0.62 and share_of_x(tmp_path / "agent") > 0.75
 
 
+@pytest.mark.quick
 def test_sft_targets_hold_the_teachers_thought_and_retries_are_bounded(played):
     agent, _, episodes, cfg = played
     chat, temperatures = agent.chat, []

@@ -14,6 +14,8 @@ import score
 from envs import UserError
 from episodes import rows_of, turns_of
 
+pytestmark = pytest.mark.quick
+
 
 def naive_kl(agent, teacher, row, turn, scope):
     """One turn's mean KL, from a whole forward pass of each model for every token."""

@@ -14,6 +14,8 @@ import model
 import weights
 from envs import UserError
 
+pytestmark = pytest.mark.quick
+
 
 def assert_close(got, wanted, atol=1e-6):
     torch.testing.assert_close(got, wanted, atol=atol, rtol=0)

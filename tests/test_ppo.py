@@ -13,6 +13,8 @@ import ppo
 from episodes import Episode, Row, Turn, mean, rows_of, turns_of
 from score import Sampling, Scores, review
 
+pytestmark = pytest.mark.quick
+
 
 def test_gae_equals_its_definition():
     rng = random.Random(0)

@@ -18,6 +18,8 @@ from envs import Observation
 from episodes import Row
 from score import Sampling, Scores
 
+pytestmark = pytest.mark.quick
+
 
 def rows_that_share(chat, pictures=True):
     """Turns of three episodes. Two differ only in their picture, and one goes on as a conversation with a second."""

@@ -33,6 +33,7 @@ def folders(base, tmp_path_factory):
     return [root / name for name in "abc"]
 
 
+@pytest.mark.quick
 def test_seeds_share_a_band_and_methods_do_not(folders):
     groups = report.grouped([report.read_run(folder) for folder in folders])
     assert {label: len(runs) for label, runs in groups.items()} == {"guidance kl": 2, "guidance none": 1}

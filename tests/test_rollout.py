@@ -14,6 +14,8 @@ from envs import Observation, UserError
 from episodes import rows_of
 from score import Sampling, Scores
 
+pytestmark = pytest.mark.quick
+
 
 def sampled(episodes):
     return [[row.ids for row in episode.rows] for episode in episodes]

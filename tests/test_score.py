@@ -11,6 +11,8 @@ from envs import Observation
 from episodes import rows_of, turns_of
 from score import Sampling, Scores
 
+pytestmark = pytest.mark.quick
+
 
 def other_architecture(name, folder):
     """A random model of another family, with nano's tokenizer."""

@@ -12,6 +12,8 @@ import model
 import train
 from score import review
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_run_keeps_the_contract_and_exports_what_it_trained(base, tmp_path):
     run = tmp_path / "a run"
