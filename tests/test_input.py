@@ -37,7 +37,7 @@ def refused(name, message, tmp_path, **flags):
         ({"lr": "nan"}, "--lr nan is out of range"),
         ({"episodes": 0}, "--episodes 0 is out of range"),
         ({"guidance": "none", "teacher": "static"}, "--teacher needs --guidance kl or sft"),
-        ({"ema_alpha": 0.3}, "--ema-alpha needs --weighting ema"),
+        ({"weighting": "sma", "ema_alpha": 0.3}, "--ema-alpha needs --weighting ema"),
         ({"temperature": 0}, "training needs to sample"),
         ({"task_option": {"colour": 1}}, "no option 'colour'; its options are: size"),
         ({"task_option": {"size": 99999}}, "from 28 to 4096"),
@@ -50,7 +50,7 @@ def refused(name, message, tmp_path, **flags):
     ],
 )
 def test_bad_flags(tmp_path, flags, message):
-    refused("train", message, tmp_path, **{"task": "points24", "model": "nano"} | flags)
+    refused("train", message, tmp_path, **{"task": "points24", "model": "nano", "sft_steps": 1, "iterations": 0} | flags)
 
 
 @pytest.mark.parametrize(
