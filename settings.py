@@ -94,5 +94,5 @@ def table(stage: str, given: dict[str, Any], gpu: bool) -> str:
     for topic, names in config.topics(stage).items():
         lines += ["", f"{topic}:"]
         for name in names:
-            lines.append(f"  {dashed(name):24} {getattr(cfg, name)!r:32} {source.get(name, 'default')}")
+            lines.append(f"  {dashed(name):24} {getattr(cfg, name)!r:31}  {source.get(name, 'default')}")
     return "\n".join(lines[1:])

@@ -1,7 +1,7 @@
 """The tables of docs/results.md beyond Points24: the other games, visual search and distillation, all with nano.
 
-    python bench/tables.py games vstar distill deadline     measure afresh, and print the tables
-    python bench/tables.py                                  only print them, from bench/results/
+    python bench/tables.py games vstar redraws distill deadline     measure afresh, and print the tables
+    python bench/tables.py                                          only print them, from bench/results/
 
 The rows of a seed share its warm start. Each model then plays fresh problems, greedily.
 """
@@ -20,6 +20,10 @@ SCHEDULES: dict[str, dict[str, Any]] = {
     "depth control alone": {"turn_weights": False},
     "turn weights alone": {"depth_control": False},
 }
+RESCUES: dict[str, dict[str, Any]] = {  # of ezpoints from a weak start
+    "loss form": {"beta": 3.0},
+    "loss form on the reply, temperature 1": {"beta": 3.0, "scope": "reply", "temperature": 1.0},
+}
 
 
 def games(seed: int) -> Rows:
@@ -33,6 +37,8 @@ def games(seed: int) -> Rows:
         given = {"task": name.split()[0], "seed": seed, "sampler": "transformers"} | changes
         yield f"{name}, warm start", partial(untrained, given, episodes)
         yield name, partial(trained, given, {}, episodes)
+        for attempt, more in RESCUES.items() if name == "ezpoints brief" else []:
+            yield f"{name}, {attempt}", partial(trained, given, {"placement": "loss"} | more, episodes)
 
 
 def vstar(seed: int) -> Rows:
@@ -58,10 +64,19 @@ def distill(seed: int, options: dict[str, str], schedules: list[str]) -> Rows:
     yield from ((name, partial(row, name)) for name in schedules)
 
 
+def redraws(seed: int) -> Rows:
+    given = {"task": "numberline", "seed": seed, "sampler": "transformers"}
+    grpo = {"algo": "grpo", "episodes": 64, "iterations": 8}
+    yield "warm start", partial(untrained, given, 500)
+    yield "GRPO", partial(trained, given, grpo, 500)
+    yield "GRPO, --redraws 2", partial(trained, given, grpo | {"redraws": 2}, 500)
+
+
 DISTILLED = {"played": ",.0f", "minutes": ".2f", "minutes to 80%": ".2f"}
 TABLES = [  # each with the columns to show
     (Table("games", games, [2, 3, 4]), {"return": ".3f", "minutes with the warm start": ".1f"}),
     (Table("vstar", vstar, [3, 4, 5]), {"format": ".2f", "tool_calls": ".2f", "minutes": ".1f"}),
+    (Table("redraws", redraws, [2, 3, 4]), {"minutes": ".2f"}),
     (Table("distill", partial(distill, options={}, schedules=list(SCHEDULES)), [2, 3, 4]), DISTILLED),
     (
         Table("deadline", partial(distill, options={"deadline": "14"}, schedules=["vanilla", "TurnOPD"]), [2, 3, 4]),

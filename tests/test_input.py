@@ -50,7 +50,9 @@ def refused(name, message, tmp_path, **flags):
     ],
 )
 def test_bad_flags(tmp_path, flags, message):
-    refused("train", message, tmp_path, **{"task": "points24", "model": "nano", "sft_steps": 1, "iterations": 0} | flags)
+    refused(
+        "train", message, tmp_path, **{"task": "points24", "model": "nano", "sft_steps": 1, "iterations": 0} | flags
+    )
 
 
 @pytest.mark.parametrize(
@@ -118,7 +120,7 @@ GOOD = '{"picture": "a b.png", "prompt": "Pull é", "reply": "a"}'
         ("{", "it is not one JSON object"),
         ('{"prompt": "p"}', 'it must be an object with the texts "prompt" and "reply"'),
         (GOOD.replace("a b", "gone"), "cannot read the picture"),
-        (GOOD.replace('"picture"', '"image"'), "the key 'image'"),
+        (GOOD.replace('"a"}', '"a", "Image": "b.png"}'), "it has pictures under both"),
         (GOOD.replace("Pull", "p" * 5000), "it takes 50.. tokens, more than --context"),
     ],
 )

@@ -51,7 +51,8 @@ def test_the_estimate_of_disk_use_is_near_a_real_runs_peak(base, tmp_path, monke
     sizes, finish = [], runs.Run.finish
 
     def measure():
-        sizes.append(sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()))
+        files = [path.stat() for path in tmp_path.rglob("*") if path.is_file()]
+        sizes.append(sum(file.st_size for file in files if file.st_nlink == 1))
 
     monkeypatch.setattr(runs.Run, "finish", lambda run, line: measure() or finish(run, line))  # it has two states then
     flags = {"sft_steps": 0, "episodes": 2, "iterations": 3} | changes

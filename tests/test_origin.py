@@ -61,8 +61,8 @@ def test_a_run_records_each_version_of_its_code_and_its_best_iteration(base, tmp
         summary = stage("train", task=f"{task}:Lever", **flags, iterations=iterations, out=tmp_path / "run")
     assert capsys.readouterr().err.count("the task's file has changed") == 1
     assert json.loads((tmp_path / "run/config.json").read_text())["code"] == [
-        {"from_iteration": 0, "commit": origin.commit(), "task_sha256": hashes[0]},
-        {"from_iteration": 3, "commit": origin.commit(), "task_sha256": hashes[2]},
+        {"from_iteration": 0, "commit": origin.commit(), "task_sha256": hashes[0], "inputs": {}},
+        {"from_iteration": 3, "commit": origin.commit(), "task_sha256": hashes[2], "inputs": {}},
     ]
     successes = [line["eval_success"] for line in metrics(tmp_path / "run")]
     assert (summary["best_iteration"], summary["best_eval_success"]) == (

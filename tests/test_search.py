@@ -88,7 +88,7 @@ def test_demonstrations_on_the_real_files(file):
         ("", "no questions"),
         ("[{", "not valid JSON"),
         ('[{"context": [], "question": "?"}]', "item 1: it has no 'answer'"),
-        (json.dumps([HOTPOT, HOTPOT | {"answer": None}]), "item 2: .* not a text"),
+        (json.dumps([HOTPOT, HOTPOT | {"answer": None}]), "item 2: .* is empty"),
         ("[3]", "item 1"),
         ('{"question": "?"}', "line 1: it has no 'paragraphs'"),
     ],

@@ -27,13 +27,18 @@ REPLIES = (
 @pytest.fixture(
     scope="module", params=[*envs.TASKS, f"{ROOT}/examples/taller.py:Taller", f"{ROOT}/examples/errand.py:Errand"]
 )
-def env(request):
+def env(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         options = {}
         if request.param.startswith("alfworld"):
             pytest.importorskip("alfworld", reason="needs the alfworld extra")
             options["data"] = str(data("alfworld"))
             thor.install(patch)
+            patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        if request.param == "dataset":
+            file = tmp_path_factory.mktemp("data") / "sums.json"
+            file.write_text(json.dumps([{"problem": f"{n} + {n}?", "answer": 2 * n} for n in range(9)]))
+            options["data"] = str(file)
         if file := {"search": "hotpotqa/hotpot_train_sample.json", "webshop": "webshop"}.get(request.param):
             options["data"] = str(data(file))
         env = envs.make(request.param, **options)
