@@ -41,19 +41,23 @@ def ppo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
     return {"explained_variance": float(1 - (targets - values).var() / (targets.var() + 1e-8))}
 
 
+def group_returns(group: list[Episode]) -> list[float]:
+    """Each episode's R. One that ran out of tokens gets 0, or the group's lowest if that is less, so it never gains."""
+    lowest = min(episode.outcome for episode in group)
+    return [lowest if episode.cut else episode.outcome for episode in group]
+
+
 def grpo_advantages(episodes: list[Episode], cfg: Config) -> dict[str, float]:
     """Fill in each turn's advantage, by comparing its episode's return R with the others of its group.
 
     advantage = (R - the group's mean) / (the group's std + 1e-6) - beta K
 
-    An episode that ran out of tokens has no weight in the loss, but counts in its group. Its R is 0, or the group's
-    lowest if that is less: were it above the others, running out of tokens would pay.
+    An episode that ran out of tokens has no weight in the loss, but counts in its group.
     """
     beta = 0.0 if cfg.placement == "loss" else cfg.beta
     spreads = []
     for group in groups_of(episodes):
-        lowest = min(episode.outcome for episode in group)
-        returns = np.array([lowest if episode.cut else episode.outcome for episode in group])  # [group size]
+        returns = np.array(group_returns(group))  # [group size]
         spreads.append(returns.std(ddof=1) if len(group) > 1 else 0.0)  # its env may have lost the others
         for episode, advantage in zip(group, (returns - returns.mean()) / (spreads[-1] + 1e-6), strict=True):
             for turn in episode.turns:

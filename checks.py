@@ -20,7 +20,7 @@ def dashed(name: str) -> str:
 
 def complaint(field: Field, value: Any) -> str:
     """What is wrong with a value for a setting, be it a flag's or a recipe's. It is empty if nothing is."""
-    meta, kind = field.metadata, type(field.default_factory())  # type: ignore[misc]
+    meta, kind = field.metadata, type(field.default_factory())  # type: ignore[operator]
     kinds: dict[type, Any] = {float: numbers.Real, int: numbers.Integral, bool: numbers.Integral}
     if not isinstance(value, kinds.get(kind, kind)):
         return f"must be of the type {kind.__name__}"
@@ -38,7 +38,7 @@ def check(cfg: "Config", given: dict[str, Any]) -> None:
     distilling, teachers = cfg.distils, "--guidance kl or sft, or --algo opd"
     merging = (cfg.has_teacher and cfg.teacher == "merged", f"--teacher merged, under {teachers}")
     clipping = not distilling or cfg.estimator == "sampled"
-    placeable = cfg.has_critic or cfg.placement == "loss"  # GRPO has no reward for each turn
+    placeable = cfg.has_critic or cfg.placement != "reward"  # GRPO has no reward for each turn
     needs = {  # for a flag: whether it has an effect, and what it needs to have one
         "teacher": (cfg.has_teacher, teachers),
         "scope": (cfg.guided_by_teacher, "--guidance kl or sft"),
@@ -52,7 +52,7 @@ def check(cfg: "Config", given: dict[str, Any]) -> None:
         "tcod_eta": (cfg.schedule == "tcod", "--schedule tcod"),
         **dict.fromkeys(["depth_control", "turn_weights"], (cfg.schedule == "turnopd", "--schedule turnopd")),
         "beta": (cfg.guidance == "kl", "--guidance kl"),
-        "placement": (cfg.guidance == "kl" and placeable, "--guidance kl, and --algo ppo unless it is loss"),
+        "placement": (cfg.guidance == "kl" and placeable, "--guidance kl, and --algo ppo if it is reward"),
         "redraws": (cfg.algo == "grpo", "--algo grpo"),
         **dict.fromkeys(PPO_ONLY.split(), (cfg.has_critic, "--algo ppo")),
         **dict.fromkeys(["reference", "reference_weight"], (cfg.algo == "grpo", "--algo grpo")),

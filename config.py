@@ -285,12 +285,17 @@ def bases(folder: Path) -> list[Path]:
     return [place for place in places if (place / "config.json").is_file()]
 
 
+def for_algo(recipe: dict[str, Any], algo: str) -> dict[str, Any]:
+    """A recipe may keep settings under an algorithm's name. Those apply to that algorithm only."""
+    return {name: value for name, value in recipe.items() if name not in ALGORITHMS} | recipe.get(algo, {})
+
+
 def check_recipes(task: type[envs.Task]) -> None:
     """Hold a task's recipes to the rules for flags."""
     for member in ("recipe", "nano_recipe"):
         if not isinstance(recipe := getattr(task, member), dict):
             raise UserError(f"{task.__name__}.{member} must be a dict of settings")
-        for name, value in recipe.items():
+        for name, value in (pair for algo in ALGORITHMS for pair in for_algo(recipe, algo).items()):
             if name not in FIELDS:
                 raise UserError(f"{task.__name__}.{member} has an unknown setting {name!r}")
             if wrong := complaint(FIELDS[name], value):
@@ -314,14 +319,15 @@ def layers(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | No
     # A recipe refines the constants of the algorithm that it was written for, and gives way to those of any other.
     written_for = task.recipe.get("algo", "ppo")
     algo = given.get("algo", written_for)
-    constants, recipe = Layer(f"--algo {algo}", ALGORITHMS.get(algo, {})), Layer("the task's recipe", task.recipe)
+    constants = Layer(f"--algo {algo}", ALGORITHMS.get(algo, {}))
+    recipe = Layer("the task's recipe", for_algo(task.recipe, algo))
     found = [constants, recipe] if algo == written_for else [recipe, constants]
 
     model = given.get("model") or (task.recipe.get("model", PAPER_MODEL) if gpu else "nano")
     if is_nano(model):
         found.append(Layer("nano's defaults", {name: NANO[name] for name in NANO if name not in constants.values}))
-        found.append(Layer("the task's nano_recipe", task.nano_recipe))
-    found.append(Layer("this machine has a GPU" if gpu else "this machine has no GPU", {"model": model}))
+        found.append(Layer("the task's nano_recipe", for_algo(task.nano_recipe, algo)))
+    found.append(Layer("the default with a GPU" if gpu else "the default with no GPU", {"model": model}))
     found.append(Layer("the task's name", {"out": "runs/" + given["task"].rpartition(":")[2].lower()}))
 
     so_far = stack([*found, Layer("flag", given)])
@@ -335,10 +341,12 @@ def layers(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | No
 
 
 def implied(found: list[Layer], given: dict[str, Any]) -> list[Layer]:
-    """The loss form has no estimator. So where it is only the default, naming one asks for the paper's form."""
-    if "estimator" in given and stack(found).placement == "loss":
-        return [Layer("--estimator", {"placement": "advantage"})]
-    return []
+    """Where a recipe has the loss form, an --estimator or --placement asks for the paper's, which has its own beta."""
+    placement = given.get("placement", "advantage" if "estimator" in given else "loss")
+    if placement == "loss" or stack(found).placement != "loss":
+        return []
+    beta = NANO["beta"] if is_nano(given.get("model") or stack(found).model) else Config().beta
+    return [Layer("the paper's form", {"placement": placement, "beta": beta})]
 
 
 def stack(found: list[Layer]) -> Config:

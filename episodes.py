@@ -214,6 +214,8 @@ def stored_settings(folder: str | Path) -> dict[str, Any]:
 
 def settings(given: dict[str, Any]) -> Config:
     """The settings of a stage that reads rollouts: theirs, with its flags on top."""
+    if "teacher" in given and Path(given["teacher"]).is_dir():  # by hand, even "merged" is a folder
+        given = given | {"teacher": str(Path(given["teacher"]).resolve())}
     return config.resolve(given, stored=stored_settings(given["rollouts"]))
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from envs import UserError
 
-WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"]
+WEIGHTS = [f"{name}.safetensors" for name in ("model", "model-" + "[0-9]" * 5, "model-last", "adapter_model")]
+WEIGHTS += ["model.safetensors.index.json"]
 ROLLOUTS = ["rollouts.json", "episodes.jsonl", "targets.jsonl", "pictures/" + "[0-9a-f]" * 24 + ".png", "pictures"]
 
 

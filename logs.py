@@ -51,7 +51,9 @@ def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str
     if line["iteration"] == 0:
         if line["success"] is not None and line["success"] < 0.05 and not cfg.distils:
             advice = "raise --sft-steps, or give --demos or a better --model"
-            yield f"the warm start succeeds on less than 5% of episodes, and the method may fail; {advice}"
+            if not cfg.sft_steps:
+                advice = "read its replies with rollout.py and report.py, and try easier problems or a better --model"
+            yield f"at the start the agent succeeds on less than 5% of episodes, and the method may fail; {advice}"
         return
     if line["logprob_gap"] > gap_limit:
         yield f"sampler and trainer have drifted apart, by {line['logprob_gap']:.3g} on a token's log-prob"

@@ -24,7 +24,7 @@ import settings
 from config import Config, seed_of
 from envs import Observation, Task, UserError, edge
 from episodes import Episode, Row, Turn
-from summary import summarise, verdict, wilson
+from summary import summarise, verdicts, wilson
 
 Player = Callable[[list[Observation], list[str]], str | None]  # an episode so far -> the next reply, or None to stop
 Trace = list[tuple[Observation, float]]  # each observation, and the reward that came with it
@@ -158,7 +158,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     if not episodes:
         return {"episodes": 0}
     summary = {name: x for name, x in summarise(episodes).items() if name not in ("reply_tokens", "distinct_thoughts")}
-    cli.say(verdict(summary["success"], len(episodes)))
+    cli.say(verdicts(episodes)[0])
     return summary | {"interval": wilson(summary["success"], len(episodes)), "out": str(folder)}
 
 

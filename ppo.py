@@ -251,8 +251,8 @@ def update(
 
     if agent.dtype == torch.float16:
         metrics |= {"loss_scale": learner.loss_scale, "overflows": learner.overflows}
-    metrics |= {name: mean(step[name] for step in taken) for name in taken[0]}
     metrics["entropy"] = mean(turn.entropy for turn in turns_of(rows_of(episodes)))
+    metrics |= {name: mean(step[name] for step in taken) for name in taken[0]}
     return metrics | {"steps": len(taken), "skipped_steps": len(steps) - len(taken), "lr": cfg.lr * share}
 
 
@@ -292,7 +292,10 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         anchor = model.load_teacher(cfg.teacher, cfg)
     elif cfg.guides_by_loss and cfg.outside_teacher:  # lessons are not stored, so the teacher gives them again
         check_teacher(cfg, agent.chat)
-        guidance.kl_guidance(agent, model.load_teacher(cfg.teacher, cfg), episodes, cfg)
+        stored = mean(turn.kl for turn in turns_of(rows_of(episodes)))
+        now = guidance.kl_guidance(agent, model.load_teacher(cfg.teacher, cfg), episodes, cfg)
+        if stored and "teacher" not in given and not math.isclose(now, stored, rel_tol=0.1, abs_tol=1e-4):
+            cli.say(f"warning: K is {now:.3g}, but guidance.py found {stored:.3g}; has {cfg.teacher} changed?")
 
     metrics = update(learner, anchor, episodes, targets, cfg)
     with weights.atomic(cfg.out, new=True) as folder:

@@ -26,7 +26,7 @@ from charts import Curve, banded, chart, ticks  # noqa: F401 (released under thi
 from envs import UserError, edge
 from envs.files import load_json, load_lines
 from episodes import Episode, Row, Turn, png_base64
-from summary import summarise, verdict, wilson
+from summary import summarise, verdicts, wilson
 
 Run = dict[str, Any]
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255"]
@@ -57,7 +57,9 @@ def read_run(folder: Path) -> Run:
             line |= {f"{kind}: {name}": x for kind in NESTED for name, x in line.get(kind, {}).items()}
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder}: metrics.jsonl or config.json is damaged: {error!r}") from None
-    samples = {path.stem: load_json(path) for path in sorted(folder.glob("samples/*.json"))}
+    samples = {
+        name: load_json(path) for name in ("first", "last") if (path := folder / f"samples/{name}.json").exists()
+    }
     return {"name": folder.resolve().name, "settings": settings, "lines": lines, "samples": samples}
 
 
@@ -85,16 +87,17 @@ def curve(runs: list[Run], metric: str, x: str = "iteration") -> Curve:
     lines = [line for run in runs for line in run["lines"] if line.get(metric) is not None]
     lines = [line for line in lines if line["iteration"] or metric.startswith(("eval_", "teacher_success"))]
     if len(runs) == 1 and metric in ("success", "eval_success", "teacher_success"):
-        return [(line[x], *with_interval(line, metric)) for line in lines]
+        return [(line[x], *with_interval(line, metric, runs[0]["settings"]["group_size"])) for line in lines]
     points: dict[int, list[tuple[float, float]]] = {}
     for line in lines:
         points.setdefault(line["iteration"], []).append((line[x], line[metric]))
     return banded(points)
 
 
-def with_interval(line: dict[str, Any], metric: str) -> tuple[float, float, float]:
+def with_interval(line: dict[str, Any], metric: str, group_size: int) -> tuple[float, float, float]:
+    """The training episodes of a group share their problem, so they count as one trial."""
     ends, share = line.get("ends" if metric == "success" else "eval_ends", {}), line[metric]
-    played = sum(ends.values()) - ends.get("error", 0)
+    played = (sum(ends.values()) - ends.get("error", 0)) // (group_size if metric == "success" else 1)
     low, high = wilson(share, played) if played and 0 <= share <= 1 else (share, share)
     return low, share, high
 
@@ -157,7 +160,7 @@ def episode_table(episode: dict[str, Any], strongest: float) -> str:
         for i, (token, kl) in enumerate(zip_longest(turn["tokens"], turn["token_kl"], fillvalue=0)):
             shade = f"rgba({'213,94,0' if kl > 0 else '0,114,178'},{0.7 * math.sqrt(abs(kl) / strongest):.2f})"
             kind = "thought" if turn["thought"][0] <= i < turn["thought"][1] else "rest"
-            reply += f'<span class="{kind}" style="background:{shade}" title="KL {kl:.3g}">{escape(token)}</span>'
+            reply += f'<span class="{kind}" style="background:{shade}" title="KL {kl:.3g}">{escape(str(token))}</span>'
         action = "none" if turn["action"] is None else f"<code>{escape(str(turn['action']))}</code>"
         prompt = f"<code class=rest>{escape(turn.get('prompt', ''))}</code>"
         rows.append(f"<tr><td>{picture}<td>{prompt}<td><code>{reply}</code><td>{action}<td>{turn['reward']:g}")
@@ -228,7 +231,7 @@ def rollouts_page(folder: Path) -> str:
         raise UserError(f"{folder} holds no episodes")
     summary, settings = summarise(episodes), header["settings"]
     body = [f"<h1>{escape(settings['task'])}, played by {escape(settings['model'])}</h1>"]
-    body.append(f"<p>{verdict(summary['success'], summary['episodes'])}</p><table>")
+    body += [*(f"<p>{line}</p>" for line in verdicts(episodes)), "<table>"]
     for name, value in summary.items():
         rounded = json.loads(json.dumps(value), parse_float=lambda number: round(float(number), 3))
         body += [f"<tr><th>{name}<td>{escape(str(rounded))}"] if value != {} else []

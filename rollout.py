@@ -24,6 +24,7 @@ import parallel
 import sampler as samplers
 import settings
 import weights
+from advantages import group_returns
 from chat import Chat
 from config import Config, seed_of, shuffled
 from envs import Observation, Task, UserError
@@ -32,7 +33,7 @@ from envs.pool import Fault, Pool
 from episodes import Episode, Row, mean
 from sampler import Sampler
 from score import Sampling
-from summary import means, passed, summarise, verdict, wilson  # noqa: F401 (released under this module's name)
+from summary import means, passed, summarise, verdicts, wilson  # noqa: F401 (released under this module's name)
 
 
 def play(
@@ -156,7 +157,7 @@ def redraw_flat_groups(
 ) -> list[Episode]:
     """A group whose returns are all equal teaches GRPO nothing. Replace each by a new one, up to --redraws times."""
     for attempt in range(cfg.redraws):
-        flat = {group[0].group for group in records.groups_of(episodes) if len({e.outcome for e in group}) == 1}
+        flat = {group[0].group for group in records.groups_of(episodes) if len(set(group_returns(group))) == 1}
         if not flat:
             break
         fewer = dataclasses.replace(cfg, episodes=len(flat) * cfg.group_size)
@@ -188,13 +189,12 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         records.save(folder, {"tokenizer": policy.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, [])
     sampler.close()
 
+    cli.say("\n".join(verdicts(episodes)))
     summary, best = summarise(episodes), passed(episodes)
-    trials = len(best) if k > 1 else summary["episodes"]  # tries at one problem are not independent
-    cli.say(verdict(summary["success"], trials, over="problems" if k > 1 else "episodes"))
+    summary["interval"] = list(wilson(summary["success"], len(best)))
     if k > 1:
         summary[f"pass@{k}"] = mean(best)
-        cli.say(verdict(mean(best), trials, f"pass@{k}", "problems"))
-    return {"sampler": sampler.name, **summary, "interval": list(wilson(summary["success"], trials)), "out": cfg.out}
+    return {"sampler": sampler.name, **summary, "out": cfg.out}
 
 
 if __name__ == "__main__":

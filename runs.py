@@ -127,9 +127,7 @@ class Run:
             needed += [self.path("checkpoints", i) for i in done]
         if missing := [path for path in needed if not path.is_dir()]:
             raise UserError(f"the run cannot go on without {missing[0]}, which is missing")
-        for link in filter(Path.is_symlink, self.base.glob("*.safetensors")):
-            if not link.exists() or link.stat().st_mtime > link.lstat().st_mtime:
-                raise UserError(f"the run's base is a link to {link.readlink()}, which has changed or gone since")
+        weights.check_link(self.base)
 
     def rewind(self) -> None:
         """Forget the iterations after the last saved state. They will be played again, with the same seeds."""

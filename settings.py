@@ -15,7 +15,7 @@ from envs import UserError
 from envs.files import load_json
 
 # Under --from, a run must have the other's values of these, since they made the warm start.
-BOUND = ["task", "model", "sft_steps", "sft_batch", "sft_lr", "demos", "processor_option", "nano_spread"]
+BOUND = ["task", "model", "sft_steps", "sft_batch", "sft_lr", "sft_clip", "demos", "processor_option", "nano_spread"]
 INHERITED = ["seed", "task_option", "data", "split", "ablation", "lora_rank"]  # and has these, unless flags say not
 KEPT = "the run's own config.json"
 
@@ -60,7 +60,7 @@ def inherit(given: dict[str, Any], run: Path) -> dict[str, Any]:
     """The settings that --from takes from a run, since they made its warm start."""
     if not ((run / "config.json").is_file() and (run / "base").is_dir()):
         raise UserError(f"--from {run} holds no run whose warm start has finished")
-    theirs = load_json(run / "config.json")["settings"]
+    theirs = config.completed(load_json(run / "config.json")["settings"])
     for name in given.keys() & BOUND:
         if not config.same(given[name], theirs[name]):
             raise UserError(f"the warm start of {run} has {dashed(name)} {theirs[name]}, not {given[name]}")

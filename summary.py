@@ -47,11 +47,19 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
     }
 
 
-def verdict(share: float, n: int, what: str = "success", over: str = "episodes") -> str:
-    low, high = wilson(share, n)
-    return f"{what} {share:.1%} (95% interval {low:.1%} to {high:.1%}) over {n} {over}"
-
-
 def passed(episodes: list[Episode]) -> list[float]:
     """For each problem, its best success in any try. With k tries each, the mean of these is pass@k."""
     return [max(e.success for e in group) for group in groups_of([e for e in episodes if e.end != "error"])]
+
+
+def verdicts(episodes: list[Episode]) -> list[str]:
+    """Success, and any pass@k, in words. Tries at one problem are not independent, so the intervals count problems."""
+    best, k = passed(episodes), max(map(len, groups_of(episodes)))
+    shares = {"success": mean(e.success for e in episodes if e.end != "error")}
+    if k > 1:
+        shares[f"pass@{k}"] = mean(best)
+    lines = []
+    for name, share in shares.items():
+        (low, high), over = wilson(share, len(best)), "problems" if k > 1 else "episodes"
+        lines.append(f"{name} {share:.1%} (95% interval {low:.1%} to {high:.1%}) over {len(best)} {over}")
+    return lines

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 import merge
@@ -13,6 +14,7 @@ from chat import check_teacher
 from config import Config
 from model import Policy
 from parallel import DEVICE
+from sampler import SPARE
 from weights import Checkpoint
 
 
@@ -59,4 +61,7 @@ class Teacher:
 def room_for_sums(agent: Policy, cfg: Config) -> int:
     """The bytes that a LoRA run's merge may keep between iterations, beside the teacher's deltas and vLLM."""
     deltas = sum(layer.weight.nbytes for name, layer in model.decoder_linears(agent.net).items() if "lora_" not in name)
-    return int((1 - cfg.vllm_memory) * (parallel.free_memory() - deltas - model.BACKWARD_BYTES))
+    room = (1 - cfg.vllm_memory) * (parallel.free_memory() - deltas - model.BACKWARD_BYTES)
+    if parallel.GPU:  # vLLM must still find room to wake, or the agent would go to the host for every rollout
+        room = min(room, parallel.free_memory() - (cfg.vllm_memory + SPARE) * torch.cuda.mem_get_info()[1])
+    return int(room)

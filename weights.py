@@ -268,11 +268,21 @@ def link(source: Path, folder: Path) -> None:
     """Give a folder a model without copying its weights: by hard links, or across file systems by symbolic ones."""
     for path in [*side_files(source), *source.glob("model.safetensors.index.json")]:
         shutil.copyfile(path, folder / path.name)
+    check_link(source)
     for path in set(Checkpoint(source).files.values()):
         try:
             (folder / path.name).hardlink_to(path.resolve())
         except OSError:
             (folder / path.name).symlink_to(path.resolve())
+    (folder / ".linked").write_text(Checkpoint(source).fingerprint)
+
+
+def check_link(folder: Path) -> None:
+    """Refuse linked weights that have been written over since, through the name that they had first."""
+    if (note := folder / ".linked").exists():
+        gone = any(not path.exists() for path in folder.iterdir())
+        if gone or Checkpoint(folder).fingerprint != note.read_text():
+            raise UserError(f"the weights in {folder} are links to another model's, which has changed or gone since")
 
 
 @contextlib.contextmanager

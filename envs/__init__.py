@@ -46,6 +46,8 @@ def imported(source: str) -> dict[str, Any]:
         return runpy.run_path(source)
     except (ImportError, SyntaxError) as error:
         raise UserError(f"cannot load {source}: {error}") from None
+    except SystemExit as error:
+        raise UserError(f"cannot load {source}: it exits, with {error.code!r}") from None
 
 
 def check_imports(file: Path, seen: set[Path]) -> None:
@@ -109,6 +111,13 @@ def make(name: str, train: bool = False, **options: Any) -> Task:
         inspect.signature(task).bind(**options)
     except TypeError as error:
         raise UserError(f"the task {name} is {error}; give it with --task-option") from None
-    env = task(**options)
+    try:
+        env = task(**options)
+    except SystemExit as error:
+        raise UserError(f"{task.__name__}.__init__ exits, with {error.code!r}") from None
+    except FileNotFoundError as error:
+        if str(error.filename) not in map(str, options.values()):  # then it is the task's own, and its traceback helps
+            raise
+        raise UserError(f"the file {error.filename} does not exist") from None
     check_rules(env)
     return env

@@ -8,28 +8,29 @@ docs/tasks.md lists the files and columns that it reads.
 
 import base64
 import contextlib
-import csv
 import functools
 import glob
 import io
 import json
+import math
 import numbers
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import imported
+from .answers import final_answer, matches
 from .demos import messages_of
-from .files import listed, load_picture, load_records, opened
+from .files import listed, load_csv, load_picture, load_records, opened
 from .task import MARK, Observation, Span, Step, Task, UserError, require
 
 Record = dict[str, Any]
 COLUMNS = {  # as EasyR1, verl, TRL, GSM8K and FlashRAG name them. The first that a file has is taken
     "question": ["problem", "prompt", "question"],
     "answer": ["answer", "reward_model.ground_truth", "golden_answers", "solution"],
-    "pictures": ["images", "image", "picture"],
+    "pictures": ["images", "image", "picture", "pictures", "image_path", "image_paths", "img"],
 }
+TEXTS = (".jsonl", ".json", ".csv")
 SYSTEM = "Work the problem out step by step, and end with your final answer in \\boxed{}."
 TOTALS = ["reward", "overall", "score"]  # the names under which a dict of scores may give the reward itself
 
@@ -38,31 +39,28 @@ TOTALS = ["reward", "overall", "score"]  # the names under which a dict of score
 
 
 class Table:
-    """The rows of a file, a folder or a data set on the hub. They stay on disk, but for a JSON list's."""
+    """The rows of a file, a folder or a data set on the hub. But for CSV and JSON lists, they stay on disk."""
 
     def __init__(self, data: str, split: str = "", train: bool = True) -> None:
         path = Path(data)
         self.name, self.folder, self.split = data, path if path.is_dir() else path.parent, ""
-        self.lines = path.suffix.lower() in (".jsonl", ".ndjson")
-        self.undecoded: dict[str, Any] = {}  # the columns of embedded pictures
-        if path.suffix.lower() == ".json":
-            self.rows: Any = list(load_records(path).values())
-            return
-
-        self.rows = read(path)
-        if isinstance(self.rows, dict):  # it has splits
+        source = find(path)
+        if isinstance(source, dict):
             choices = [split] if split else ["train"] if train else ["test", "validation", "dev", "train"]
-            self.split = next((name for name in choices if name in self.rows), "")
+            self.split = next((name for name in choices if name in source), "")
             if not self.split:
-                raise UserError(f"{data} has no split {choices[0]!r}; its splits are: {', '.join(self.rows)}")
-            self.rows = self.rows[self.split]
+                raise UserError(f"{data} has no split {choices[0]!r}; its splits are: {', '.join(source)}")
+            source = source[self.split]
         elif split:
             raise UserError(f"{data} has no splits, so it cannot give the split {split!r}")
-        if self.lines:
-            self.rows = self.rows.filter(str.strip, input_columns="text", keep_in_memory=True)
-        embedded = [name for name, kind in self.rows.features.items() if "Image(" in repr(kind)]
-        self.undecoded = {name: self.rows.data.column(name) for name in embedded}
-        self.rows = self.rows.remove_columns(embedded)
+
+        self.lines = isinstance(source, Path) and source.suffix.lower() == ".jsonl"
+        self.rows = read(source) if isinstance(source, Path) else source
+        self.undecoded: dict[str, Any] = {}  # the columns of embedded pictures
+        if not isinstance(self.rows, list):
+            embedded = [name for name, kind in self.rows.features.items() if "Image(" in repr(kind)]
+            self.undecoded = {name: self.rows.data.column(name) for name in embedded}
+            self.rows = self.rows.remove_columns(embedded)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -82,36 +80,58 @@ class Table:
             raise UserError(f"{self.name}, row {i + 1}: {error}") from None
 
 
-def read(path: Path) -> Any:
-    """A Dataset, or a dict of them by split. Texts are read as texts: the library would turn "007" into 7."""
+@contextlib.contextmanager
+def library(path: Path) -> Iterator[Any]:
     datasets = require("datasets", "dataset")
     datasets.disable_progress_bars()
-    one_file, suffix = {"data_files": glob.escape(str(path.absolute())), "split": "train"}, path.suffix.lower()
     try:
-        if any((path / name).is_file() for name in ("state.json", "dataset_dict.json")):
-            return datasets.load_from_disk(path)
-        if suffix in (".jsonl", ".ndjson"):
-            return datasets.load_dataset("text", encoding="utf-8-sig", **one_file)
-        if suffix == ".csv":
-            with open(path, encoding="utf-8-sig", newline="") as file:
-                texts = dict.fromkeys(next(filter(None, csv.reader(file))), str)
-            return datasets.load_dataset("csv", converters=texts, na_filter=False, **one_file)
-        if suffix == ".parquet":
-            return datasets.load_dataset("parquet", **one_file)
-        if path.is_file():
-            raise ValueError("a file's name must end in .parquet, .jsonl, .json or .csv")
-        name, _, subset = str(path).partition(":")  # such as openai/gsm8k:main
-        return datasets.load_dataset(name, subset or None)
-    except Exception as error:  # the library has no common class for them
+        yield datasets
+    except Exception as error:  # its errors have no common class
         raise UserError(f"cannot read --data {path}: {str(error.__cause__ or error) or 'it is empty'}") from None
 
 
-def field(row: Record, column: str) -> Any:
-    """A row's value, or None. A dot leads into a nested object."""
-    if column in row:
-        return row[column]
+def find(path: Path) -> Any:
+    """What a path stands for: a file, a Dataset, or a dict of either by split."""
+    if path.suffix.lower() in (*TEXTS, ".parquet") and not path.is_dir():
+        if not path.is_file():
+            raise UserError(f"the file {path} does not exist")
+        return path
+    if path.is_file():
+        raise UserError(f"the name of --data {path} must end in .parquet, {', '.join(TEXTS)}")
+    texts = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() in TEXTS]
+    with library(path) as datasets:
+        if any(file.name in ("state.json", "dataset_dict.json") for file in texts):
+            return datasets.load_from_disk(path)
+        if texts and not any(path.rglob("*.parquet")):
+            return texts[0] if len(texts) == 1 else {file.stem: file for file in texts}
+        name, _, subset = str(path).partition(":")  # such as openai/gsm8k:main
+        return datasets.load_dataset(name, subset or None)
+
+
+def read(file: Path) -> Any:
+    """A file's rows. The library's own readers of JSON and CSV would turn "007" into 7, or a date into a time."""
+    suffix, options = file.suffix.lower(), {"data_files": glob.escape(str(file.absolute())), "split": "train"}
+    if suffix in (".json", ".csv"):
+        return list(load_records(file).values()) if suffix == ".json" else load_csv(file)
+    with library(file) as datasets:
+        if suffix == ".parquet":
+            return datasets.load_dataset("parquet", **options)
+        lines = datasets.load_dataset("text", encoding="utf-8-sig", **options)
+        return lines.filter(str.strip, input_columns="text", keep_in_memory=True)
+
+
+def is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
+def field(row: Record, column: str) -> list[Any]:
+    """A row's value as a list of one, or of none if it has no such column. A dot leads into a nested object."""
+    found = [value for name, value in row.items() if name.strip().lower() == column.lower()]
     outer, _, inner = column.partition(".")
-    return field(row[outer], inner) if isinstance(row.get(outer), dict) else None
+    nested = (
+        [value for one in field(row, outer) if isinstance(one, dict) for value in field(one, inner)] if inner else []
+    )
+    return [row[column]] if column in row else (found + nested)[:1]
 
 
 class Problem(NamedTuple):
@@ -137,14 +157,13 @@ class Problems:
 
     def value(self, row: Record, what: str) -> Any:
         columns = [self.named[what]] if self.named[what] else COLUMNS[what]
-        found = next((value for column in columns if (value := field(row, column)) not in (None, "", [])), None)
-        absent = self.named[what] and self.named[what].partition(".")[0] not in row
-        if found is None and (what in self.needed or absent):
+        values = [value for column in columns for value in field(row, column)]
+        if not values and (what in self.needed or self.named[what]):
             raise UserError(
                 f"it has no {what} under {' or '.join(columns)}. Its columns are: {', '.join(map(repr, row))}. "
                 f"Name one with --task-option {what}=COLUMN"
             )
-        return found
+        return next(filter(None, values), None) if what == "pictures" else next(iter(values), None)
 
     def source(self, picture: Any) -> Path | io.BytesIO:
         """Where a picture is: at a path, relative to the data, or embedded as bytes or in base64."""
@@ -170,10 +189,13 @@ class Problems:
         if question.count(MARK) not in (0, len(pictures)):
             raise UserError(f"it has {question.count(MARK)} {MARK}, but {len(pictures)} pictures")
 
-        answers = self.value(row, "answer")
-        if "answer" in self.needed and not all(isinstance(a, str | numbers.Real) for a in listed(answers)):
-            raise UserError(f"its answer must be a text, a number or a list of those, not {answers!r:.60}")
-        return Problem(system, question, pictures, [final_answer(str(a))[0] for a in listed(answers)])
+        given = self.value(row, "answer")
+        answers = [
+            final_answer(str(a))[0] for a in listed(given) if isinstance(a, str | numbers.Number) and not is_nan(a)
+        ]
+        if "answer" in self.needed and not (answers and all(answers) and len(answers) == len(listed(given))):
+            raise UserError(f"its answer must be a text, a number or a list of those, not {given!r:.60}")
+        return Problem(system, question, pictures, answers)
 
 
 @functools.cache
@@ -184,45 +206,7 @@ def load(data: str, split: str, train: bool, columns: tuple[str, str, str], need
     return Problems(Table(data, split, train), *columns, needs_answers)
 
 
-# The default reward
-
-
-def final_answer(text: str) -> tuple[str, int]:
-    """The answer in a text, and where its marking starts. That is the last <answer>, \\boxed{} or GSM8K's ####.
-
-    A text with none of them is its own answer, and its marking starts at its end.
-    """
-    if tagged := list(re.finditer(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.DOTALL)):
-        return final_answer(tagged[-1][1])[0], tagged[-1].start()
-    before, box, after = text.rpartition("\\boxed{")
-    depth = 1
-    for end, character in enumerate(after if box else ""):
-        depth += {"{": 1, "}": -1}.get(character, 0)
-        if depth == 0:
-            return after[:end].strip(), len(before)
-    if hashed := re.search(r"####(.+)\Z", text.rstrip()):
-        return hashed[1].strip(), hashed.start()
-    return text.strip(), len(text)
-
-
-def plain(text: str) -> str:
-    text = re.sub(r"\A\\text\{(.*)\}\Z", r"\1", text.strip())
-    return " ".join(text.casefold().split()).removesuffix(".")
-
-
-def matches(reply: str, gold: str) -> bool:
-    """Whether a reply's answer is the gold one: as a text, in any case, or else as mathematics."""
-    said, start = final_answer(reply)
-    if plain(said) == plain(gold):
-        return True
-    if not re.search(r"[\d\\+^=]", gold) or re.search(r"[^\W\d_]{3}", re.sub(r"\\[a-zA-Z]+(\{[a-z ]+\})?", "", gold)):
-        return False  # it is words, and as a product of letters "dog" would equal "god"
-    if start == len(reply) and " " in said:  # prose, whose last number counts
-        said = "".join(re.findall(r"(?:(?<!\w)-)?\d+(?:[.,/]\d+)*", said)[-1:])
-
-    verifier = require("math_verify", "dataset")
-    latex = [verifier.LatexExtractionConfig()]  # its other reader would hand the reply to eval
-    return verifier.verify(*(verifier.parse(f"\\boxed{{{text}}}", latex) for text in (gold, said)))
+# The task
 
 
 @functools.cache
@@ -287,6 +271,9 @@ class Dataset(Task):
         success = scores.get("success", scores.get("accuracy", reward >= 1))
         info = {"success": success, "scores": result if isinstance(result, dict) else {}}
         return Observation(""), reward, True, False, info
+
+    def has_expert(self) -> bool:
+        return bool(self.rows[0].answers)
 
     def demonstrate(self) -> str | None:
         """The bare answer. It lets play.py check a reward, but teaches no reasoning, so there is no warm start."""

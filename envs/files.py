@@ -1,6 +1,7 @@
 """Reading the files that users and stages write, with errors that name the place."""
 
 import contextlib
+import csv
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,6 +43,20 @@ def load_records(path: Path) -> dict[str, dict[str, Any]]:
         if not file.read(1024).strip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
             return load_lines(path)
     return {f"{path}, item {number}": record for number, record in enumerate(load_json(path), start=1)}
+
+
+def load_csv(path: Path) -> list[dict[str, str]]:
+    """The rows of a CSV file with a header, as texts. Empty rows and empty cells at the ends of rows are no data."""
+    csv.field_size_limit(2**30)
+    try:
+        with open(path, encoding="utf-8-sig", newline="") as file:
+            header, *rows = [cells for cells in csv.reader(file) if "".join(cells).strip()] or [[]]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise UserError(f"{path} is not a CSV file in UTF-8: {error}") from None
+    for number, cells in enumerate(rows, start=1):
+        if "".join(cells[len(header) :]).strip():
+            raise UserError(f"{path}, row {number}: it has more cells than the header {header}; quote any commas")
+    return [dict(zip(header, cells, strict=False)) for cells in rows]
 
 
 def listed(value: Any) -> list:

@@ -118,18 +118,11 @@ class Points24(Task):
         "max_new_tokens": 48,
         "repetition_penalty": 1.0,
         "cosine_share": 1.0,
-        # Tuned for PPO alone as much as for the guided run; docs/results.md compares the two.
-        "temperature": 1.0,
-        "epochs": 1,
-        "minibatches": 4,
-        "lr": 2.5e-4,
-        "final_lr": 5e-5,
-        "warm_up": 0.2,
-        "placement": "loss",
-        "beta": 3.0,
-        "weighting": "ema",
-        "ema_alpha": 0.3,
-    }
+        "ppo": {  # docs/results.md says how these were chosen
+            "temperature": 1.0, "epochs": 1, "minibatches": 4, "lr": 2.5e-4, "final_lr": 5e-5, "warm_up": 0.2,
+            "placement": "loss", "beta": 3.0, "weighting": "ema", "ema_alpha": 0.3,
+        },
+    }  # fmt: skip
 
     def __init__(self, train: bool = False, size: str = "300", ranks: int = 13, text: bool = False) -> None:
         """`size` is the picture's, `ranks` the highest rank in the deck, and `text` states the cards in words."""

@@ -11,6 +11,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from . import dataset, questions, scenes
+from .answers import plain
 from .files import load_picture
 from .questions import LETTERS, Question, names_option
 from .task import MARK, Observation, Span, Step, Task, UserError, read_json
@@ -42,6 +43,15 @@ def open_recent(path: Path | io.BytesIO) -> Image.Image:
         return load_picture(path)
     except UserError as error:  # a file damaged past its header loses its episodes, and not the run
         raise OSError(error) from None
+
+
+@functools.cache
+def open_ended(data: str, train: bool) -> dataset.Problems:
+    problems = dataset.load(data, "", train, ("", "", ""), True)
+    for i in range(len(problems.table)):
+        if (count := len(problems[i].pictures)) != 1:
+            raise UserError(f"{data}, row {i + 1}: it has {count} pictures, and vstar needs one")
+    return problems
 
 
 def after_thought(reply: str) -> str:
@@ -114,7 +124,7 @@ class VStar(Task):
         self.train, self.ablation, self.has_tool = train, ablation, ablation != "no123_rethink"
         self.offset, self.crop, self.dot, self.pixels, self.scene = offset, crop, dot, pixels, scene
         self.system = SYSTEM if self.has_tool else SYSTEM_WITHOUT_TOOL
-        self.table = dataset.load(data, "", train, ("", "", ""), True) if data and questions.open_ended(data) else None
+        self.table = open_ended(data, train) if data and questions.open_ended(data) else None
         self.questions = questions.load(data) if data and not self.table else []
         self.problems, self.prefill = len(self.table.table if self.table else self.questions), ""
         for old, new in OPEN_ENDED.items() if self.table else []:
@@ -124,8 +134,6 @@ class VStar(Task):
         rng, options = random.Random(seed), options or {}
         if self.table:
             posed = self.table[self.problem(seed, options)]
-            if len(posed.pictures) != 1:
-                raise ValueError(f"a problem needs one picture, and this has {len(posed.pictures)}")
             question, self.answers = Question(posed.question.replace(MARK, "").strip(), [], 0), posed.answers
             self.picture = source = open_recent(posed.pictures[0])
         elif self.questions:
@@ -158,7 +166,7 @@ class VStar(Task):
         over = self.turn > ROUNDS or (bool(answer) and self.has_tool)
         self.calls += [point] if point and self.has_tool and not over else []
         if self.table:
-            raw = aware = dataset.plain(answer) in map(dataset.plain, self.answers)
+            raw = aware = plain(answer) in map(plain, self.answers)
         else:
             raw, aware = answer == LETTERS[self.right], names_option(answer, self.options, self.right)
         form = format_reward(self.well_formed and bool(answer), self.calls)

@@ -15,7 +15,7 @@ import config
 import envs
 import rollout
 from envs import Observation, UserError, edge
-from envs.dataset import final_answer, matches
+from envs.answers import final_answer, matches
 
 RED, BLUE = (Image.new("RGB", (28, 28), colour) for colour in ("red", "blue"))
 
@@ -91,6 +91,16 @@ def test_the_publishers_forms(tmp_path):
     assert played("So it is 72.", data=mixed)[1].reward == played("new york", 1, data=mixed)[1].reward == 1
 
 
+def test_a_folder_of_spreadsheets_as_people_save_them(tmp_path):
+    RED.save(tmp_path / "red.png")
+    (tmp_path / "train.csv").write_bytes("\ufeffQuestion, Answer,Image\r\nAgent?,007,red.png,\r\n,,\r\n".encode())
+    (tmp_path / "test.csv").write_text("question,answer\nWhat is 999 + 1?,1,000\n")
+    env = envs.make("dataset", train=True, data=str(tmp_path))
+    assert env.problems == 1 and env.rows[0] == ("", "Agent?", [tmp_path / "red.png"], ["007"])
+    with pytest.raises(UserError, match="row 1: it has more cells than the header"):
+        envs.make("dataset", data=str(tmp_path))
+
+
 def test_training_and_evaluation_take_their_own_splits(tmp_path):
     sizes = {"train": 3, "validation": 2}
     splits = {name: datasets.Dataset.from_list([{"problem": "?", "answer": "1"}] * n) for name, n in sizes.items()}
@@ -104,7 +114,8 @@ def test_training_and_evaluation_take_their_own_splits(tmp_path):
     ("row", "message"),
     [
         ({"query": "?", "answer": "1"}, "no question under .* Its columns are: 'query', 'answer'"),
-        ({"problem": "?", "answer": None}, "no answer under"),
+        ({"problem": "?", "answer": " ", "solution": "Prose."}, "its answer must be"),
+        ({"problem": "?", "answer": float("nan")}, "its answer must be"),
         ({"problem": "<image>", "answer": "1"}, "1 <image>, but 0 pictures"),
         ({"problem": "?", "answer": "1", "images": ["gone.png"]}, "gone.png"),
         ({"problem": "?", "answer": "1", "image": {"bytes": "AAAA"}}, "an embedded picture"),
@@ -130,6 +141,15 @@ def test_a_bad_row_is_named(tmp_path, row, message):
         (r"\boxed{\text{Paris}}", "paris", True),
         (r"\boxed{__import__('os').abort()}", "1", False),
         ("", "0", False),
+        (r"\boxed{2020-02-01}", "2020-01-02", False),
+        (r"\boxed{3,2,1}", "1,2,3", False),
+        (r"\boxed{5 km}", "5 m", False),
+        (r"\boxed{12 \times 3}", "36", False),
+        (r"\boxed{0.0000001}", "0.0000004", False),
+        (r"\boxed{0.00001}", "1e-05", True),
+        (r"\boxed{\$1,200.00}", "1200", True),
+        (r"\boxed{x = 5}", "5", True),
+        (r"\boxed{1 + x}", "x+1", True),
     ],
 )
 def test_the_default_reward(reply, gold, right):

@@ -77,6 +77,7 @@ def returning(info="{'success': 1}", seen="Observation('')", reward="1"):
         (returning(seen="Observation('', [Image.new('RGB', (0, 0))])"), "Mine.step: a picture must have pixels"),
         ("def judge(self, reply): return {None: True}", "Mine.judge: a key"),
         ("def parse(self, reply): return 'a', (0, None)", "Mine.parse: the thought's span"),
+        ("def __init__(self): sys.exit()", "Mine.__init__ exits"),
         ("max_turns = 0", "Mine.max_turns: .* at least 1"),
         ("recipe = {'eval_every': 0}", "Mine.recipe has eval_every 0, which is out of range"),
         ("recipe = {'lr': '1e-4'}", "Mine.recipe has lr '1e-4', which must be of the type float"),

@@ -45,12 +45,13 @@ def test_a_users_files_anywhere_in_a_run_are_left_alone(base, tmp_path):
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "episodes": 4, "out": tmp_path}
     stage("train", **flags, iterations=1)
     mine = ["state/keep/a", "state/.DS_Store", "state/0001/a", "state/0009/a", "agent/README.md", "teacher/eval/a"]
+    mine += ["agent/model-backup.safetensors", "samples/notes.json"]
     for path in (tmp_path / name for name in mine):
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     stage("train", **flags, iterations=2)
     stage("train", **flags, iterations=3)
-    assert all((tmp_path / name).read_text() == "mine" for name in mine)
+    assert all((tmp_path / name).read_text() == "mine" for name in mine) and report.page([report.read_run(tmp_path)])
     assert [path.parent.name for path in tmp_path.glob("state/*/*.safetensors")] == ["0003"]
 
 
@@ -78,9 +79,9 @@ def test_a_run_without_a_warm_start_links_its_base(base, tmp_path, monkeypatch, 
     source.unlink()
     if same_disk:
         assert stage("train", **flags, iterations=2)["iteration"] == 2
-    else:
-        with pytest.raises(UserError, match="has changed or gone"):
-            stage("train", **flags, iterations=2)
+        shutil.copy(tmp_path / "run/agent/model.safetensors", tmp_path / "run/base")  # in place, as cp would
+    with pytest.raises(UserError, match="has changed or gone"):
+        stage("train", **flags, iterations=3)
 
 
 def test_a_second_warm_start_is_announced(base, tmp_path, capsys):

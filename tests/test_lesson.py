@@ -7,6 +7,7 @@ import torch
 from helpers import LEVER, ROOT, metrics, nudge, nudged_copy, play, settings, stage, tensors
 
 import advantages
+import config
 import guidance
 import model
 import ppo
@@ -92,3 +93,25 @@ def test_by_hand_the_teacher_is_the_one_given_or_the_one_that_guided(base, tmp_p
     torch.testing.assert_close(tensors(tmp_path / "a"), tensors(tmp_path / "b"), atol=0, rtol=0)
     with pytest.raises(UserError, match="needs --teacher"):
         stage("ppo", **flags, rollouts=played, out=tmp_path / "c")
+
+
+def test_by_hand_a_teachers_folder_may_be_named_merged(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    nudged_copy(base, "merged")
+    stage("rollout", task=LEVER, model=base, train=True, out="played")
+    stage("guidance", rollouts="played", model=base, teacher="merged", out="guided")
+    assert stage("ppo", rollouts="guided", model=base, placement="loss", out="agent")["thought_kl"] > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ({}, ("loss", 3, 4)),
+        ({"estimator": "k3"}, ("advantage", 10, 4)),
+        ({"placement": "reward", "beta": 2}, ("reward", 2, 4)),
+        ({"algo": "grpo", "guidance": "kl"}, ("advantage", 10, 2)),
+    ],
+)
+def test_nanos_default_on_points24_gives_way_to_the_papers_form_and_to_other_algorithms(flags, wanted):
+    cfg = config.resolve({"task": "points24"} | flags)
+    assert (cfg.placement, cfg.beta, cfg.minibatches) == wanted
