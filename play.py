@@ -163,6 +163,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         print(json.dumps(main(cli.flags("play", __doc__))))
     except BrokenPipeError:  # as under `| head`

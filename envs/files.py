@@ -50,7 +50,9 @@ def load_csv(path: Path) -> list[dict[str, str]]:
     csv.field_size_limit(2**30)
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
-            header, *rows = [cells for cells in csv.reader(file) if "".join(cells).strip()] or [[]]
+            lines = list(file)
+        delimiter = max(",;\t", key="".join(lines[:1]).count)  # as a spreadsheet saves them in other locales
+        header, *rows = [cells for cells in csv.reader(lines, delimiter=delimiter) if "".join(cells).strip()] or [[]]
     except (UnicodeDecodeError, csv.Error) as error:
         raise UserError(f"{path} is not a CSV file in UTF-8: {error}") from None
     for number, cells in enumerate(rows, start=1):

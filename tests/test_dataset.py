@@ -93,7 +93,7 @@ def test_the_publishers_forms(tmp_path):
 
 def test_a_folder_of_spreadsheets_as_people_save_them(tmp_path):
     RED.save(tmp_path / "red.png")
-    (tmp_path / "train.csv").write_bytes("\ufeffQuestion, Answer,Image\r\nAgent?,007,red.png,\r\n,,\r\n".encode())
+    (tmp_path / "train.csv").write_bytes("\ufeffQuestion; Answer;Image\r\nAgent?;007;red.png;\r\n;;\r\n".encode())
     (tmp_path / "test.csv").write_text("question,answer\nWhat is 999 + 1?,1,000\n")
     env = envs.make("dataset", train=True, data=str(tmp_path))
     assert env.problems == 1 and env.rows[0] == ("", "Agent?", [tmp_path / "red.png"], ["007"])

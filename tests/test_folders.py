@@ -94,7 +94,7 @@ def test_what_the_first_release_stored_opens_and_its_run_goes_on(tmp_path, monke
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
     shutil.copy(ROOT / "tests/toy.py", "toy.py")
     before, command = metrics("run"), json.loads((STORED / "flags.json").read_text())
-    assert "Pull" not in (page := report.rollouts_page(STORED / "played")) and "over 4 episodes" in page
+    assert "Pull" not in (page := report.rollouts_page(STORED / "played")) and "over 2 problems" in page
 
     # The adapter is the model that played the rollouts, in our code and in PEFT's.
     assert stage("ppo", rollouts="played", model="run/agent", out="updated")["logprob_gap"] < 1e-4
