@@ -259,8 +259,10 @@ def copy_side_files(source: Path, folder: Path, dtype: str, **changes: Any) -> N
     for path in side_files(source):
         shutil.copyfile(path, folder / path.name)
     settings = load_json(folder / "config.json")
-    for part in (settings, *(part for name, part in settings.items() if name.endswith("_config") and part)):
-        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part}, **changes)
+    for part in (settings, *(part for part in settings.values() if isinstance(part, dict))):
+        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
+    for part in (settings, settings.get("text_config") or {}):
+        part.update(changes)
     (folder / "config.json").write_text(json.dumps(settings, indent=2))
 
 
