@@ -1,16 +1,20 @@
 import pytest
+import transformers
 from helpers import SMOLLM, SMOLVLM, settings
 from PIL import Image
 
 import envs
-import weights
 from chat import Chat
 from envs import Observation
 
 
 @pytest.fixture(scope="module", params=["nano", SMOLVLM, SMOLLM])
-def chat(request, base):
-    return Chat(base if request.param == "nano" else weights.locate(request.param), settings(base))
+def chat(request, base, tmp_path_factory):
+    """A real model's config and processor are enough, so its weights are not downloaded."""
+    name, folder = base if request.param == "nano" else request.param, tmp_path_factory.mktemp("chat")
+    for part in (transformers.AutoConfig, transformers.AutoProcessor):
+        part.from_pretrained(name).save_pretrained(folder)
+    return Chat(folder, settings(base))
 
 
 def message(chat, role, text, pictures=()):

@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import LEVER, ROOT, SMOLLM, settings, stage
+from helpers import LEVER, ROOT, settings, stage
 from PIL import Image
 
 import sft
@@ -43,8 +43,6 @@ def refused(name, message, tmp_path, **flags):
         ({"task_option": {"size": 99999}}, "from 28 to 4096"),
         ({"task_option": {"text": "maybe"}}, "must be true or false"),
         ({"model": "./no/such/folder"}, "does not exist"),
-        ({"model": SMOLLM}, "--task-option text=true"),
-        ({"teacher": SMOLLM}, "has another tokenizer"),
         ({"context": 50}, "--context 50"),
         ({"demos": "absent.jsonl"}, "absent.jsonl"),
     ],
@@ -53,6 +51,11 @@ def test_bad_flags(tmp_path, flags, message):
     refused(
         "train", message, tmp_path, **{"task": "points24", "model": "nano", "sft_steps": 1, "iterations": 0} | flags
     )
+
+
+@pytest.mark.parametrize(("role", "message"), [("model", "--task-option text=true"), ("teacher", "another tokenizer")])
+def test_a_model_that_does_not_suit_the_run(tmp_path, text_model, role, message):
+    test_bad_flags(tmp_path, {role: text_model}, message)
 
 
 @pytest.mark.parametrize(
