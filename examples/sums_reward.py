@@ -4,6 +4,6 @@ import reasoning_gym
 
 
 def score(reply: str, row: dict) -> float:
-    """reasoning-gym's scorer, on the reply's last number. So no format is asked for, and none can be learnt."""
+    """reasoning-gym's scorer, on the reply's last number. So the reward asks for no format."""
     numbers = re.findall(r"-?\d+(?:\.\d+)?", reply)
     return reasoning_gym.get_score_answer_fn("chain_sum")(numbers[-1] if numbers else None, row)
