@@ -46,6 +46,9 @@ def log_softmax(policy: Policy, hidden: Tensor, sampling: Sampling, seen: Tensor
     `seen` is [tokens, vocab], and marks the ids under the repetition penalty. The steps come in vLLM's order.
     """
     logits = policy.logits(hidden).index_fill(-1, policy.banned, BANNED)
+    if logits.requires_grad and logits.is_cpu:
+        # At a low temperature, many gradients here are denormal floats, which slow a CPU's matmul some 40 times.
+        logits.register_hook(lambda grad: nn.functional.hardshrink(grad, 1e-30))
     if seen is not None:
         penalty = sampling.repetition_penalty
         logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
