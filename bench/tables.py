@@ -67,7 +67,7 @@ def distill(seed: int, options: dict[str, str], schedules: list[str]) -> Rows:
 def redraws(seed: int) -> Rows:
     """On a task whose return is 0 or 1, so that whole groups tie."""
     given = {"task": f"{ROOT}/examples/errand.py:Errand", "seed": seed, "sampler": "transformers"}
-    grpo = {"algo": "grpo", "episodes": 32, "group_size": 4, "iterations": 16}
+    grpo = {"algo": "grpo", "episodes": 32, "group_size": 4, "iterations": 16, "lr": 1e-4}
     yield "warm start", partial(untrained, given, 500)
     yield "GRPO", partial(trained, given, grpo, 500)
     yield "GRPO, --redraws 2", partial(trained, given, grpo | {"redraws": 2}, 500)
