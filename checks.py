@@ -53,7 +53,6 @@ def check(cfg: "Config", given: dict[str, Any]) -> None:
         **dict.fromkeys(["depth_control", "turn_weights"], (cfg.schedule == "turnopd", "--schedule turnopd")),
         "beta": (cfg.guidance == "kl", "--guidance kl"),
         "placement": (cfg.guidance == "kl" and placeable, "--guidance kl, and --algo ppo if it is reward"),
-        "redraws": (cfg.algo == "grpo", "--algo grpo"),
         **dict.fromkeys(PPO_ONLY.split(), (cfg.has_critic, "--algo ppo")),
         **dict.fromkeys(["reference", "reference_weight"], (cfg.algo == "grpo", "--algo grpo")),
         "ema_alpha": (cfg.weighting == "ema", "--weighting ema"),

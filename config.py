@@ -105,7 +105,6 @@ class Config:
     # Rollouts
     episodes: int = flag(128, "rollout play", "episodes an iteration, over all ranks", low=1)
     group_size: int = flag(1, "rollout", "episodes that share a problem; in evaluation, the k of pass@k", low=1)
-    redraws: int = flag(0, "", "how many times a group whose returns are all equal is replaced by a new one")
     train: bool = flag(False, "rollout play", "play by the training rules, not the evaluation rules", alone=True)
     temperature: float = flag(0.2, "rollout play", "sampling temperature; 0 is greedy, and only evaluates", high=2)
     repetition_penalty: float = flag(1.0, "rollout", "applied by sampler and scorer; GTR uses 1.2", low=1, high=2)

@@ -24,7 +24,6 @@ import parallel
 import sampler as samplers
 import settings
 import weights
-from advantages import group_returns
 from chat import Chat
 from config import Config, seed_of, shuffled
 from envs import Observation, Task, UserError
@@ -149,22 +148,6 @@ def rollout(
     episodes = sorted(parallel.gather(mine), key=lambda episode: episode.index)
     if warning := pools.tolerate([e.info["error"] for e in episodes if e.end == "error"], len(episodes), "episodes"):
         cli.say(f"warning: {warning}")
-    return episodes
-
-
-def redraw_flat_groups(
-    episodes: list[Episode], sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: object
-) -> list[Episode]:
-    """A group whose returns are all equal teaches GRPO nothing. Replace each by a new one, up to --redraws times."""
-    for attempt in range(cfg.redraws):
-        flat = {group[0].group for group in records.groups_of(episodes) if len(set(group_returns(group))) == 1}
-        if not flat:
-            break
-        fewer = dataclasses.replace(cfg, episodes=len(flat) * cfg.group_size)
-        fresh = iter(rollout(sampler, chat, pool, fewer, (stream, "redraw", attempt)))
-        episodes = [
-            dataclasses.replace(next(fresh), index=e.index, group=e.group) if e.group in flat else e for e in episodes
-        ]
     return episodes
 
 

@@ -87,8 +87,7 @@ class Trainer:
         # 1. Play episodes.
         with self.timed("rollout"), self.serving(agent) as sampler:
             cap = self.depth.cap(cfg, iteration, self.pool.rules.max_turns)
-            played = rollout.rollout(sampler, agent.chat, self.pool, cfg, iteration, cap)
-            episodes = rollout.redraw_flat_groups(played, sampler, agent.chat, self.pool, cfg, iteration)
+            episodes = rollout.rollout(sampler, agent.chat, self.pool, cfg, iteration, cap)
         self.stop_if_asked()
 
         # 2. The agent reads its own replies, for PPO's old log-probs and values.
@@ -114,7 +113,7 @@ class Trainer:
         with self.timed("save"):
             self.run.keep_targets(agent, targets)
             self.run.keep_samples(iteration, logs.samples(episodes, agent.chat))
-        return rollout.summarise(played) | {"logprob_gap": gap} | guided | updated
+        return rollout.summarise(episodes) | {"logprob_gap": gap} | guided | updated
 
     def guide(self, episodes: list[Episode], iteration: int) -> tuple[list[Row], dict[str, Any]]:
         """Guide the episodes with this run's teacher, sampler and envs. Returns new target thoughts, and metrics."""

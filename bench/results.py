@@ -1,6 +1,6 @@
 """Does the teacher help? The Points24 tables of docs/results.md, with nano, and the README's picture.
 
-    python bench/results.py rates           success against learning rate, in about two CPU-hours; redraws the picture
+    python bench/results.py rates           success against learning rate, in about three CPU-hours; redraws the picture
     python bench/results.py full methods    the default run on the full deck, and the paper's other methods
     python bench/results.py                 only print the tables, and draw the picture, from bench/results/
 
@@ -15,7 +15,7 @@ from typing import Any
 from measure import ROOT, Rows, Table, measure, trained, untrained
 
 SEEDS = [2, 3, 4]
-RATES = [1e-4, 2.5e-4, 5e-4, 1e-3]
+RATES = [1e-4, 2.5e-4, 3.5e-4, 5e-4, 1e-3]
 WARM = "warm start alone"
 METHODS: dict[str, dict[str, Any]] = {  # what differs from the default run
     "PPO alone": {"guidance": "none"},

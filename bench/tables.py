@@ -1,6 +1,6 @@
 """The tables of docs/results.md beyond Points24: the other games, visual search and distillation, all with nano.
 
-    python bench/tables.py games vstar redraws distill deadline     measure afresh, and print the tables
+    python bench/tables.py games vstar distill deadline     measure afresh, and print the tables
     python bench/tables.py                                          only print them, from bench/results/
 
 The rows of a seed share its warm start. Each model then plays fresh problems, greedily.
@@ -64,20 +64,10 @@ def distill(seed: int, options: dict[str, str], schedules: list[str]) -> Rows:
     yield from ((name, partial(row, name)) for name in schedules)
 
 
-def redraws(seed: int) -> Rows:
-    """On a task whose return is 0 or 1, so that whole groups tie."""
-    given = {"task": f"{ROOT}/examples/errand.py:Errand", "seed": seed, "sampler": "transformers"}
-    grpo = {"algo": "grpo", "episodes": 32, "group_size": 4, "iterations": 16, "lr": 1e-4}
-    yield "warm start", partial(untrained, given, 500)
-    yield "GRPO", partial(trained, given, grpo, 500)
-    yield "GRPO, --redraws 2", partial(trained, given, grpo | {"redraws": 2}, 500)
-
-
 DISTILLED = {"played": ",.0f", "minutes": ".2f", "minutes to 80%": ".2f"}
 TABLES = [  # each with the columns to show
     (Table("games", games, [2, 3, 4]), {"return": ".3f", "minutes with the warm start": ".1f"}),
     (Table("vstar", vstar, [3, 4, 5]), {"format": ".2f", "tool_calls": ".2f", "minutes": ".1f"}),
-    (Table("redraws", redraws, [2, 3, 4]), {"minutes": ".2f"}),
     (Table("distill", partial(distill, options={}, schedules=list(SCHEDULES)), [2, 3, 4]), DISTILLED),
     (
         Table("deadline", partial(distill, options={"deadline": "14"}, schedules=["vanilla", "TurnOPD"]), [2, 3, 4]),

@@ -9,12 +9,10 @@ from helpers import LEVER, ROOT, metrics, nudge, nudged_copy, play, settings, st
 import config
 import model
 import ppo
-import rollout
-import sampler
 from advantages import grpo_advantages
 from bench import peer
 from envs import Observation, UserError
-from episodes import Episode, Row, Turn, groups_of, rows_of
+from episodes import Episode, Row, Turn, rows_of
 from score import Sampling, Scores, review
 
 GRPO = {"algo": "grpo", "group_size": 4, "episodes": 12}
@@ -163,17 +161,3 @@ def test_mistakes_are_refused_before_the_warm_start(tmp_path, flags, words):
 def test_the_papers_ppo_recipe_gives_way_to_groups():
     cfg = config.resolve({"task": "points24", "algo": "grpo", "group_size": 16}, gpu=True)
     assert (cfg.episodes, cfg.repetition_penalty) == (160, 1)
-
-
-def test_only_groups_with_equal_returns_are_drawn_again(base):
-    cfg = settings(base, algo="grpo", group_size=2, episodes=16, redraws=12)
-    agent, pool = model.load(base, cfg), cfg.make_pool(train=True)
-    engine = sampler.Transformers(agent, cfg)
-    with engine.serving(agent):
-        played = rollout.rollout(engine, agent.chat, pool, cfg, 1)
-        redrawn = rollout.redraw_flat_groups(played, engine, agent.chat, pool, cfg, 1)
-    assert [(e.index, e.group) for e in redrawn] == [(e.index, e.group) for e in played]
-    was_flat = [a.outcome == b.outcome for a, b in groups_of(played)]
-    assert 0 < sum(was_flat) < 8
-    for flat, before, (a, b) in zip(was_flat, groups_of(played), groups_of(redrawn), strict=True):
-        assert a.outcome != b.outcome and a.seed == b.seed and (a.seed != before[0].seed) == flat
