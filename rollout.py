@@ -129,6 +129,8 @@ def deal(task: Task, chat: Chat, cfg: Config, train: bool, stream: object, versi
         options = [grid | {"problem": i} for i in shuffled(task.problems, seed_of(cfg.seed, "order"))[:groups]]
 
     group_of = [g for g in range(len(options)) for _ in range(size)]
+    if train:  # pass@k needs whole groups, but training plays just as many episodes as it is asked to
+        group_of = group_of[: cfg.episodes]
     return [Episode(i, g, seed_of(cfg.seed, stream, g), version, options=options[g]) for i, g in enumerate(group_of)]
 
 

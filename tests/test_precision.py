@@ -81,7 +81,7 @@ def test_the_likeliest_logits_are_those_of_fp32(base):
 
 
 def test_rounding_fills_a_narrow_clip_in_bf16_but_not_in_fp16_and_the_run_warns(base, tmp_path, capsys):
-    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 1, "clip": 0.0015, "temperature": 0.2}
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 1, "clip": 0.001, "temperature": 0.2}
     found = {}
     for dtype in ("float16", "bfloat16"):
         line = stage("train", **flags, episodes=40, dtype=dtype, out=tmp_path / dtype)
