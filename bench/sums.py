@@ -1,6 +1,6 @@
 """The README's example: GRPO on SmolLM2-135M-Instruct and reasoning-gym's sums, with and without the merged teacher.
 
-    python bench/sums.py sums     measure afresh, in about 35 CPU-minutes
+    python bench/sums.py sums     measure afresh, in about 30 CPU-minutes
     python bench/sums.py          only print the table, from bench/results/
 
 Each model answers the 300 held-out sums, greedily. To see what format alone could explain, the untrained one also gets
