@@ -122,8 +122,9 @@ def test_a_sofa_keeps_its_name(visual):
     from alfworld.agents.utils.misc import extract_admissible_commands_with_heuristics as commands
 
     visual().reset(seed=0)
-    offered = commands("You see a sofa 1, and a shelf 2.", "You see a spatula 3.", "", "shelf 2", [])
-    assert {"go to sofa 1", "take spatula 3 from shelf 2"} <= set(offered)
+    seen = "You see a sofa 1, and a shelf 2.", "You see a spatula 3.", ""
+    assert {"go to shelf 2", "take spatula 3 from sofa 1"} <= set(commands(*seen, "sofa 1", []))
+    assert {"go to sofa 1", "take spatula 3 from shelf 2"} <= set(commands(*seen, "shelf 2", []))
 
 
 def test_a_game_that_is_won_at_reset_ends_at_its_first_step(visual, monkeypatch):
