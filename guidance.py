@@ -10,7 +10,7 @@ Out:  the same episodes, with a KL on each turn, or with target thoughts beside 
 The teacher sees the agent's picture and prompt. It guides the thought, and leaves the action to the reward.
 """
 
-import cli
+from gtr_turbo import cli
 
 if __name__ == "__main__":
     cli.flags("guidance", __doc__)
@@ -18,149 +18,102 @@ if __name__ == "__main__":
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import episodes as records
-import model
-import parallel
-import sampler as samplers
-import score
-import weights
-from chat import Chat, check_teacher
-from config import Config, seed_of
-from corrector import Endpoint, by_solver, connect
-from envs import Task, UserError, edge
-from envs.pool import Fault, Pool
-from episodes import Episode, Row, Turn, mean, rows_of, turns_of
-from model import Policy
-from sampler import Sampler
-from score import Sampling, Scores, micro_batches, reverse_kl
+from envs import Task, UserError
+from envs.common import edge
+from envs.common.pool import Fault, Pool
+from gtr_turbo import folders, load, parallel, records, samplers, score, settings, weights
+from gtr_turbo.chat import Chat, check_teacher
+from gtr_turbo.config import Config, seed_of
+from gtr_turbo.console import progress
+from gtr_turbo.corrector import Endpoint, by_solver, connect
+from gtr_turbo.policy import Policy
+from gtr_turbo.records import Episode, Row, Turn, mean, rows_of, turns_of
+from gtr_turbo.samplers import Sampler
+from gtr_turbo.score import Sampling, Scores, micro_batches, reverse_kl
 
 TEACHER_TEMPERATURES = [min(0.2 * 1.1**retry, 0.9) for retry in range(4)]  # a malformed reply is tried again, hotter
 
+# KL guidance, in the paper's form: one number K for each turn, which ppo.py takes from the reward or the advantage.
 
-def guide(
-    agent: Policy,
-    teacher: Policy | None,
-    episodes: list[Episode],
-    cfg: Config,
-    *,
-    serving: Callable[[Policy], AbstractContextManager[Sampler]],
-    pool: Callable[[], Pool],
-    endpoint: Endpoint | None,
-    stream: object,
-) -> tuple[list[Row], dict[str, Any]]:
-    """Guide the episodes as --guidance says. Returns any target thoughts, and metrics.
 
-    Only the forms that make targets need a sampler (`serving`), envs (`pool`) or an `endpoint`. `stream` seeds samples.
+def turn_kl(x: Tensor, scores: Scores, cfg: Config) -> Tensor:
+    """K = max(0, mean(x)) over a turn's thought, or another --estimator of it: [tokens] -> [turns].
+
+    x = log p_agent - log p_teacher, at each token that the agent sampled. An empty thought has K = 0.
     """
-    targets: list[Row] = []
-    metrics: dict[str, Any] = {}
-    if teacher and cfg.guidance == "kl":
-        metrics = {"teacher_kl": kl_guidance(agent, teacher, episodes, cfg)}
-    elif teacher and cfg.guidance == "sft":
-        with serving(teacher) as sampler:
-            targets = sft_guidance(sampler, agent.chat, pool().rules, episodes, cfg, stream)
-            metrics = {"teacher_serving_error": sampler.error}
-    elif cfg.guidance == "corrector":
-        targets, metrics = corrector_guidance(endpoint, pool(), agent.chat, episodes, cfg)
-    return targets, {"teacher_kl": None, "targets": len(targets), **metrics}
 
+    def average(per_token: Tensor) -> Tensor:
+        return scores.mean_by_turn(per_token, guided_tokens(scores, cfg))
 
-# KL guidance, in the paper's form: one number K for each turn, which advantages.py takes from reward or advantage.
-
-
-def token_kl(estimator: str, x: Tensor) -> Tensor:
-    """Each token's term of K, from x = log p_agent - log p_teacher of the sampled token. Both are [tokens]."""
-    if estimator == "token-clip":
-        return x.clamp(0, 10)
-    if estimator == "k3":
+    if cfg.estimator == "clip":  # the paper's
+        return average(x).clamp(min=0)
+    if cfg.estimator == "token-clip":  # that of the authors' code
+        return average(x.clamp(0, 10))
+    if cfg.estimator == "abs":
+        return average(x).abs()
+    if cfg.estimator == "k3":
         x = x.clamp(min=-20)  # e^-x must stay finite
-        return (-x).exp() + x - 1
-    return x
-
-
-def turn_kl(estimator: str, average: Tensor) -> Tensor:
-    """Each turn's K, from the mean of its tokens' terms. Both are [turns]."""
-    if estimator == "clip":
-        return average.clamp(min=0)
-    if estimator == "abs":
-        return average.abs()
-    return average
+        return average((-x).exp() + x - 1)
+    return average(x)  # raw; and exact and forward, whose x is a KL over the whole vocabulary already
 
 
 def guided_tokens(scores: Scores, cfg: Config) -> Tensor:
     """[tokens]: whether each reply token is one that the teacher guides."""
-    return scores.in_thought | (cfg.scope == "reply")
+    if cfg.scope == "reply":
+        return torch.ones_like(scores.in_thought)
+    return scores.in_thought
 
 
 @torch.no_grad()
 def kl_guidance(agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Config) -> float:
-    """Run the teacher over the agent's tokens, and write K, and any lesson, on each turn. Returns K's mean.
+    """Run the teacher over the agent's tokens, and write K on each turn. Returns its mean.
 
-    The agent's log-probs come from `score.review`. Only the estimators that need its whole distribution run it again.
+    The agent's log-probs come from `score_rollouts`. Only the estimators that need its whole distribution run it again.
     """
     rows, sampling = rows_of(episodes), Sampling.of(cfg)
     batches = micro_batches(rows, cfg.token_budget, teacher)
-    for batch, _ in parallel.progress("guide", batches):
+    for batch, _ in progress("guide", batches):
         theirs = Scores(teacher, batch, sampling)
         if cfg.estimator == "exact":
-            terms = Scores(agent, batch, sampling).against(theirs, reverse_kl)
+            x = Scores(agent, batch, sampling).against(theirs, reverse_kl)
         elif cfg.estimator == "forward":
-            terms = theirs.against(Scores(agent, batch, sampling), reverse_kl)
+            x = theirs.against(Scores(agent, batch, sampling), reverse_kl)
         else:
-            terms = token_kl(cfg.estimator, theirs.old_logprobs() - theirs.logprobs())
+            x = theirs.old_logprobs() - theirs.logprobs()
 
         guided = guided_tokens(theirs, cfg)  # [tokens]
-        counts = theirs.by_turn(guided.long())  # [turns]
-        terms = torch.where(guided, terms, 0)  # [tokens]
-        kls = turn_kl(cfg.estimator, theirs.by_turn(terms) / counts.clamp(min=1))  # [turns]; 0 for an empty thought
-        for turn, kl, token_terms in zip(theirs.turns, kls.tolist(), theirs.split(terms), strict=True):
-            turn.kl, turn.token_kl = kl, token_terms
+        kls = turn_kl(x, theirs, cfg)  # [turns]
+        for turn, kl, token_kl in zip(theirs.turns, kls.tolist(), theirs.split(torch.where(guided, x, 0)), strict=True):
+            turn.kl, turn.token_kl = kl, token_kl
 
+        # The loss form needs the teacher's distributions. They are too large to keep, so its hidden states stand in.
         if cfg.guides_by_loss:
-            for turn, states in zip(theirs.turns, theirs.hidden[guided].cpu().split(counts.tolist()), strict=True):
-                turn.lesson = Lesson(teacher, states)
+            counts = theirs.by_turn(guided.long()).tolist()
+            for turn, states in zip(theirs.turns, theirs.hidden[guided].cpu().split(counts), strict=True):
+                turn.teacher_states = states.clone()  # a view would take the whole batch along to other ranks
 
-    score.publish(rows, batches)
-    publish_lessons(teacher, turns_of(rows))
+    score.publish(rows, batches, "kl", "token_kl", "teacher_states")
     return mean(turn.kl for turn in turns_of(rows))
 
 
 # KL guidance as a term of the loss (--placement loss). This form is ours, and not the paper's.
 
 
-class Lesson(NamedTuple):
-    """What the teacher would have said at each guided token of a turn.
+def thought_kl(scores: Scores, teacher: Policy, cfg: Config) -> Tensor:
+    """[turns]: KL(agent || teacher) over the whole vocabulary at temperature 1, averaged over the guided tokens.
 
-    Its distributions are too large to keep. So its last hidden states wait on the host, and only its head runs again.
+    Only the teacher's head runs, on the states that `kl_guidance` left on each turn.
     """
-
-    teacher: Policy
-    states: Tensor  # [guided tokens, width]
-
-
-def publish_lessons(teacher: Policy, turns: list[Turn]) -> None:
-    """Give every rank all the lessons, since any turn may fall to it in a minibatch."""
-    mine = [(i, turn.lesson.states.clone()) for i, turn in enumerate(turns) if turn.lesson]  # a view pickles its base
-    for i, states in parallel.gather(mine):
-        turns[i].lesson = Lesson(teacher, states)
-
-
-def thought_kl(scores: Scores, cfg: Config) -> Tensor:
-    """[turns]: KL(agent || teacher) over the whole vocabulary at temperature 1, averaged over the guided tokens."""
-    lessons = [turn.lesson for turn in scores.turns if turn.lesson]
-    agent, teacher = scores.policy, lessons[0].teacher
+    agent, guided = scores.policy, guided_tokens(scores, cfg)
     teacher.head.to(parallel.DEVICE)  # a teacher from outside waits on the host
-    guided = guided_tokens(scores, cfg)  # [tokens]
     ours = scores.hidden[guided]  # [guided tokens, width]
-    theirs = torch.cat([lesson.states for lesson in lessons]).to(parallel.DEVICE)  # [guided tokens, its width]
+    theirs = torch.cat([turn.teacher_states for turn in scores.turns]).to(parallel.DEVICE)  # [guided tokens, its width]
 
     def kl_of(part: slice) -> Tensor:
         with torch.no_grad():
@@ -185,7 +138,7 @@ def target(prompt: Row, reply: list[int], thought: tuple[int, int], scope: str) 
 
 
 def sft_guidance(
-    sampler: Sampler, chat: Chat, task: Task, episodes: list[Episode], cfg: Config, stream: object
+    sampler: Sampler, chat: Chat, task: Task, episodes: list[Episode], cfg: Config, iteration: int | str
 ) -> list[Row]:
     """Let the teacher, which the sampler is serving, answer each of the agent's prompts. Returns its thoughts."""
     prompts = [row.prompt(turn) for row in rows_of(episodes) for turn in row.turns]
@@ -194,7 +147,7 @@ def sft_guidance(
     for attempt, temperature in enumerate(TEACHER_TEMPERATURES):
         asked, waiting = waiting, []
         sampling = dataclasses.replace(Sampling.of(cfg), temperature=temperature)
-        seeds = [seed_of(cfg.seed, "teacher", stream, i, attempt) for i in asked]
+        seeds = [seed_of(cfg.seed, "teacher", iteration, i, attempt) for i in asked]
         for i, (ids, _) in zip(asked, sampler.generate([prompts[i] for i in asked], seeds, sampling), strict=True):
             action, thought = edge.parse(task, chat.decode(ids))
             if action is None:
@@ -244,46 +197,38 @@ def corrector_guidance(
     return [row for _, row in in_order if row], totals
 
 
-def sampler_for(teacher: Policy, cfg: Config) -> Sampler:
-    """Start a sampler for a teacher from a folder. vLLM would round an fp32 merge to 16 bits, so `auto` avoids it."""
-    if teacher.deltas() and cfg.sampler != "transformers":
-        cli.say("warning: vLLM rounds this teacher to 16 bits, and loses a part of its delta; --dtype float32 keeps it")
-        if cfg.sampler == "auto":
-            cfg = dataclasses.replace(cfg, sampler="transformers")
-    return samplers.choose(cfg, bool(teacher.lora))(teacher, cfg)
-
-
 def main(given: dict[str, Any]) -> dict[str, Any]:
-    cfg = records.settings(given)
-    weights.check_new(cfg.out)
+    cfg = settings.resolve("guidance", given)
+    folders.check_new(cfg.out)
     if cfg.guidance == "none" or (cfg.guided_by_teacher and "teacher" not in given):
         raise UserError("guidance.py needs --teacher M, such as merge.py's output, or --guidance corrector")
-    endpoint, agent, teacher = connect(cfg), model.load_frozen(cfg.model, cfg), None
-    episodes, earlier_targets = records.load(cfg.rollouts, agent.chat.fingerprint)
-    summary: dict[str, Any] = {"turns": len(turns_of(rows_of(episodes))), "out": cfg.out}
+    endpoint, agent = connect(cfg), load.frozen(cfg.model, cfg)
+    episodes, targets = records.load(cfg.rollouts, agent.chat.fingerprint)
+    summary: dict[str, Any] = {"teacher_kl": None, "turns": len(turns_of(rows_of(episodes)))}
     if cfg.guided_by_teacher:
         check_teacher(cfg, agent.chat)
-        teacher = model.load_teacher(cfg.teacher, cfg)
-    if cfg.guidance == "kl":  # it compares with the agent's log-probs, which train.py would have by now
-        summary["logprob_gap"] = score.review(agent, None, episodes, cfg)
-        score.warn_if_off_policy(summary["logprob_gap"], agent)
+        teacher = load.teacher(cfg.teacher, cfg)
 
     with contextlib.ExitStack() as until_saved:  # closing vLLM ends the ranks' process group, so that comes last
-
-        @contextlib.contextmanager
-        def serving(policy: Policy) -> Iterator[Sampler]:
-            sampler = sampler_for(policy, cfg)
-            with sampler.serving(policy):
-                yield sampler
+        if cfg.guidance == "kl":
+            summary["logprob_gap"] = score.score_rollouts(agent, None, episodes, cfg)
+            score.warn_if_off_policy(summary["logprob_gap"], agent)
+            summary["teacher_kl"] = kl_guidance(agent, teacher, episodes, cfg)
+        elif cfg.guidance == "sft":
+            sampler = samplers.for_teacher(teacher, cfg)
+            with sampler.serving(teacher):
+                targets += sft_guidance(sampler, agent.chat, cfg.make_env(train=True), episodes, cfg, "by hand")
+                summary["teacher_serving_error"] = sampler.error
             until_saved.callback(sampler.close)
+        else:
+            corrected, counts = corrector_guidance(endpoint, cfg.make_pool(train=True), agent.chat, episodes, cfg)
+            targets += corrected
+            summary |= counts
 
-        tools: dict[str, Any] = {"serving": serving, "pool": lambda: cfg.make_pool(train=True), "endpoint": endpoint}
-        targets, metrics = guide(agent, teacher, episodes, cfg, **tools, stream="by hand")
-        targets = earlier_targets + targets
         with weights.atomic(cfg.out, new=True) as folder:
             header = {"tokenizer": agent.chat.fingerprint, "settings": dataclasses.asdict(cfg)}
             records.save(folder, header, episodes, targets)
-    return metrics | summary | {"targets": len(targets)}
+    return summary | {"targets": len(targets), "out": cfg.out}
 
 
 if __name__ == "__main__":

@@ -8,25 +8,23 @@ Out:  one dense model. It is in fp32, since the deltas of a short run are near b
 Memory holds a few tensors and one output shard, however many checkpoints there are.
 """
 
-import cli
+from gtr_turbo import cli
 
 if __name__ == "__main__":
     cli.flags("merge", __doc__)
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-import config
-import parallel
-import weights
-from config import Config
 from envs import UserError
-from weights import Checkpoint, Tensors
+from gtr_turbo import folders, parallel, settings, weights
+from gtr_turbo.config import Config
+from gtr_turbo.console import progress
+from gtr_turbo.weights import Checkpoint, Tensors
 
 BLOCK = 2**16  # entries that the CPU works on at a time, so that the sums' many passes stay in its cache
 
@@ -77,7 +75,7 @@ class Sums:
 
     def __init__(self, like: torch.Tensor, cfg: Config) -> None:
         self.parts = [torch.zeros_like(like, dtype=torch.float32, requires_grad=False) for _ in range(4)]
-        self.ties = cfg.method == "ties"
+        self.cfg = cfg
         self.decay = 1 - cfg.ema_alpha if cfg.weighting == "ema" else 1.0  # w_i = decay^(k - i)
 
     def blocks(self, other: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
@@ -91,23 +89,26 @@ class Sums:
         for d, positive, negative, positive_weight, negative_weight in self.blocks(delta):
             if self.decay != 1:
                 torch._foreach_mul_([positive, negative, positive_weight, negative_weight], self.decay)
-            if self.ties:
+            if self.cfg.method == "ties":
                 kept = torch.empty_like(d)  # 1 where an entry survives the trim, and 0 elsewhere
                 positive.addcmul_(d, torch.ge(d, least, out=kept))
                 positive_weight.add_(kept)
                 negative.addcmul_(d, torch.le(d, -least, out=kept))
                 negative_weight.add_(kept)
-            else:  # the plain mean is the case in which all entries are on one side
+            else:  # the plain mean needs one sum and its weight
                 positive.add_(d)
                 positive_weight.add_(1)
 
     def merged(self) -> torch.Tensor:
-        """Elect the sign of sum(w_i d_i), zero counting as positive, and take the weighted mean of its entries."""
+        """The merged delta: the weighted mean of the entries with the sign of sum(w_i d_i). Zero is positive."""
         result = torch.empty_like(self.parts[0])
         for out, positive, negative, positive_weight, negative_weight in self.blocks(result):
-            up = (positive + negative >= 0) | (not self.ties)
-            weight = torch.where(up, positive_weight, negative_weight)
-            torch.div(torch.where(up, positive, negative), weight.masked_fill_(weight == 0, 1), out=out)
+            if self.cfg.method == "ties":
+                up = positive + negative >= 0
+                total, weight = torch.where(up, positive, negative), torch.where(up, positive_weight, negative_weight)
+            else:
+                total, weight = positive, positive_weight
+            torch.div(total, torch.where(weight == 0, 1, weight), out=out)
         return result
 
 
@@ -118,13 +119,14 @@ class Stored:
     only the new checkpoints. The others start from the first checkpoint every time.
     """
 
-    def __init__(self, cfg: Config, checkpoints: list[Checkpoint], room: int = 0) -> None:
-        self.cfg, self.checkpoints, self.room = cfg, checkpoints, room
+    def __init__(self, cfg: Config, checkpoints: Iterable[str | Path], room: int = 0) -> None:
+        self.cfg, self.room = cfg, room
+        self.checkpoints = [Checkpoint(folder) for folder in checkpoints]
         self.thresholds: dict[tuple[int, str], float] = {}  # found once for each checkpoint and tensor
         self.kept: dict[str, tuple[Sums, int]] = {}  # a tensor's sums, and how many checkpoints they hold
 
-    def add(self, tensors: Tensors, saved: Path) -> None:
-        self.checkpoints.append(Checkpoint(saved))
+    def add(self, folder: Path) -> None:
+        self.checkpoints.append(Checkpoint(folder))
 
     def delta(self, name: str, base: torch.Tensor) -> torch.Tensor:
         """Merge the checkpoints' deltas for one tensor of the base."""
@@ -143,30 +145,19 @@ class Stored:
             self.room -= needed
         return sums.merged()
 
-    @contextlib.contextmanager
-    def worn_by(self, net: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-        """Turn the frozen copy of the base into the teacher, by adding the merged delta to each linear layer.
-
-        The deltas are as large as the model, so they exist only inside the `with` block.
-        """
-        layers: list[tuple[str, Any]] = [
-            (name, layer) for name, layer in net.named_modules() if hasattr(layer, "delta")
-        ]
+    def apply_to(self, net: torch.nn.Module) -> None:
+        """Turn a frozen copy of the base into the teacher, by giving each adapted layer its merged delta."""
+        layers: list[Any] = [(name, layer) for name, layer in net.named_modules() if hasattr(layer, "delta")]
         layers.sort(key=lambda pair: pair[1].base_layer.weight.numel())  # so that the ranks get equal work
 
         # Each rank merges its share of the layers, and sends them to the others.
         for name, layer in parallel.share(layers):
-            layer.delta = self.delta(f"{name}.weight", layer.base_layer.weight).to(dtype)
+            base = layer.base_layer.weight
+            layer.delta = self.delta(f"{name}.weight", base).to(base.dtype)
         for i, (_, layer) in enumerate(layers):
             if layer.delta is None:
-                layer.delta = torch.empty_like(layer.base_layer.weight, dtype=dtype)
+                layer.delta = torch.empty_like(layer.base_layer.weight)
             parallel.broadcast(layer.delta, source=i % parallel.WORLD)
-        yield
-        for _, layer in layers:
-            layer.delta = None
-
-    def state(self) -> dict[str, torch.Tensor]:
-        return {}
 
 
 class Running:
@@ -179,30 +170,29 @@ class Running:
             self.base[name] = (parallel.split(tensor.detach()) if cfg.shard else tensor.detach()).clone()
         self.sums = {name: Sums(tensor, cfg) for name, tensor in self.base.items()}
 
-    def add(self, tensors: Tensors, saved: Path) -> None:
+    def add(self, tensors: Tensors) -> None:
         for name, tensor in tensors:
             delta = parallel.placed_like(tensor.detach(), self.base[name]) - self.base[name]
             self.sums[name].add(delta, trim_threshold(delta, self.cfg))
 
-    @contextlib.contextmanager
-    def worn_by(self, net: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-        """Turn the frozen copy of the base into the teacher, by overwriting its weights with the merged ones."""
+    def apply_to(self, net: torch.nn.Module) -> None:
+        """Turn a frozen copy of the base into the teacher, by overwriting its weights with the merged ones."""
         for name, sums in self.sums.items():
             param = net.get_parameter(name)
             param.copy_(parallel.placed_like(self.base[name] + sums.merged(), param))
-        yield
 
     def state(self) -> dict[str, torch.Tensor]:
-        return {f"{name}.{i}": part for name, sums in self.sums.items() for i, part in enumerate(sums.parts)}
+        """The tensors that a run saves, and fills in when it goes on."""
+        return {f"merge.{name}.{i}": part for name, sums in self.sums.items() for i, part in enumerate(sums.parts)}
 
 
 def merge(cfg: Config) -> int:
     """Write the merge of cfg.checkpoints to cfg.out. Returns the number of tensors."""
-    weights.check_new(cfg.out)
+    folders.check_new(cfg.out)
     base = Checkpoint(cfg.base)
     if base.lora is not None:
         raise UserError(f"--base {cfg.base} is an adapter; give the model that it was trained on")
-    history = Stored(cfg, [Checkpoint(folder) for folder in cfg.checkpoints])
+    history = Stored(cfg, cfg.checkpoints)
     for checkpoint in history.checkpoints:
         checkpoint.check_against(base)
 
@@ -213,7 +203,7 @@ def merge(cfg: Config) -> int:
     sources |= {head: base.names[source] for head, source in untied.items() if head not in base.names}
 
     def tensors() -> Tensors:
-        for name, source in parallel.progress("merge", sources.items()):
+        for name, source in progress("merge", sources.items()):
             tensor = base.finite(source)
             if tensor.is_floating_point():
                 tensor = tensor.to(parallel.DEVICE, torch.float32)
@@ -228,7 +218,7 @@ def merge(cfg: Config) -> int:
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
-    cfg = config.resolve(given)
+    cfg = settings.resolve("merge", given)
     tensors = merge(cfg)
     return {"out": cfg.out, "method": cfg.method, "checkpoints": len(cfg.checkpoints), "tensors": tensors}
 

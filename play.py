@@ -16,15 +16,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cli
-import config
-import endpoint
-import folders
-import settings
-from config import Config, seed_of
-from envs import Observation, Task, UserError, edge
-from episodes import Episode, Row, Turn
-from summary import summarise, verdicts, wilson
+from envs import Observation, Task, UserError
+from envs.common import edge
+from gtr_turbo import cli, corrector, deals, folders, settings
+from gtr_turbo.config import Config
+from gtr_turbo.console import fail, say
+from gtr_turbo.metrics import summarise, verdicts, wilson
+from gtr_turbo.records import Episode, Row, Turn
 
 Player = Callable[[list[Observation], list[str]], str | None]  # an episode so far -> the next reply, or None to stop
 Trace = list[tuple[Observation, float]]  # each observation, and the reward that came with it
@@ -62,17 +60,17 @@ def keyboard(observations: list[Observation], replies: list[str]) -> str | None:
 
 def remote(task: Task, cfg: Config) -> Player:
     """A model at an endpoint. It sees what ours would: the whole conversation, or only the last observation."""
-    model = endpoint.Remote(cfg.player, cfg.temperature, cfg.corrector_timeout * 10)
+    model = corrector.Remote(cfg.player, cfg.temperature, cfg.corrector_timeout * 10)
 
     def reply(observations: list[Observation], replies: list[str]) -> str:
         system = observations[0 if task.conversation else -1].system or task.system
         messages: list[Any] = [{"role": "system", "content": system}] if system else []
         for seen, said in zip(observations[:-1], replies, strict=True) if task.conversation else []:
-            messages.append({"role": "user", "content": endpoint.content(seen.parts())})
+            messages.append({"role": "user", "content": corrector.content(seen.parts())})
             messages.append({"role": "assistant", "content": seen.prefill + said})
         last = observations[-1]
         asked = [f"\nBegin your reply with: {last.prefill}"] if last.prefill else []  # chat APIs take no prefill
-        messages.append({"role": "user", "content": endpoint.content([*last.parts(), *asked])})
+        messages.append({"role": "user", "content": corrector.content([*last.parts(), *asked])})
         try:
             return edge.text(model.complete(messages).choices[0].message.content or "").removeprefix(last.prefill)
         except (model.openai.APIError, AttributeError, TypeError, IndexError) as error:
@@ -132,21 +130,19 @@ def repeats(task: Task, episode: Episode, trace: Trace) -> bool:
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
-    cfg = config.combine(settings.layers("play", given, gpu=True))
+    cfg = settings.resolve("play", given)
     task, other = cfg.make_env(cfg.train), cfg.make_env(cfg.train)
     player = choose_player(task, cfg)
     folder = Path(cfg.out or tempfile.mkdtemp(prefix="play-"))
     folders.check_new(folder)
     folder.mkdir(parents=True, exist_ok=True)
 
-    # These are the problems that rollout.py plays, with the same --seed.
-    order = config.shuffled(task.problems, seed_of(cfg.seed, "order"))
     episodes, fixed = [], True
-    for i in range(min(cfg.episodes, task.problems or cfg.episodes)):
-        episode = Episode(i, i, seed_of(cfg.seed, "test", i), 0, options={"problem": order[i]} if order else {})
-        print(f"\n=== episode {i + 1}" + (f", problem {order[i] + 1}" if order else ""))
+    for episode in deals.for_script(task, cfg):  # what rollout.py plays with the same flags
+        problem = f", problem {episode.options['problem'] + 1}" if task.problems else ""
+        print(f"\n=== episode {episode.index + 1}{problem}")
         trace = play(task, player, episode, folder)
-        fixed = fixed and (i >= 3 or repeats(other, episode, trace))
+        fixed = fixed and (episode.index >= 3 or repeats(other, episode, trace))
         if episode.end:
             episodes.append(episode)
         elif player is keyboard:
@@ -154,11 +150,11 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
 
     print()
     if not fixed:
-        cli.say("warning: the same seed and replies gave another episode; draw all that is random from reset's seed")
+        say("warning: the same seed and replies gave another episode; draw all that is random from reset's seed")
     if not episodes:
         return {"episodes": 0}
     summary = {name: x for name, x in summarise(episodes).items() if name not in ("reply_tokens", "distinct_thoughts")}
-    cli.say(verdicts(episodes)[0])
+    say(verdicts(episodes)[0])
     return summary | {"interval": wilson(summary["success"], len(episodes)), "out": str(folder)}
 
 
@@ -169,4 +165,4 @@ if __name__ == "__main__":
     except BrokenPipeError:  # as under `| head`
         sys.exit(0)
     except UserError as error:
-        cli.fail(f"error: {error}")
+        fail(f"error: {error}")

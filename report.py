@@ -11,22 +11,19 @@ A single run's success has its 95% interval as the band.
 import argparse
 import json
 import math
-from collections.abc import Callable
 from html import escape
-from itertools import accumulate, pairwise, zip_longest
+from itertools import accumulate, zip_longest
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-import cli
-import config
-import episodes as records
-import folders
-from charts import Curve, banded, chart, ticks  # noqa: F401 (released under this module's name)
-from envs import UserError, edge
-from envs.files import load_json, load_lines
-from episodes import Episode, Row, Turn, png_base64
-from summary import summarise, verdicts, wilson
+from envs import UserError
+from envs.common import edge
+from envs.common.files import load_json, load_lines
+from gtr_turbo import cli, config, folders, records
+from gtr_turbo.charts import Curve, banded, chart
+from gtr_turbo.console import fail
+from gtr_turbo.metrics import best, chosen, sample, summarise, verdicts, wilson
 
 Run = dict[str, Any]
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255"]
@@ -50,7 +47,7 @@ def read_run(folder: Path) -> Run:
     if not (folder / "metrics.jsonl").is_file():
         raise UserError(f"{folder} holds no run: it has no metrics.jsonl")
     try:
-        lines = edge.plain(list(load_lines(folder / "metrics.jsonl").values()))  # an older run may hold NaN
+        lines = edge.jsonable(list(load_lines(folder / "metrics.jsonl").values()))  # an older run may hold NaN
         settings = config.completed(load_json(folder / "config.json")["settings"])
         for line, seconds in zip(lines, accumulate(map(training_seconds, lines)), strict=True):
             line["minutes"] = seconds / 60
@@ -61,13 +58,6 @@ def read_run(folder: Path) -> Run:
         name: load_json(path) for name in ("first", "last") if (path := folder / f"samples/{name}.json").exists()
     }
     return {"name": folder.resolve().name, "settings": settings, "lines": lines, "samples": samples}
-
-
-def best(lines: list[dict[str, Any]]) -> dict[str, Any]:
-    """The first iteration with the highest success in evaluation. Empty if none was evaluated."""
-    evaluated = [line for line in lines if "eval_success" in line]
-    line = max(evaluated, key=lambda line: line["eval_success"], default=None)
-    return {"best_iteration": line["iteration"], "best_eval_success": line["eval_success"]} if line else {}
 
 
 def grouped(runs: list[Run]) -> dict[str, list[Run]]:
@@ -115,40 +105,6 @@ def turn_curve(runs: list[Run], name: str, half: int) -> Curve:
         for turn, values in enumerate(zip_longest(*chosen, fillvalue=absent)):
             points.setdefault(turn, []).append((turn, mean(x for x in values if x is not None)))
     return banded(points)
-
-
-def chosen(episodes: list[Episode], count: int) -> list[Episode]:
-    """A few to show: a success and a failure if there are any, and all from different problems where that can be."""
-    episodes, picked = [episode for episode in episodes if episode.rows], list[Episode]()
-
-    def novelty(episode: Episode) -> tuple[bool, bool]:
-        new_outcome = all(bool(other.success) != bool(episode.success) for other in picked)
-        return new_outcome, all(other.group != episode.group for other in picked)
-
-    while episodes and len(picked) < count:
-        picked.append(max(episodes, key=novelty))
-        episodes = [episode for episode in episodes if episode is not picked[-1]]
-    return picked
-
-
-def sample(episode: Episode, decode: Callable[[list[int]], str] | None = None) -> dict[str, Any]:
-    """An episode as text and small pictures. Without a way to decode its tokens, each reply is in one piece."""
-
-    def shown(row: Row, turn: Turn) -> dict[str, Any]:
-        about: dict[str, Any] = {"prompt": turn.prompt, "action": turn.action, "reward": turn.reward, "picture": None}
-        if turn.pictures:
-            image = row.pictures[turn.pictures - 1].image.copy()
-            image.thumbnail((300, 300))
-            about["picture"] = png_base64(image)
-        if not decode:
-            return about | {"tokens": [turn.text], "thought": (0, 1), "token_kl": []}
-        tokens = [decode([token]) for token in row.ids[turn.start : turn.end]]
-        if "\ufffd" in "".join(tokens):  # a character of several tokens goes with the last of them
-            texts = [decode(row.ids[turn.start : end]).rstrip("\ufffd") for end in range(turn.start, turn.end + 1)]
-            tokens = [after[len(before) :] for before, after in pairwise(texts)]
-        return about | {"tokens": tokens, "thought": turn.thought, "token_kl": turn.token_kl}
-
-    return {"success": episode.success, "turns": [shown(row, turn) for row in episode.rows for turn in row.turns]}
 
 
 def episode_table(episode: dict[str, Any], strongest: float) -> str:
@@ -262,7 +218,7 @@ def main() -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         folders.replace(out, text)
     except (UserError, OSError) as error:
-        cli.fail(f"error: {error}")
+        fail(f"error: {error}")
     print(json.dumps({"out": str(out), "runs": len(args.runs)}))
 
 

@@ -7,178 +7,163 @@ Out:  its success, with a 95% interval, and a folder of the episodes, which guid
     python rollout.py --task points24 --model runs/points24/base --out runs/by-hand/played --train
 """
 
-import cli
+from gtr_turbo import cli
 
 if __name__ == "__main__":
     cli.flags("rollout", __doc__)
 
 import dataclasses
-import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-import config
-import episodes as records
-import model
-import parallel
-import sampler as samplers
-import settings
-import weights
-from chat import Chat
-from config import Config, seed_of, shuffled
 from envs import Observation, Task, UserError
-from envs import pool as pools
-from envs.pool import Fault, Pool
-from episodes import Episode, Row, mean
-from sampler import Sampler
-from score import Sampling
-from summary import means, passed, summarise, verdicts, wilson  # noqa: F401 (released under this module's name)
+from envs.common import edge
+from envs.common.pool import Fault, Pool, tolerate
+from gtr_turbo import deals, folders, load, metrics, parallel, records, samplers, settings, weights
+from gtr_turbo.chat import Chat
+from gtr_turbo.config import Config, seed_of
+from gtr_turbo.console import progress, say
+from gtr_turbo.records import Episode, Row, mean
+from gtr_turbo.samplers import Reply, Sampler
+from gtr_turbo.score import Sampling
 
 
-def play(
-    sampler: Sampler, chat: Chat, pool: Pool, wave: list[Episode], cfg: Config, cap: int, tick: Callable[[], object]
-) -> None:
-    """Play a wave of episodes to their ends, or for `cap` turns, filling them in. `tick` is called as each one ends.
+class Game:
+    """An episode in progress. It keeps the record, and the env in its `slot` of the pool keeps the state."""
 
-    An episode's `slot` is its place in the wave, and names its env in the pool.
-    """
-    task, sampling = pool.rules, Sampling.of(cfg)
-    prompts: dict[int, Row] = {}  # of the live episodes, by slot
-    written: dict[int, str] = {}  # their last observations, as text
+    prompt: Row  # what the agent answers next
+    written: str  # the last observation in it, as text
 
-    def show(slot: int, observation: Observation, end: str = "") -> None:
-        """Make an observation the episode's next prompt, or end the episode."""
-        episode = wave[slot]
-        if end in ("", "truncated"):
-            so_far = episode.rows[-1] if task.conversation and episode.rows else None
-            try:
-                row = chat.ask(task.system, observation, so_far)
-                if not episode.rows:
-                    chat.check_room(row, cfg)
-            except UserError as error:  # the model cannot read this problem, but may read the others
-                return lose(slot, Fault(str(error)))
-            if len(row.ids) + sampling.max_new_tokens > cfg.context:  # ids are never cut, so the episode ends here
-                end = end or "overflow"
-            elif end:  # it is cut off here, and PPO takes this observation's value for the rest
-                episode.last = Row(row.ids, row.pictures)
-                episode.last.reply([chat.stop])
-            else:
-                system = "" if episode.rows else observation.system or task.system
-                prompts[slot], written[slot] = row, f"{system}\n\n{observation.written()}".removeprefix("\n\n")
-        if end:
-            episode.end = end
-            tick()
+    def __init__(self, episode: Episode, slot: int, task: Task, chat: Chat, cfg: Config, cap: int) -> None:
+        self.episode, self.slot, self.task, self.chat, self.cfg = episode, slot, task, chat, cfg
+        self.turns, self.cap = 0, cap  # how many it has had, and may have
 
-    def lose(slot: int, fault: Fault) -> None:
+    @property
+    def over(self) -> bool:
+        return bool(self.episode.end)
+
+    @property
+    def seed(self) -> int:
+        """Of the next reply. It does not depend on which other episodes are played beside this one."""
+        return seed_of(self.episode.seed, self.episode.index, self.turns)
+
+    def show(self, observation: Observation) -> None:
+        """Make an observation the next prompt. Ids are never cut, so one that leaves no room ends the episode."""
+        episode, task = self.episode, self.task
+        so_far = episode.rows[-1] if task.conversation and episode.rows else None
+        try:
+            self.prompt = self.chat.ask(task.system, observation, so_far)
+            if not episode.rows:
+                self.chat.check_room(self.prompt, self.cfg)
+        except UserError as error:  # the model cannot read this problem, but may read the others
+            return self.lose(str(error))
+        system = "" if episode.rows else observation.system or task.system
+        self.written = f"{system}\n\n{observation.written()}" if system else observation.written()
+        if len(self.prompt.ids) + self.cfg.max_new_tokens > self.cfg.context:
+            episode.end = "overflow"
+
+    def record(self, reply: Reply, text: str, played: edge.Played) -> None:
+        """Write down a turn, and show what the env answered."""
+        episode, (ids, logprobs) = self.episode, reply
+        turn = self.prompt.reply(ids, prompt=self.written, text=text, sampled=logprobs)
+        turn.cut = ids[-1] != self.chat.stop
+        turn.thought = self.chat.span(ids, played.thought)
+        turn.action, turn.reward, turn.checks = played.action, played.reward, played.checks
+        episode.rows = [self.prompt] if self.task.conversation else [*episode.rows, self.prompt]
+        episode.info, episode.success = played.info, float(played.info.get("success", 0))
+        self.turns += 1
+
+        if played.terminated:
+            episode.end = "done"
+            return
+        self.show(played.observation)
+        if played.truncated or self.turns == self.cap:
+            self.cut_off()
+
+    def cut_off(self) -> None:
+        """End at a limit on turns. PPO takes the value of the unanswered prompt, if it fits, for the rest."""
+        if not self.over:
+            self.episode.last = Row(self.prompt.ids, self.prompt.pictures)
+            self.episode.last.reply([self.chat.stop])
+        if self.episode.end != "error":
+            self.episode.end = "truncated"
+
+    def lose(self, cause: str) -> None:
         """Drop an episode that cannot be played."""
-        wave[slot].rows, wave[slot].end, wave[slot].info = [], "error", {"error": fault.message}
-        tick()
+        self.episode.rows, self.episode.end, self.episode.info = [], "error", {"error": cause}
 
-    # Reset every env.
-    for slot, first in enumerate(pool.run([(slot, pools.start, (e.seed, e.options)) for slot, e in enumerate(wave)])):
+
+def play(sampler: Sampler, chat: Chat, pool: Pool, games: list[Game], cfg: Config) -> Iterator[Game]:
+    """Play games to their ends, all at once. Yields each one as it ends."""
+    firsts = pool.run([(game.slot, edge.start, (game.episode.seed, game.episode.options)) for game in games])
+    for game, first in zip(games, firsts, strict=True):
         if isinstance(first, Fault):
-            lose(slot, first)
+            game.lose(first.message)
         else:
-            show(slot, first)
+            game.show(first)
+    yield from (game for game in games if game.over)
 
-    for depth in range(cap):
-        slots, rows = list(prompts), list(prompts.values())
-        if not slots:
-            break
-        prompts.clear()
+    while live := [game for game in games if not game.over]:
+        # All live games answer in one call to the sampler, and then their envs take a step.
+        replies = sampler.generate([game.prompt for game in live], [game.seed for game in live], Sampling.of(cfg))
+        texts = [chat.decode(ids) for ids, _ in replies]
+        steps = pool.run([(game.slot, edge.play, (text,)) for game, text in zip(live, texts, strict=True)])
 
-        # All live episodes answer in one call to the sampler, and then their envs take a step.
-        replies = sampler.generate(rows, [seed_of(wave[s].seed, wave[s].index, depth) for s in slots], sampling)
-        texts = {slot: chat.decode(ids) for slot, (ids, _) in zip(slots, replies, strict=True)}
-        calls = [(slot, pools.play, (text,)) for slot, text in texts.items()]
-
-        # Record each turn, and show what the env answered.
-        for slot, row, (ids, logprobs), played in zip(slots, rows, replies, pool.run(calls), strict=True):
+        for game, reply, text, played in zip(live, replies, texts, steps, strict=True):
             if isinstance(played, Fault):
-                lose(slot, played)
-                continue
-            episode, turn = wave[slot], row.reply(ids, prompt=written[slot], text=texts[slot])
-            turn.sampled, turn.cut = logprobs, ids[-1] != chat.stop
-            turn.thought, turn.action = chat.span(ids, played.thought), played.action
-            turn.reward, turn.checks = played.reward, played.checks
-            episode.rows = [row] if task.conversation else [*episode.rows, row]
-            episode.info, episode.success = played.info, float(played.info.get("success", 0))
-            if played.terminated:
-                show(slot, played.observation, "done")
-            elif played.truncated or depth + 1 == cap:
-                show(slot, played.observation, "truncated")
+                game.lose(played.message)
             else:
-                show(slot, played.observation)
+                game.record(reply, text, played)
+        yield from (game for game in live if game.over)
 
 
-def deal(task: Task, chat: Chat, cfg: Config, train: bool, stream: object, version: int, k: int = 1) -> list[Episode]:
-    """Make the episodes to play, each with its env's seed. Those of a group share one. An evaluation's groups have k.
+def rollout(sampler: Sampler, chat: Chat, pool: Pool, dealt: list[Episode], cfg: Config, cap: int = 0) -> list[Episode]:
+    """Play the episodes that were dealt, shared out over the ranks. Every rank gets all of them back.
 
-    If the task has a finite set of problems, an evaluation plays each at most once, and training goes through them in
-    shuffled epochs. An iteration's number fixes its place in those, so a resumed run goes on where it was.
+    A `cap` limits an episode's turns, in place of the task's own limit.
     """
-    size = cfg.group_size if train else k
-    groups = math.ceil(cfg.episodes / size)
-    grid = {"grid": chat.grid} if task.points else {}
-    options: list[dict[str, Any]] = [grid] * groups
-    if task.problems and train:
-        first, name = (max(0, stream - 1) * groups, "epoch") if isinstance(stream, int) else (0, stream)
-        places = (divmod(first + g, task.problems) for g in range(groups))
-        options = [grid | {"problem": shuffled(task.problems, seed_of(cfg.seed, name, e))[at]} for e, at in places]
-    elif task.problems:
-        options = [grid | {"problem": i} for i in shuffled(task.problems, seed_of(cfg.seed, "order"))[:groups]]
-
-    group_of = [g for g in range(len(options)) for _ in range(size)]
-    if train:  # pass@k needs whole groups, but training plays just as many episodes as it is asked to
-        group_of = group_of[: cfg.episodes]
-    return [Episode(i, g, seed_of(cfg.seed, stream, g), version, options=options[g]) for i, g in enumerate(group_of)]
-
-
-def rollout(
-    sampler: Sampler, chat: Chat, pool: Pool, cfg: Config, stream: object, cap: int = 0, k: int = 1
-) -> list[Episode]:
-    """Play cfg.episodes episodes, shared out over the ranks. Every rank gets all of them back.
-
-    The same `stream`, such as an iteration's number, deals the same problems. A `cap` limits an episode's turns.
-    """
-    dealt = deal(pool.rules, chat, cfg, pool.options["train"], stream, sampler.version, k)
+    task = pool.rules
     mine = [e for e in dealt if e.group % parallel.WORLD == parallel.RANK]  # a group shares its prompt's cache
-    with parallel.progress("rollout", total=len(mine)) as bar:
+    for episode in mine:
+        episode.version = sampler.version
+        if task.points:  # its replies name pixels, so it must know which pictures the model sees unscaled
+            episode.options = {"grid": chat.grid} | episode.options
+
+    with progress("rollout", total=len(mine)) as bar:
         for start in range(0, len(mine), cfg.live_episodes):
             wave = mine[start : start + cfg.live_episodes]
-            play(sampler, chat, pool, wave, cfg, cap or pool.rules.max_turns, bar.update)
+            games = [Game(episode, slot, task, chat, cfg, cap or task.max_turns) for slot, episode in enumerate(wave)]
+            for _ in play(sampler, chat, pool, games, cfg):
+                bar.update()
+
     episodes = sorted(parallel.gather(mine), key=lambda episode: episode.index)
-    if warning := pools.tolerate([e.info["error"] for e in episodes if e.end == "error"], len(episodes), "episodes"):
-        cli.say(f"warning: {warning}")
+    if warning := tolerate([e.info["error"] for e in episodes if e.end == "error"], len(episodes), "episodes"):
+        say(f"warning: {warning}")
     return episodes
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
-    cfg = config.combine(settings.layers("rollout", given, gpu=False))
-    if cfg.train:
-        cfg.check_groups()
-    weights.check_new(cfg.out)
+    cfg = settings.resolve("rollout", given)
+    folders.check_new(cfg.out)
     pool = cfg.make_pool(cfg.train)
     make_sampler = samplers.choose(cfg, lora=weights.Checkpoint(cfg.model).lora is not None)
-    k = cfg.group_size if "group_size" in given and not cfg.train else 1  # tries at each problem
-    if not cfg.train and "episodes" not in given:  # a benchmark is played whole
-        cfg.episodes = k * (pool.rules.problems or cfg.episodes)
     if not cfg.train and "temperature" not in given and cfg.temperature != cfg.eval_temperature:
         differs = f"this samples at temperature {cfg.temperature:g}, but train.py evaluates at {cfg.eval_temperature:g}"
-        cli.say(f"warning: {differs}; to compare the two, give --temperature {cfg.eval_temperature:g}")
-    policy = model.load_frozen(cfg.model, cfg)
+        say(f"warning: {differs}; to compare the two, give --temperature {cfg.eval_temperature:g}")
+
+    policy = load.frozen(cfg.model, cfg)
     sampler = make_sampler(policy, cfg)
     with sampler.serving(policy):
-        episodes = rollout(sampler, policy.chat, pool, cfg, "by hand" if cfg.train else "test", k=k)
+        episodes = rollout(sampler, policy.chat, pool, deals.for_script(pool.rules, cfg), cfg)
     with weights.atomic(cfg.out, new=True) as folder:
         records.save(folder, {"tokenizer": policy.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, [])
     sampler.close()
 
-    cli.say("\n".join(verdicts(episodes)))
-    summary, best = summarise(episodes), passed(episodes)
-    summary["interval"] = list(wilson(summary["success"], len(best)))
-    if k > 1:
-        summary[f"pass@{k}"] = mean(best)
+    say("\n".join(metrics.verdicts(episodes)))
+    summary, best = metrics.summarise(episodes), metrics.passed(episodes)
+    summary["interval"] = list(metrics.wilson(summary["success"], len(best)))
+    if cfg.group_size > 1 and not cfg.train:
+        summary[f"pass@{cfg.group_size}"] = mean(best)
     return {"sampler": sampler.name, **summary, "out": cfg.out}
 
 

@@ -8,7 +8,7 @@ LLaVA's "image" and "conversations", or "images" and "messages". Pictures are op
 The result is a whole model, with any adapter folded in.
 """
 
-import cli
+from gtr_turbo import cli
 
 if __name__ == "__main__":
     cli.flags("sft", __doc__)
@@ -26,22 +26,18 @@ from typing import Any
 
 import torch
 
-import config
-import model
-import nano
-import parallel
-import precision
-import weights
-from chat import Chat, check_teacher
-from config import Config, seed_of
-from envs import Observation, Task, UserError, edge
-from envs import pool as pools
-from envs.demos import exchanges
-from envs.files import load_records
-from envs.pool import Fault, Pool
-from episodes import Row, turns_of
-from model import Policy
-from score import cross_entropy
+from envs import Observation, Task, UserError
+from envs.common import edge
+from envs.common.demos import exchanges
+from envs.common.files import load_records
+from envs.common.pool import Fault, Pool, tolerate
+from gtr_turbo import folders, load, nano, parallel, settings, weights
+from gtr_turbo.chat import Chat, check_teacher
+from gtr_turbo.config import Config, seed_of
+from gtr_turbo.console import progress, say
+from gtr_turbo.policy import Policy, compute_dtype, wide
+from gtr_turbo.records import Row, turns_of
+from gtr_turbo.score import cross_entropy
 
 SHUFFLED_STEPS = 64  # demonstrations are made, and shuffled, this many batches at a time
 PATIENCE = 2048  # an endless task that gives no demonstration in this many episodes has none
@@ -60,7 +56,7 @@ def expert_episodes(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Any]:
         played = parallel.unshare(pool.run(calls))
         if new := [fault.message for fault in played if isinstance(fault, Fault)]:
             faults += new
-            cli.say("warning: " + pools.tolerate(faults, total + len(played), "demonstrations"))
+            say("warning: " + tolerate(faults, total + len(played), "demonstrations"))
         total += len(played)
         yield from played
 
@@ -84,7 +80,7 @@ def demonstrations(pool: Pool, chat: Chat, cfg: Config, counts: Counter[str] | N
             break
         tokens = max((turn.tokens for turn in turns_of(rows)), default=0)
         if tokens > cfg.max_new_tokens and not warned:
-            cli.say(f"warning: a demonstration's reply takes {tokens} tokens; raise --max-new-tokens")
+            say(f"warning: a demonstration's reply takes {tokens} tokens; raise --max-new-tokens")
             warned = True
         kept += rows if task.problems else []
         yield from rows
@@ -96,11 +92,11 @@ def demonstrations(pool: Pool, chat: Chat, cfg: Config, counts: Counter[str] | N
 def account_for(counts: Counter[str]) -> None:
     """Say which of the expert's episodes were left out."""
     if counts["unfit"]:
-        cli.say(f"warning: {counts['unfit']} of {counts.total()} demonstrations do not fit the model or --context")
+        say(f"warning: {counts['unfit']} of {counts.total()} demonstrations do not fit the model or --context")
     if counts["lost"]:
         lost = f"the expert lost {counts['lost']} of {counts.total()} episodes, which the warm start left out"
         advice = "If even the best play loses that often, set `luck = True` on the task"
-        cli.say(f"warning: {lost}. {advice}" if counts["lost"] > counts.total() / 2 else lost)
+        say(f"warning: {lost}. {advice}" if counts["lost"] > counts.total() / 2 else lost)
 
 
 def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: Config) -> list[Row]:
@@ -137,7 +133,7 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
     lines = list(load_records(path).items())
     if not lines:
         raise UserError(f"{path} holds no demonstrations")
-    for line in parallel.progress("check demos", lines):
+    for line in progress("check demos", lines):
         row_of(*line)
     for epoch in itertools.count():
         random.Random(seed_of(cfg.seed, "demos", epoch)).shuffle(lines)
@@ -158,7 +154,7 @@ def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> list[float]:
     """AdamW with 5% warm-up and a cosine to a tenth of the peak rate. Returns each step's loss."""
     optimiser = torch.optim.AdamW(parallel.groups(policy.trainable().values()), betas=(0.9, 0.98), fused=True)
     losses: list[float] = []
-    bar = parallel.progress("warm start", batches(rows, cfg), cfg.sft_steps)
+    bar = progress("warm start", batches(rows, cfg), cfg.sft_steps)
     for step, batch in enumerate(bar):
         for group in optimiser.param_groups:
             warm_up = min(1, (step + 1) / (0.05 * cfg.sft_steps))
@@ -167,7 +163,7 @@ def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> list[float]:
         for part in cross_entropy(policy, batch, cfg.token_budget):
             part.backward()
             loss += part.detach()
-        if not math.isfinite(parallel.step(optimiser, cfg.sft_clip or cfg.grad_clip)):
+        if not math.isfinite(parallel.step(optimiser, cfg.sft_clip)):
             raise UserError(f"the warm start's gradient is not finite at step {step + 1}; lower --sft-lr")
         policy.features.clear()
         losses.append(parallel.total(loss).item() / parallel.WORLD)
@@ -191,7 +187,7 @@ def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
 def rehearse(pool: Pool, chat: Chat, cfg: Config) -> None:
     """Show the model a problem and play a reply, so that what cannot work shows now, and not after the warm start."""
     for seed in range(8):  # a few bad problems are no reason to stop
-        (first,) = pool.run([(0, pools.start, (seed, {"grid": chat.grid} if pool.rules.points else {}))])
+        (first,) = pool.run([(0, edge.start, (seed, {"grid": chat.grid} if pool.rules.points else {}))])
         try:
             if isinstance(first, Fault):
                 raise UserError(f"the task {cfg.task} cannot start an episode: {first.message}")
@@ -200,7 +196,7 @@ def rehearse(pool: Pool, chat: Chat, cfg: Config) -> None:
         except UserError:
             if seed == 7:
                 raise
-    pool.run([(0, pools.play, ("",))])
+    pool.run([(0, edge.play, ("",))])
     if special := chat.special.search(pool.rules.system or ""):
         raise UserError(f"the task asks for {special[0]}, which is a special token of the model, and never sampled")
     if cfg.outside_teacher:
@@ -214,10 +210,10 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
         if cfg.model == "nano":
             nano.create(Path(scratch), edge.phrases(pool.rules), cfg.seed, cfg.nano_spread)
         elif cfg.sft_steps and (cfg.demos or pool.rules.has_expert()):
-            cli.say(f"a warm start of {cfg.sft_steps} steps comes first; if the model has had one, give --sft-steps 0")
-        dtype = str(precision.wide(precision.compute_dtype(cfg))).removeprefix("torch.")  # there is no clip to fill
+            say(f"a warm start of {cfg.sft_steps} steps comes first; if the model has had one, give --sft-steps 0")
+        dtype = str(wide(compute_dtype(cfg))).removeprefix("torch.")  # there is no clip to fill
         tuning = dataclasses.replace(cfg, dtype=dtype, freeze_vision=False)  # nano has yet to learn to see
-        policy = model.load_trainable(scratch if cfg.model == "nano" else cfg.model, tuning)
+        policy = load.trainable(scratch if cfg.model == "nano" else cfg.model, tuning)
         set_processor_options(policy.chat, cfg.processor_option)
         rehearse(pool, policy.chat, cfg)
 
@@ -226,7 +222,7 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
         losses = fit(policy, rows, cfg)
         account_for(counts)
         if cfg.sft_steps and not losses:
-            cli.say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
+            say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
 
         policy.fold()
         with weights.atomic(out, new=out == Path(cfg.out)) as folder:  # a run's folder is ours alone
@@ -242,8 +238,8 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
-    cfg = config.resolve(given, parallel.GPU)
-    weights.check_new(cfg.out)
+    cfg = settings.resolve("sft", given, parallel.GPU)
+    folders.check_new(cfg.out)
     return warm_start(cfg, Path(cfg.out))
 
 

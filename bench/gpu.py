@@ -29,23 +29,23 @@ import numpy as np
 import torch
 import transformers
 
-import cli
-import config
+from gtr_turbo import cli
+from gtr_turbo import config
 import guidance
 import merge
 import model
-import nano
-import parallel
+from gtr_turbo import nano
+from gtr_turbo import parallel
 import rollout
-import runs
+from gtr_turbo import runs
 import sampler
 import sft
 import train
 from envs.points24 import Points24
-from envs.task import Step
-from episodes import Episode, Row, rows_of, turns_of
-from model import Policy
-from score import GAP_LIMIT, review
+from envs.common.task import Step
+from gtr_turbo.records import Episode, Row, rows_of, turns_of
+from gtr_turbo.policy import Policy
+from gtr_turbo.score import GAP_LIMIT, review
 
 VISION = {"hidden_size": 1280, "intermediate_size": 3420, "depth": 32, "num_heads": 16}
 KEYS = (
@@ -94,7 +94,7 @@ class Measured(train.Trainer):
             torch.cuda.reset_peak_memory_stats()
         with super().timed(stage):
             yield
-        cli.say(f"{stage} took {self.seconds[stage]:.1f} s")
+        say(f"{stage} took {self.seconds[stage]:.1f} s")
         if parallel.GPU:
             asleep = 0 if stage in ("rollout", "serve_teacher") else sleeping_pool()
             peak = (torch.cuda.max_memory_allocated() - asleep) / 1e9
@@ -234,7 +234,7 @@ def main() -> None:
         run = runs.Run(Path(out), cfg)
         build(args.shape, run.base)
         sft_step = warm_start_seconds(run.base, cfg)
-        cli.say(f"a step of the warm start took {sft_step:.2f} s")
+        say(f"a step of the warm start took {sft_step:.2f} s")
         gc.collect()  # its model must leave the GPU before vLLM measures the room
         torch.cuda.empty_cache()
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from config import Config
-from score import CHUNK_LOGITS
+from gtr_turbo.config import Config
+from gtr_turbo.score import CHUNK_LOGITS
 
 # layers, width, MLP, KV width, vocabulary, whether the output head is the embedding
 SHAPES = {"3B": (36, 2048, 11008, 256, 151936, True), "7B": (28, 3584, 18944, 512, 152064, False)}

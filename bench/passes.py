@@ -15,23 +15,23 @@ from pathlib import Path
 
 sys.path.insert(0, sys.argv[1])
 
-import config
-import envs.pool
+from gtr_turbo import config
+import envs.common.pool
 import guidance
 import merge
 import model
 import ppo
 import sft
-from episodes import Episode, turns_of
-from score import review
-from weights import Checkpoint
+from gtr_turbo.records import Episode, turns_of
+from gtr_turbo.score import review
+from gtr_turbo.weights import Checkpoint
 
 
 def expert_episodes(agent: model.Policy, cfg: config.Config) -> list[Episode]:
     """With random rewards. Hands that have no solution, and end at once, are left out."""
     task, episodes, rng = cfg.make_env(train=True), [], random.Random(0)
     while len(episodes) < cfg.episodes:
-        turns = envs.pool.demonstrate(task, rng.randrange(2**30), {})
+        turns = envs.common.pool.demonstrate(task, rng.randrange(2**30), {})
         rows = sft.encoded(task, agent.chat, turns, cfg)
         for turn in turns_of(rows):
             turn.thought, turn.action, turn.reward = (0, turn.tokens * 3 // 4), "any", rng.random()

@@ -3,9 +3,9 @@
 import random
 from typing import Any
 
-from config import Config, seed_of
+from gtr_turbo.config import Config, seed_of
 from envs.points24 import Points24
-from envs.task import Observation, Step, Task
+from envs.common.task import Observation, Step, Task
 
 
 def reward(reply: str) -> float:

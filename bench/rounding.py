@@ -23,22 +23,22 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-import config
+from gtr_turbo import config
 import guidance
 import merge
 import model
-import parallel
+from gtr_turbo import parallel
 import ppo
 import rollout
 import sampler
 import sft
-from config import Config
+from gtr_turbo.config import Config
 from envs.points24 import Points24
-from envs.task import Span, Step
-from episodes import Episode, mean, rows_of, turns_of
-from model import Policy
-from score import review
-from weights import Checkpoint
+from envs.common.task import Span, Step
+from gtr_turbo.records import Episode, mean, rows_of, turns_of
+from gtr_turbo.policy import Policy
+from gtr_turbo.score import review
+from gtr_turbo.weights import Checkpoint
 
 
 class FourTurns(Points24):

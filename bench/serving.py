@@ -18,13 +18,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 from torch import Tensor
 
-import config
+from gtr_turbo import config
 import model
 import precision
 import rollout
 import sampler
-from episodes import rows_of
-from score import Sampling, Scores
+from gtr_turbo.records import rows_of
+from gtr_turbo.score import Sampling, Scores
 from teacher import Teacher
 
 ROWS = 16

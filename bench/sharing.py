@@ -17,15 +17,15 @@ import peer
 import torch
 import transformers
 
-import config
+from gtr_turbo import config
 import merge
 import model
-import nano
-import parallel
+from gtr_turbo import nano
+from gtr_turbo import parallel
 import report
 import sft
 import train
-from weights import Checkpoint
+from gtr_turbo.weights import Checkpoint
 
 RELEASE = "870993b"  # the first release, whose rows are flat
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -32,7 +32,7 @@ import torch
 import transformers
 import yaml
 
-import config
+from gtr_turbo import config
 import merge
 import model
 import ppo
@@ -41,8 +41,8 @@ import rollout
 import sampler
 import sft
 import train
-from episodes import rows_of
-from score import review
+from gtr_turbo.records import rows_of
+from gtr_turbo.score import review
 
 Figures = Iterator[dict[str, float]]  # one dict for each repeat
 

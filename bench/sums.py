@@ -19,7 +19,7 @@ from typing import Any
 from measure import ROOT, Result, Rows, Table, measure, new_folder
 
 import envs
-from envs.files import load_lines
+from envs.common.files import load_lines
 
 MODEL, SYSTEM = "HuggingFaceTB/SmolLM2-135M-Instruct", "Be brief."
 TRAINING = {"iterations": 12, "episodes": 48, "group_size": 6, "lora_rank": 8, "lr": 4e-4, "reference_weight": 0.0}

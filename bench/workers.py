@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import psutil
 
-from envs.pool import Pool, demonstrate
+from envs.common.pool import Pool, demonstrate
 
 SLOTS = 4
 

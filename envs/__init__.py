@@ -1,17 +1,15 @@
 """The tasks by name. A new task is one file here and one line in TASKS, or any file, given as path/to/file.py:Class."""
 
-import ast
 import functools
 import importlib
-import importlib.util
 import inspect
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
 
-from .edge import check_rules
-from .task import Observation, Task, UserError
+from .common.edge import check_rules
+from .common.task import Observation, Task, UserError
 
 __all__ = ["TASKS", "Observation", "Task", "UserError", "find", "make"]
 
@@ -42,29 +40,11 @@ def imported(source: str) -> dict[str, Any]:
         raise UserError(f"the file {source} does not exist")
     sys.path.append(str(Path(source).resolve().parent))
     try:
-        check_imports(Path(source).resolve(), set())
         return runpy.run_path(source)
     except (ImportError, SyntaxError) as error:
         raise UserError(f"cannot load {source}: {error}") from None
     except SystemExit as error:
         raise UserError(f"cannot load {source}: it exits, with {error.code!r}") from None
-
-
-def check_imports(file: Path, seen: set[Path]) -> None:
-    """Refuse a file that imports a neighbour, such as its own config.py, whose name another module has taken."""
-    seen.add(file)
-    nodes = list(ast.walk(ast.parse(file.read_bytes(), file)))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    for name in sorted({name.partition(".")[0] for name in names} - {"envs", "__main__"}):
-        for own in (file.with_name(f"{name}.py"), file.with_name(name) / "__init__.py"):
-            if not own.is_file() or own in seen:
-                continue
-            found = getattr(importlib.util.find_spec(name), "origin", None) or "a built-in module"
-            if Path(found).resolve() != own.resolve():
-                raise UserError(f"{file} imports {name}, and would get {found} in place of {own}; rename your own")
-            if own.parent == file.parent:
-                check_imports(own, seen)
 
 
 @functools.cache

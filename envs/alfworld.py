@@ -18,7 +18,7 @@ from typing import Any
 
 from PIL import Image
 
-from .task import Observation, Step, Task, UserError, require
+from .common.task import Observation, Step, Task, UserError, require
 
 KINDS = [
     "pick_and_place_simple", "look_at_obj_in_light", "pick_clean_then_place_in_recep",
@@ -136,6 +136,7 @@ class AlfworldText(Household):
         "iterations": 20, "thought_weight": 0.2, "valid_reward": 5.0, "invalid_reward": -5.0, "context": 8192,
         "sft_batch": 32, "sft_steps": 110, "eval_episodes": 4000,  # an epoch of the training games; all of any split
         "env_workers": 8, "live_episodes": 32,  # each env holds 32 MB of temporary disk for good
+        "opd": {"iterations": 100},
     }  # fmt: skip
     nano_recipe = {
         "sft_steps": 200, "sft_batch": 4, "iterations": 3, "episodes": 12, "max_new_tokens": 32, "context": 1536,
@@ -190,6 +191,7 @@ class Alfworld(Household):
     recipe = {
         "iterations": 20, "thought_weight": 0.2, "valid_reward": 5.0, "invalid_reward": -5.0, "eval_episodes": 4000,
         "episodes": 32, "env_workers": 2, "live_episodes": 2, "env_timeout": 900.0,  # a simulator for each worker
+        "opd": {"iterations": 100, "episodes": 64},
     }  # fmt: skip
     nano_recipe = {"sft_steps": 200, "iterations": 3, "episodes": 8, "max_new_tokens": 32}
 

@@ -5,8 +5,8 @@ import json
 import random
 from typing import Any
 
-from . import cards
-from .task import Observation, Span, Step, Task, read_json
+from .common import cards
+from .common.task import Observation, Span, Step, Task, read_json
 
 RULES = (
     "Play blackjack: get closer to 21 than the dealer, without going over. An ace counts 1 or 11, and a face card 10. "

@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import imported
-from .answers import final_answer, matches
-from .demos import messages_of
-from .files import listed, load_csv, load_picture, load_records, opened
-from .task import MARK, Observation, Span, Step, Task, UserError, require
+from .common.answers import final_answer, matches
+from .common.demos import messages_of
+from .common.files import listed, load_csv, load_picture, load_records, opened
+from .common.task import MARK, Observation, Span, Step, Task, UserError, require
 
 Record = dict[str, Any]
 COLUMNS = {  # as EasyR1, verl, TRL, GSM8K and FlashRAG name them. The first that a file has is taken
@@ -223,7 +223,7 @@ class Dataset(Task):
     max_turns = 1
     recipe = {
         "algo": "grpo", "sft_steps": 0, "iterations": 100, "episodes": 256, "max_new_tokens": 512, "lora_rank": 32,
-        "eval_episodes": 500, "eval_every": 10, "eval_temperature": 0.0,
+        "eval_episodes": 500, "eval_every": 10, "eval_temperature": 0.0, "opd": {"episodes": 64},
     }  # fmt: skip
 
     def __init__(

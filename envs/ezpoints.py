@@ -2,7 +2,7 @@
 
 import random
 
-from . import cards
+from .common import cards
 from .points24 import NUMBERS, Points24
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from PIL import Image
 
-from .cards import picture_size
-from .task import Observation, Span, Step, Task, UserError, require
+from .common.cards import picture_size
+from .common.task import Observation, Span, Step, Task, UserError, require
 
 END_AT_GOAL = {"Taxi", "CliffWalking", "CliffWalkingSlippery", "MountainCar", "Acrobot"}  # and in no other way
 

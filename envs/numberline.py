@@ -7,8 +7,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from .cards import picture_size
-from .task import Observation, Span, Step, Task, read_json
+from .common.cards import picture_size
+from .common.task import Observation, Span, Step, Task, read_json
 
 HIGHEST = 5
 RULES = (

@@ -15,8 +15,8 @@ from typing import Any
 
 from PIL import Image
 
-from . import cards
-from .task import Observation, Span, Step, Task, UserError, read_json
+from .common import cards
+from .common.task import Observation, Span, Step, Task, UserError, read_json
 
 NUMBERS = [str(n) for n in range(1, 11)]
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -105,9 +105,10 @@ class Points24(Task):
         "sft_steps": 782,  # 50,000 rows
         "sft_batch": 64,
         "episodes": 152,  # about 1,024 turns
-        "repetition_penalty": 1.2,
         "placement": "advantage",
         "cosine_share": 25 / 30,
+        "ppo": {"repetition_penalty": 1.2},
+        "opd": {"episodes": 64},
     }
     nano_recipe = {
         "task_option": {"size": "112x28"},  # one image token a card

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .common.files import listed, load_records
+from .common.retrieval import Index, command, retrieve
+from .common.task import Observation, Span, Step, Task, UserError
 from .dataset import Table
-from .files import listed, load_records
-from .retrieval import Index, command, retrieve
-from .task import Observation, Span, Step, Task, UserError
 
 Passage = tuple[str, str]  # a title and a text
 SHOWN = 3  # passages a search

@@ -10,11 +10,12 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from . import dataset, questions, scenes
-from .answers import plain
-from .files import load_picture
-from .questions import LETTERS, Question, names_option
-from .task import MARK, Observation, Span, Step, Task, UserError, read_json
+from . import dataset
+from .common import questions, scenes
+from .common.answers import normalised
+from .common.files import load_picture
+from .common.questions import LETTERS, Question, names_option
+from .common.task import MARK, Observation, Span, Step, Task, UserError, read_json
 
 Point = tuple[int, int]
 ABLATIONS = ["baseline", "no_crop", "black_image", "no2_noviz", "no23_multi_round", "no123_rethink"]
@@ -97,6 +98,7 @@ class VStar(Task):
         "model": "Qwen/Qwen2.5-VL-3B-Instruct", "algo": "grpo", "lora_rank": 0, "lr": 1e-6, "iterations": 500,
         "episodes": 1024, "context": 32768, "max_new_tokens": 512, "eval_temperature": 0.5, "eval_every": 25,
         "sft_lr": 1e-6, "sft_batch": 32, "live_episodes": 128, "vllm_memory": 0.3,
+        "opd": {"iterations": 100, "episodes": 64},
     }  # fmt: skip
     nano_recipe = {
         "task_option": {"scene": "56", "offset": "14", "crop": "28"}, "max_new_tokens": 24, "live_episodes": 512,
@@ -166,7 +168,7 @@ class VStar(Task):
         over = self.turn > ROUNDS or (bool(answer) and self.has_tool)
         self.calls += [point] if point and self.has_tool and not over else []
         if self.table:
-            raw = aware = plain(answer) in map(plain, self.answers)
+            raw = aware = normalised(answer) in map(normalised, self.answers)
         else:
             raw, aware = answer == LETTERS[self.right], names_option(answer, self.options, self.right)
         form = format_reward(self.well_formed and bool(answer), self.calls)

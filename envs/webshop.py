@@ -6,10 +6,10 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any
 
-from . import catalogue
-from .catalogue import Goal, Product
-from .retrieval import command
-from .task import Observation, Span, Step, Task, UserError
+from .common import catalogue
+from .common.catalogue import Goal, Product
+from .common.retrieval import command
+from .common.task import Observation, Span, Step, Task, UserError
 
 RESULTS, PER_PAGE = 50, 10
 NEXT, PREVIOUS, HOME, BUY = "Next >", "< Prev", "Back to Search", "Buy Now"

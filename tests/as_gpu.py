@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-import parallel
+from gtr_turbo import parallel
 
 
 class Yes:

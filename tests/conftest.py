@@ -4,7 +4,7 @@ import transformers
 from helpers import LEVER, stage
 from hypothesis import settings
 
-import nano
+from gtr_turbo import nano
 
 torch.set_num_threads(1)
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=150)

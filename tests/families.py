@@ -3,7 +3,7 @@
 import torch
 import transformers as hf
 
-import nano
+from gtr_turbo import nano
 
 TEXT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT |= {"num_key_value_heads": 1, "vocab_size": 280, "initializer_range": 0.2, "pad_token_id": 256}

@@ -9,12 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-import cli
-import config
-import model
 import rollout
-import sampler
-from weights import Checkpoint
+from gtr_turbo import cli, config, deals, load, samplers
+from gtr_turbo.settings import layers, stack
+from gtr_turbo.weights import Checkpoint
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
@@ -46,13 +44,14 @@ def stage(name, **flags):
 
 
 def settings(base, **changes):
-    return config.resolve({"task": LEVER, "model": str(base), **changes})
+    """The settings of the lever task, without the checks that flags get."""
+    return stack(layers("sft", {"task": LEVER, "model": str(base), **changes}, gpu=False))
 
 
-def play(policy, cfg, stream=0):
-    engine = sampler.Transformers(policy, cfg)
-    with engine.serving(policy):
-        return rollout.rollout(engine, policy.chat, cfg.make_pool(train=True), cfg, stream)
+def play(policy, cfg, iteration=0):
+    pool = cfg.make_pool(train=True)
+    with samplers.Transformers(policy, cfg).serving(policy) as sampler:
+        return rollout.rollout(sampler, policy.chat, pool, deals.for_training(pool.rules, cfg, iteration), cfg)
 
 
 def nudge(policy, scale=0.02, only="", seed=0):
@@ -66,7 +65,7 @@ def nudge(policy, scale=0.02, only="", seed=0):
 
 
 def nudged_copy(base, out, **changes):
-    nudge(model.load_trainable(base, settings(base, **changes)), seed=sum(Path(out).name.encode())).save(out)
+    nudge(load.trainable(base, settings(base, **changes)), seed=sum(Path(out).name.encode())).save(out)
     return out
 
 

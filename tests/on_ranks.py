@@ -8,12 +8,12 @@ from helpers import LEVER, ROOT, nudge, play, settings, stage
 from test_prefixes import rows_that_share
 
 import model
-import parallel
+from gtr_turbo import parallel
 import ppo
-import weights
+from gtr_turbo import weights
 from advantages import ppo_advantages
-from episodes import rows_of
-from score import cross_entropy, review
+from gtr_turbo.records import rows_of
+from gtr_turbo.score import cross_entropy, review
 
 
 def gradient(base, shard, count):

@@ -11,9 +11,9 @@ import merge
 import model
 import rollout
 import sampler
-from episodes import rows_of
-from score import review
-from weights import Checkpoint
+from gtr_turbo.records import rows_of
+from gtr_turbo.score import review
+from gtr_turbo.weights import Checkpoint
 
 base, lora_rank = sys.argv[1], int(sys.argv[2])
 cfg = settings(base, sampler="vllm", lora_rank=lora_rank, freeze_vision=lora_rank > 0, dtype="float32")

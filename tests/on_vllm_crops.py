@@ -10,10 +10,10 @@ import sys
 import envs
 import model
 import sampler
-from config import resolve
+from gtr_turbo.config import resolve
 from envs.vstar import CALL
-from episodes import Row
-from score import Sampling, Scores
+from gtr_turbo.records import Row
+from gtr_turbo.score import Sampling, Scores
 
 base, caching = sys.argv[1], sys.argv[2] == "True"
 cfg = resolve({"task": "vstar", "model": base, "sampler": "vllm", "dtype": "float32", "prefix_caching": caching})

@@ -8,7 +8,8 @@ import thor
 from helpers import data, metrics, stage
 
 import envs
-from envs import UserError, pool
+from envs import UserError
+from envs.common import pool
 from envs.alfworld import KINDS
 
 pytest.importorskip("alfworld", reason="needs the alfworld extra")

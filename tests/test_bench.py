@@ -19,7 +19,7 @@ def test_the_gpu_check_runs_at_nano_size():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_the_gpu_selects_the_trim_threshold_that_the_cpu_does():
-    import config
+    from gtr_turbo import config
     import merge
 
     delta = torch.randn(1000, 333)

@@ -4,7 +4,7 @@ from helpers import SMOLLM, SMOLVLM, settings
 from PIL import Image
 
 import envs
-from chat import Chat
+from gtr_turbo.chat import Chat
 from envs import Observation
 
 

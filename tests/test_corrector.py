@@ -12,13 +12,13 @@ from helpers import LEVER, free_port, metrics, play, settings, stage
 from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming
 from PIL import Image
 
-import config
-import corrector
+from gtr_turbo import config
+from gtr_turbo import corrector
 import envs
 import guidance
 import model
 from envs import UserError
-from episodes import rows_of
+from gtr_turbo.records import rows_of
 
 KEY = "sk-only-for-this-test"
 

@@ -11,11 +11,12 @@ import pytest
 from helpers import metrics, stage
 from PIL import Image
 
-import config
+from gtr_turbo import config
 import envs
 import rollout
-from envs import Observation, UserError, edge
-from envs.answers import final_answer, matches
+from envs import Observation, UserError
+from envs.common import edge
+from envs.common.answers import final_answer, matches
 
 RED, BLUE = (Image.new("RGB", (28, 28), colour) for colour in ("red", "blue"))
 

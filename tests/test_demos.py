@@ -8,7 +8,7 @@ from helpers import LEVER, settings, stage
 from PIL import Image
 
 import sft
-from chat import Chat
+from gtr_turbo.chat import Chat
 from envs import UserError
 
 

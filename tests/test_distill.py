@@ -7,17 +7,17 @@ import torch
 import transformers
 from helpers import LEVER, ROOT, metrics, nudged_copy, play, settings, stage, tensors
 
-import config
+from gtr_turbo import config
 import distill
 import model
-import nano
+from gtr_turbo import nano
 import ppo
-import score
+from gtr_turbo import score
 import train
-from distill import Depth
+from gtr_turbo.turnopd import Depth
 from envs import UserError
-from episodes import Episode, Row, rows_of
-from score import Sampling, Scores, review
+from gtr_turbo.records import Episode, Row, rows_of
+from gtr_turbo.score import Sampling, Scores, review
 
 TALK = f"{ROOT}/tests/toy.py:Talk"
 TURNOPD = config.Config(schedule="turnopd", iterations=101)

@@ -14,17 +14,18 @@ from helpers import LEVER, ROOT, metrics, play, settings, stage
 from PIL import Image
 from toy import Lever
 
-import config
+from gtr_turbo import config
 import envs
 import model
 import report
 import sft
 from advantages import grpo_advantages
-from envs import Observation, UserError, edge
-from envs.files import load_picture
-from envs.pool import Pool
-from episodes import Episode, Row, Turn
-from summary import summarise
+from envs import Observation, UserError
+from envs.common import edge
+from envs.common.files import load_picture
+from envs.common.pool import Pool
+from gtr_turbo.records import Episode, Row, Turn
+from gtr_turbo.metrics import summarise
 
 PULL = '{"action": "a"}'
 

@@ -10,12 +10,12 @@ import transformers
 from helpers import ROOT, play, stage, tensors
 from safetensors.torch import save_file
 
-import config
+from gtr_turbo import config
 import model
 import ppo
-import score
+from gtr_turbo import score
 from envs import Observation, UserError
-from episodes import rows_of, turns_of
+from gtr_turbo.records import rows_of, turns_of
 
 TASK = f"{ROOT}/tests/toy.py:Glance"
 ALLOWED = [40, 41, 42, 256]  # with the stop token as one of four, replies end at different steps

@@ -13,7 +13,7 @@ from helpers import LEVER, ROOT, metrics, stage, tensors
 import episodes
 import report
 import rollout
-import weights
+from gtr_turbo import weights
 from envs import UserError
 
 STORED = ROOT / "tests" / "released" / "stored"

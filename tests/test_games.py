@@ -10,7 +10,8 @@ from gymnasium.envs.toy_text import blackjack as reference
 from helpers import stage
 
 import envs
-from envs import blackjack, cards
+from envs import blackjack
+from envs.common import cards
 
 
 def test_ezpoints_deals_only_solvable_hands_and_truncates_at_the_7th_action():

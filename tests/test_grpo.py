@@ -6,14 +6,14 @@ import pytest
 import torch
 from helpers import LEVER, ROOT, metrics, nudge, nudged_copy, play, settings, stage, tensors
 
-import config
+from gtr_turbo import config
 import model
 import ppo
 from advantages import grpo_advantages
 from bench import peer
 from envs import Observation, UserError
-from episodes import Episode, Row, Turn, rows_of
-from score import Sampling, Scores, review
+from gtr_turbo.records import Episode, Row, Turn, rows_of
+from gtr_turbo.score import Sampling, Scores, review
 
 GRPO = {"algo": "grpo", "group_size": 4, "episodes": 12}
 

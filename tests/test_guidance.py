@@ -8,8 +8,8 @@ from helpers import LEVER, nudge, play, settings, stage
 import guidance
 import model
 import sampler
-from episodes import mean, rows_of, turns_of
-from score import Sampling, Scores, review
+from gtr_turbo.records import mean, rows_of, turns_of
+from gtr_turbo.score import Sampling, Scores, review
 
 
 @pytest.fixture(scope="module")

@@ -15,9 +15,9 @@ from helpers import LEVER, ROOT, settings, stage
 from PIL import Image
 
 import sft
-from chat import Chat
+from gtr_turbo.chat import Chat
 from envs import UserError
-from envs.files import load_picture
+from envs.common.files import load_picture
 
 
 def refused(name, message, tmp_path, **flags):

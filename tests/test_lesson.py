@@ -7,13 +7,13 @@ import torch
 from helpers import LEVER, ROOT, metrics, nudge, nudged_copy, play, settings, stage, tensors
 
 import advantages
-import config
+from gtr_turbo import config
 import guidance
 import model
 import ppo
-import score
+from gtr_turbo import score
 from envs import UserError
-from episodes import rows_of, turns_of
+from gtr_turbo.records import rows_of, turns_of
 
 pytestmark = pytest.mark.quick
 

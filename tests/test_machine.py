@@ -8,8 +8,8 @@ import torch
 from helpers import LEVER, settings, stage
 
 import disk
-import parallel
-import runs
+from gtr_turbo import parallel
+from gtr_turbo import runs
 from envs import UserError
 
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-import config
+from gtr_turbo import config
 import merge
 import model
-import weights
+from gtr_turbo import weights
 from envs import UserError
 
 pytestmark = pytest.mark.quick

@@ -14,9 +14,9 @@ import envs
 import model
 import rollout
 from envs import UserError
-from envs.pool import Fault, Pool, start
-from episodes import Episode, Row, Turn
-from score import Sampling, Scores, review
+from envs.common.pool import Fault, Pool, start
+from gtr_turbo.records import Episode, Row, Turn
+from gtr_turbo.score import Sampling, Scores, review
 
 EXAMPLE = ROOT / "examples" / "taller.py"
 

@@ -7,11 +7,11 @@ import torch
 from helpers import LEVER, metrics, nudge, play, settings, stage
 
 import advantages
-import config
+from gtr_turbo import config
 import model
 import ppo
-from episodes import Episode, Row, Turn, mean, rows_of, turns_of
-from score import Sampling, Scores, review
+from gtr_turbo.records import Episode, Row, Turn, mean, rows_of, turns_of
+from gtr_turbo.score import Sampling, Scores, review
 
 pytestmark = pytest.mark.quick
 

@@ -6,12 +6,12 @@ import torch
 from helpers import LEVER, nudge, play, settings, stage
 
 import model
-import parallel
+from gtr_turbo import parallel
 import ppo
 import precision
 import sampler
 from envs import UserError
-from score import review
+from gtr_turbo.score import review
 
 
 def first_moments(base, episodes, **changes):

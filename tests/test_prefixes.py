@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import model
-import nano
-import prefixes
-import score
+from gtr_turbo import nano
+from gtr_turbo import prefixes
+from gtr_turbo import score
 from envs import Observation
-from episodes import Row
-from score import Sampling, Scores
+from gtr_turbo.records import Row
+from gtr_turbo.score import Sampling, Scores
 
 pytestmark = pytest.mark.quick
 

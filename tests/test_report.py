@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-import config
+from gtr_turbo import config
 import logs
 import report
-from episodes import Episode, Row
+from gtr_turbo.records import Episode, Row
 
 HOSTILE = '"><script>alert(1)</script><img src=x onerror=alert(1)>'
 

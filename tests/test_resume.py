@@ -17,14 +17,14 @@ import pytest
 import torch
 from helpers import LEVER, ROOT, argv, environment, metrics, play, python, settings, stage, tensors, torchrun
 
-import config
+from gtr_turbo import config
 import model
 import ppo
 import rollout
-import runs
+from gtr_turbo import runs
 import train
 from envs import UserError
-from score import review
+from gtr_turbo.score import review
 
 
 def assert_same_run(a, b):

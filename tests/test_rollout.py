@@ -6,13 +6,13 @@ import pytest
 import torch
 from helpers import LEVER, nudge, play, settings, stage
 
-import episodes as records
+from gtr_turbo import records
 import model
 import rollout
 import sampler
 from envs import Observation, UserError
-from episodes import rows_of
-from score import Sampling, Scores
+from gtr_turbo.records import rows_of
+from gtr_turbo.score import Sampling, Scores
 
 pytestmark = pytest.mark.quick
 

@@ -5,11 +5,11 @@ from helpers import nudge, play, settings
 from PIL import Image
 
 import model
-import nano
-import score
+from gtr_turbo import nano
+from gtr_turbo import score
 from envs import Observation
-from episodes import rows_of, turns_of
-from score import Sampling, Scores
+from gtr_turbo.records import rows_of, turns_of
+from gtr_turbo.score import Sampling, Scores
 
 pytestmark = pytest.mark.quick
 

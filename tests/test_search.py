@@ -6,7 +6,8 @@ import pytest
 from helpers import data
 
 import envs
-from envs import UserError, pool, retrieval, search
+from envs import UserError, search
+from envs.common import pool, retrieval
 
 HOTPOT = {
     "question": "Which river passes the town where the Blue Mill stands?",

@@ -8,8 +8,8 @@ import sys
 import pytest
 from helpers import LEVER, ROOT, argv, stage
 
-import cli
-import config
+from gtr_turbo import cli
+from gtr_turbo import config
 
 
 def printed(name, capsys, **flags):

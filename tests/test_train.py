@@ -10,7 +10,7 @@ from helpers import LEVER, argv, metrics, nudge, play, python, settings, stage, 
 import merge
 import model
 import train
-from score import review
+from gtr_turbo.score import review
 
 pytestmark = pytest.mark.quick
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from helpers import LEVER, ROOT, SMOLVLM, argv, metrics, python, stage, tensors, torchrun
 
-import nano
+from gtr_turbo import nano
 import sampler
 
 

@@ -7,15 +7,16 @@ import pytest
 from helpers import stage
 from PIL import Image
 
-import config
+from gtr_turbo import config
 import envs
 import model
 import rollout
 import sft
-from envs import UserError, pool, scenes, vstar
+from envs import UserError, vstar
+from envs.common import pool, scenes
 from envs.vstar import ABLATIONS, CALL, FORCED
-from episodes import rows_of
-from score import Sampling, Scores
+from gtr_turbo.records import rows_of
+from gtr_turbo.score import Sampling, Scores
 
 SMALL = {"scene": 56, "offset": 28, "crop": 28}
 POINTS = [(14, 14), (42, 14), (14, 42), (42, 42)]

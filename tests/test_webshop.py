@@ -4,8 +4,9 @@ import pytest
 from helpers import data
 
 import envs
-from envs import UserError, pool
-from envs.catalogue import Goal, read_product, reward
+from envs import UserError
+from envs.common import pool
+from envs.common.catalogue import Goal, read_product, reward
 
 TITLE = "Harbor Wool Cabin Socks Thick Warm Winter Hiking Boot Crew Gift"  # eleven nouns
 

@@ -1,14 +1,19 @@
-"""A policy: a transformers model, loaded, adapted and saved, that turns rows into hidden states."""
+"""A policy: a transformers model that turns rows into hidden states, and those into logits. load.py makes one.
+
+In 16 bits, rounding could drown the method. PPO clips a whole reply's probability ratio at 10%, and a temperature of
+0.2 magnifies every error in a logit five times, so in bf16 rounding alone fills the clip. The decoder's matmuls
+therefore take fp16, which is as fast and has three more bits, and the residual stream and the likeliest logits stay in
+fp32. docs/performance.md has the measurements.
+"""
 
 import contextlib
-import copy
 import functools
 import inspect
 import itertools
 import json
-import re
+import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -19,22 +24,48 @@ import transformers
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-import oracle
-import parallel
-import precision
-import prefixes
-import weights
-from chat import Chat
-from config import Config, seed_of
 from envs import UserError
-from episodes import Picture, Row
-from parallel import DEVICE
-from precision import compute_dtype, wide
-from weights import Checkpoint, Tensors
+from gtr_turbo import parallel, weights
+from gtr_turbo.chat import Chat
+from gtr_turbo.config import Config
+from gtr_turbo.parallel import DEVICE
+from gtr_turbo.records import Picture, Row
+from gtr_turbo.weights import Checkpoint, Tensors
 
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 BACKWARD_BYTES = 8 * 2**30  # of a GPU are left free for the logits and their gradients
+TOO_LARGE_FOR_FP16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # the families that vLLM refuses to run in it
+EXACT_LOGITS = 16  # at a low temperature, this many ids hold all but a trace of the probability
+
+
+def compute_dtype(cfg: Config, model_type: str = "") -> torch.dtype:
+    """The type of the decoder's matmuls, in the trainer and in the sampler."""
+    if cfg.dtype != "auto":
+        return getattr(torch, cfg.dtype)
+    if parallel.GPU:  # the other algorithms work token by token at temperature 1, and gain more from bf16's range
+        return torch.float16 if cfg.algo == "ppo" and model_type not in TOO_LARGE_FOR_FP16 else torch.bfloat16
+    return torch.float32
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """A type of the same size that cannot overflow. It serves the vision tower and the warm start."""
+    return torch.bfloat16 if dtype == torch.float16 else dtype
+
+
+def refine(logits: Tensor, hidden: Tensor, head: nn.Linear) -> Tensor:
+    """Compute each token's largest logits again in fp32. The whole head in fp32 would slow a 7B pass by a third."""
+    top = logits.topk(EXACT_LOGITS, sorted=False).indices  # [tokens, 16]
+    exact = torch.einsum("...w,...kw->...k", hidden.float(), head.weight[top].float())  # [tokens, 16]
+    if head.bias is not None:
+        exact = exact + head.bias[top]
+    return logits.scatter(-1, top, exact)
+
+
+def check_range(logprobs: Iterable[float], dtype: torch.dtype) -> None:
+    """Stop if a forward pass has overflowed, since nothing that follows from it would mean anything."""
+    if dtype == torch.float16 and not all(map(math.isfinite, logprobs)):
+        raise UserError("this model's activations overflow float16; use --dtype bfloat16 or --dtype float32")
 
 
 def decoder_linears(net: Any) -> dict[str, nn.Linear]:
@@ -66,9 +97,8 @@ class Policy:
         self.lora: Any = getattr(net, "peft_config", {}).get("default")
         text = chat.config.get_text_config()
         self.softcap = getattr(text, "final_logit_softcapping", None)  # Gemma's
-        self.scale = (getattr(text, "logit_scale", None) or 1) / getattr(
-            text, "logits_scaling", 1
-        )  # Cohere's, Granite's
+        self.scale = getattr(text, "logit_scale", None) or 1  # Cohere's
+        self.scale /= getattr(text, "logits_scaling", 1)  # Granite's
         self.banned = torch.tensor([i for i in chat.banned if i < chat.vocab], dtype=torch.long, device=DEVICE)
         self.shares_prefixes = False  # see prefixes.py
         self.checkpointed: list[nn.Module] = []  # the layers that can recompute their activations in backward
@@ -190,7 +220,7 @@ class Policy:
         with self.autocast():
             logits = self.head(hidden)[..., : self.chat.vocab].float()
         if self.dtype != torch.float32 and isinstance(self.head, nn.Linear):
-            logits = precision.refine(logits, hidden, self.head)
+            logits = refine(logits, hidden, self.head)
         if self.scale != 1:
             logits = logits * self.scale
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
@@ -199,6 +229,11 @@ class Policy:
         """What a teacher adds to its frozen weights, by layer."""
         shifted = ((name, layer) for name, layer in self.net.named_modules() if isinstance(layer, Shifted))
         return {name: layer.delta for name, layer in shifted if layer.delta is not None}
+
+    def drop_deltas(self) -> None:
+        """Free them. They are as large as the model."""
+        for name in self.deltas():
+            self.net.get_submodule(name).delta = None
 
     def dense(self, repeat_tied: bool = False) -> Tensors:
         """Yield every weight but an adapter's, under the plain model's names. If sharded, all ranks must call this."""
@@ -258,114 +293,3 @@ class Policy:
             torch.cuda.empty_cache()
         yield
         self.net.to(DEVICE)
-
-
-def load(model: str | Path, cfg: Config, dtype: torch.dtype | None = None) -> Policy:
-    """Load a frozen policy from a model folder, a hub name or an adapter. Its weights stay on the CPU."""
-    files, base = weights.verified(model)
-    chat = Chat(base.folder, cfg)
-    computes_in = compute_dtype(cfg, chat.config.model_type)
-    loader: Any = transformers.AutoModelForImageTextToText if chat.sees else transformers.AutoModelForCausalLM
-    net, report = loader.from_pretrained(
-        base.folder, dtype=dtype or computes_in, attn_implementation="sdpa", use_safetensors=True,
-        trust_remote_code=cfg.trust_remote_code, output_loading_info=True, ignore_mismatched_sizes=True,
-    )  # fmt: skip
-    if wrong := sorted(report["missing_keys"]) + sorted(name for name, *_ in report["mismatched_keys"]):
-        raise UserError(f"{base.folder}: the tensor {wrong[0]} is missing, or has another shape than config.json needs")
-    if files.lora is not None:
-        import peft
-
-        if whole := [name for name in files.files if ".lora_" not in name]:
-            raise UserError(f"the adapter {model} replaces {whole[0]}; merge.py makes a whole model of it")
-        settings = {key: files.lora[key] for key in ("r", "lora_alpha", "use_rslora") if key in files.lora}
-        layers = [name for name, _ in net.named_modules() if f"{weights.canonical(name)}.lora_A.weight" in files.names]
-        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=layers, **settings), net)
-        for name, param in net.named_parameters():
-            if ".lora_" in name:
-                param.data = files[files.names[weights.canonical(name.replace(".default", ""))]].float().clone()
-    policy = Policy(net.requires_grad_(False).eval(), chat, base.folder, computes_in)
-    policy.shares_prefixes = cfg.share_prefixes and prefixes.can_share(net)
-    for param in policy.vision():
-        param.data = param.data.to(wide(param.dtype))
-    return policy
-
-
-def load_frozen(model: str | Path, cfg: Config) -> Policy:
-    policy = load(model, cfg)
-    policy.net.to(DEVICE)
-    oracle.compare(policy)
-    return policy
-
-
-def load_teacher(model: str | Path, cfg: Config, device: torch.device | str = DEVICE) -> Policy:
-    """Load a frozen teacher. In 16 bits it keeps what rounding takes from an fp32 merge: often most of the delta."""
-    policy = load_frozen(model, cfg)
-    files = policy.base_files
-    for name, layer in decoder_linears(policy.net).items():
-        stored = files.names.get(weights.canonical(f"{name}.weight"))
-        if stored and files[stored].itemsize > layer.weight.itemsize:
-            policy.net.set_submodule(name, shifted := Shifted(layer))
-            shifted.delta = (files[stored].to(DEVICE) - layer.weight).to(policy.dtype)
-    policy.net.to(device)
-    return policy
-
-
-def load_trainable(model: str | Path, cfg: Config) -> Policy:
-    """Load a policy to train. Its trainable weights are fp32: an adapter's, if it has or gets one, or else its own."""
-    policy = load(model, cfg, None if cfg.lora_rank else torch.float32)
-    oracle.compare(make_trainable(policy, cfg))
-    return policy
-
-
-def make_trainable(policy: Policy, cfg: Config) -> Policy:
-    """Add an adapter if --lora-rank asks for one, and choose which weights train, and in what type."""
-    net = policy.net
-    if cfg.lora_rank and not policy.lora:
-        import peft
-
-        layers = decoder_linears(net)
-        pattern = "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in layers}))
-        torch.manual_seed(seed_of(cfg.seed, "lora"))
-        peft.inject_adapter_in_model(
-            peft.LoraConfig(r=cfg.lora_rank, lora_alpha=2 * cfg.lora_rank, target_modules=pattern), net
-        )
-        policy.lora = net.peft_config["default"]
-    for layer in net.modules():
-        if hasattr(layer, "lora_A"):  # PEFT would cast each input to fp32, and autocast would cast it back
-            layer.cast_input_dtype_enabled = False
-    tower = set(policy.vision())
-    for name, param in net.named_parameters():
-        param.requires_grad_(".lora_" in name if policy.lora else not (cfg.freeze_vision and param in tower))
-        if_frozen = wide(policy.dtype) if param in tower else policy.dtype
-        param.data = param.data.to(torch.float32 if param.requires_grad else if_frozen)
-    if parallel.GPU:
-        net.gradient_checkpointing_enable({"use_reentrant": False})
-        net.disable_input_require_grads()
-        kind = transformers.modeling_layers.GradientCheckpointingLayer
-        policy.checkpointed = [layer for layer in net.modules() if isinstance(layer, kind)]
-    return place(policy, cfg)
-
-
-def place(policy: Policy, cfg: Config) -> Policy:
-    """Move a policy to the device. One that is tuned in full is sharded over the ranks."""
-    if cfg.shard and parallel.WORLD > 1 and not policy.lora:
-        parallel.shard(policy.net.get_decoder().layers, policy.dtype)
-    policy.net.to(DEVICE)
-    return policy
-
-
-def twin(agent: Policy, cfg: Config) -> Policy:
-    """Make a frozen copy of the agent's base, to become a teacher. With LoRA, it shares the agent's frozen weights."""
-    if not agent.lora:
-        teacher = place(load(agent.base, cfg, torch.float32), cfg)
-    else:
-        net = copy.deepcopy(agent.net, {id(param): param for param in agent.net.parameters()})
-        del net.peft_config
-        for name, layer in list(net.named_modules()):
-            if hasattr(layer, "lora_A"):
-                net.set_submodule(name, Shifted(layer.base_layer))
-        teacher = Policy(net, agent.chat, agent.base, agent.dtype)
-    teacher.shares_prefixes = agent.shares_prefixes
-    if agent.vision_is_frozen:
-        teacher.features = agent.features
-    return teacher

@@ -46,27 +46,27 @@ def text(value: Any) -> str:
     return str(value.name if isinstance(value, enum.Enum) else value).encode(errors="backslashreplace").decode()
 
 
-def plain(value: Any, depth: int = DEPTH) -> Any:
+def jsonable(value: Any, depth: int = DEPTH) -> Any:
     """A copy that JSON can hold. A number that is not finite becomes None, and an object of any other class a text."""
     if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy's and torch's
         value = value.tolist()
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, enum.Enum):
-        return plain(value.value if isinstance(value, str | int) else value.name)
+        return jsonable(value.value if isinstance(value, str | int) else value.name)
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {text(key): plain(item, depth - 1) for key, item in value.items()} if depth else "..."
+        return {text(key): jsonable(item, depth - 1) for key, item in value.items()} if depth else "..."
     if isinstance(value, list | tuple):
-        return [plain(item, depth - 1) for item in value] if depth else "..."
+        return [jsonable(item, depth - 1) for item in value] if depth else "..."
     return text(value if isinstance(value, str) else repr(value))
 
 
 def is_number(value: Any) -> bool:
-    """Of a plain value. Past this size, its square would not fit in fp32."""
+    """Of a jsonable value. Past this size, its square would not fit in fp32."""
     return isinstance(value, int | float) and abs(value) < 1e18
 
 
@@ -76,9 +76,9 @@ def named_numbers(env: Task, member: str, what: str, given: Any) -> dict[str, An
     for key, value in given.items():
         if not isinstance(key, str):
             refuse(env, member, f"a key of {what} must be a text", key)
-        if not is_number(plain(value)):
+        if not is_number(jsonable(value)):
             refuse(env, member, f"{key!r} in {what} must be a finite number", value)
-    return plain(given)
+    return jsonable(given)
 
 
 def shaped(env: Task, method: str, result: Any, form: str, *kinds: Any) -> Any:
@@ -110,11 +110,11 @@ def observed(env: Task, method: str, seen: Observation) -> Observation:
 def informed(env: Task, info: dict[str, Any], last: bool) -> dict[str, Any]:
     if last and "success" not in info:
         raise UserError(f'{type(env).__name__}.step must put "success" in the info of an episode\'s last step')
-    success = plain(info.get("success", 0))
+    success = jsonable(info.get("success", 0))
     if not (is_number(success) and 0 <= success <= 1):
         refuse(env, "step", '"success" must be True, False or a number from 0 to 1', info["success"])
     named_numbers(env, "step", 'the "scores" of an info', info.get("scores", {}))
-    return plain(info)
+    return jsonable(info)
 
 
 # A task's members
@@ -148,7 +148,7 @@ def parse(env: Task, reply: str) -> tuple[str | None, Span]:
     action, thought = shaped(env, "parse", env.parse(reply), "(action or None, (start, end))", str | None, tuple)
     if not (len(thought) == 2 and all(isinstance(at, numbers.Integral) for at in thought)):
         refuse(env, "parse", "the thought's span must be two whole numbers", thought)
-    return plain(action), (operator.index(thought[0]), operator.index(thought[1]))
+    return jsonable(action), (operator.index(thought[0]), operator.index(thought[1]))
 
 
 def play(env: Task, reply: str) -> Played:
@@ -157,9 +157,9 @@ def play(env: Task, reply: str) -> Played:
     checks = named_numbers(env, "judge", "its result", env.judge(reply))
     form, real = "(Observation, reward, terminated, truncated, dict)", numbers.Real | np.bool_
     seen, reward, *ends, info = shaped(env, "step", env.step(action), form, Observation, real, object, object, dict)
-    if not is_number(plain(reward)):  # a simulator may blow up now and then, so this loses only the episode
+    if not is_number(jsonable(reward)):  # a simulator may blow up now and then, so this loses only the episode
         raise ValueError(f"{type(env).__name__}.step returned the reward {reward}")
-    if not all(isinstance(plain(end), int | float | None) for end in ends):
+    if not all(isinstance(jsonable(end), int | float | None) for end in ends):
         refuse(env, "step", "terminated and truncated must be True or False", ends)
     terminated, truncated = map(bool, ends)
     info = informed(env, info, last=terminated or truncated)
@@ -173,7 +173,7 @@ def expert_reply(env: Task) -> str | None:
         refuse(env, "demonstrate", "it must return a text or None", reply)
     if reply is not None and parse(env, reply)[0] is None:
         raise UserError(f"{type(env).__name__}.demonstrate gave a reply that its parse rejects: {reply[:200]!r}")
-    return plain(reply)
+    return jsonable(reply)
 
 
 def expert_episode(env: Task, seed: int, options: dict[str, Any]) -> tuple[Turns, bool]:
@@ -186,7 +186,3 @@ def expert_episode(env: Task, seed: int, options: dict[str, Any]) -> tuple[Turns
             return turns, not played.info.get("success", True)
         observation = played.observation
     return turns, False
-
-
-def demonstrate(env: Task, seed: int, options: dict[str, Any]) -> Turns:
-    return expert_episode(env, seed, options)[0]

@@ -16,12 +16,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-import folders
-import parallel
-from config import bases
 from envs import UserError
-from envs.files import load_json
-from folders import check_new, sync  # noqa: F401 (released under this module's name)
+from envs.common.files import load_json
+from gtr_turbo import folders, parallel
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 2**30
@@ -100,7 +97,7 @@ class Checkpoint:
             return self.folder
         if not self.trained_on:
             return locate(self.lora.get("base_model_name_or_path") or f"named in {self.folder}/adapter_config.json")
-        for place in bases(self.folder):
+        for place in folders.bases(self.folder):
             if Checkpoint(place).fingerprint == self.trained_on:
                 return place
         raise UserError(

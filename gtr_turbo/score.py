@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-import parallel
-import precision
-from cli import say
-from config import Config
-from episodes import Episode, Row, mean, rows_of, turns_of
-from model import Policy
-from parallel import DEVICE
-from prefixes import Tree
+from gtr_turbo import parallel
+from gtr_turbo.config import Config
+from gtr_turbo.console import progress, say
+from gtr_turbo.parallel import DEVICE
+from gtr_turbo.policy import Policy, check_range
+from gtr_turbo.prefixes import Tree
+from gtr_turbo.records import Episode, Row, mean, rows_of, turns_of
 
 BANNED = -1e9  # a banned id's logit. It is finite, so that p log p is 0 and not NaN
 CHUNK_LOGITS = 2**27
@@ -140,7 +139,7 @@ class Scores:
         return self.reduce(self.pick)
 
     def old_logprobs(self) -> Tensor:
-        """[tokens]: the same under the agent that played, as `review` stored them."""
+        """[tokens]: the same under the agent that played, as `score_rollouts` stored them."""
         return floats(logprob for turn in self.turns for logprob in turn.logprobs)
 
     def against(self, other: "Scores", divergence: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -150,6 +149,10 @@ class Scores:
     def by_turn(self, per_token: Tensor) -> Tensor:
         """Sum over each turn's tokens: [tokens] -> [turns]."""
         return per_token.new_zeros(len(self.turns)).index_add(0, self.turn, per_token)
+
+    def mean_by_turn(self, per_token: Tensor, counted: Tensor) -> Tensor:
+        """Average over the tokens of each turn that `counted` marks, or 0 if it has none: [tokens] -> [turns]."""
+        return self.by_turn(torch.where(counted, per_token, 0)) / self.by_turn(counted.long()).clamp(min=1)
 
     def split(self, per_token: Tensor) -> list[list[float]]:
         """Cut [tokens] into a list for each turn."""
@@ -171,16 +174,6 @@ class Scores:
     def pick_with_entropy(self, log_probs: Tensor, part: slice) -> Tensor:
         """[part, vocab] -> [part, 2]: those log-probs, and the entropies."""
         return torch.stack([self.pick(log_probs, part), -(log_probs.exp() * log_probs).sum(-1)], dim=1)
-
-    # For programs written against the first release. New code uses a turn's fields, which the type checker can see.
-
-    def field(self, name: str) -> Tensor:
-        return floats(getattr(turn, name) for turn in self.turns)
-
-    def record(self, **fields: list) -> None:
-        for name, values in fields.items():
-            for turn, value in zip(self.turns, values, strict=True):
-                setattr(turn, name, value)
 
 
 def micro_batches(rows: list[Row], budget: int, policy: Policy | None = None) -> list[tuple[list[Row], float]]:
@@ -215,18 +208,19 @@ def rows_that_fit(rows: list[Row], budget: int) -> int:
 
 
 def publish(rows: list[Row], batches: list[tuple[list[Row], float]], *names: str) -> None:
-    """Copy what each rank has written on the turns of its micro-batches to all ranks. `names` limits the fields."""
+    """Copy the named fields, which each rank has written on the turns of its micro-batches, to all ranks."""
     if parallel.WORLD == 1:
         return
     turns = turns_of(rows)
     number = {id(turn): i for i, turn in enumerate(turns)}
     mine = turns_of(row for batch, factor in batches if factor for row in batch)
-    for i, fields in parallel.gather([(number[id(turn)], turn.stored()) for turn in mine]):
-        vars(turns[i]).update({name: fields[name] for name in names or fields})
+    written = [(number[id(turn)], {name: getattr(turn, name) for name in names}) for turn in mine]
+    for i, fields in parallel.gather(written):
+        vars(turns[i]).update(fields)
 
 
 @torch.no_grad()
-def review(agent: Policy, value_head: nn.Module | None, episodes: list[Episode], cfg: Config) -> float:
+def score_rollouts(agent: Policy, value_head: nn.Module | None, episodes: list[Episode], cfg: Config) -> float:
     """Run the agent over its own episodes, and write the old log-probs, the entropy and the value on each turn.
 
     The sampler has log-probs too, but in 16 bits their noise over a reply can exceed PPO's clip. They serve only as
@@ -236,7 +230,7 @@ def review(agent: Policy, value_head: nn.Module | None, episodes: list[Episode],
     if value_head:  # GAE also needs the value of the observation at which a turn limit cut an episode off
         rows += [episode.last for episode in episodes if episode.last]
     batches = micro_batches(rows, cfg.token_budget, agent)
-    for batch, _ in parallel.progress("score", batches):
+    for batch, _ in progress("score", batches):
         scores = Scores(agent, batch, Sampling.of(cfg))
         logprobs, entropies = scores.reduce(scores.pick_with_entropy).T  # each [tokens]
         for turn, own, entropy in zip(scores.turns, scores.split(logprobs), scores.split(entropies), strict=True):
@@ -245,10 +239,10 @@ def review(agent: Policy, value_head: nn.Module | None, episodes: list[Episode],
             values = value_head(scores.hidden[scores.first].float())  # [turns]
             for turn, value in zip(scores.turns, values.tolist(), strict=True):
                 turn.value = value
-    publish(rows, batches)
+    publish(rows, batches, "logprobs", "entropy", "value")
 
     turns = turns_of(rows_of(episodes))
-    precision.check_range((logprob for turn in turns for logprob in turn.logprobs), agent.dtype)
+    check_range((logprob for turn in turns for logprob in turn.logprobs), agent.dtype)
     return max((abs(a - b) for t in turns for a, b in zip(t.logprobs, t.sampled, strict=True)), default=0.0)
 
 

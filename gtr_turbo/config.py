@@ -1,22 +1,17 @@
-"""The settings of every stage. cli.py makes a flag of each. This file needs no torch.
+"""Every setting, with its default, its help and its range. cli.py makes a flag of each.
 
-The defaults below are the paper's. `layers` lists what overrides them, and --print-config shows the result.
+The defaults are the paper's. settings.py lays recipes and flags over them, and --print-config shows the result.
 """
 
 import dataclasses
-import functools
 import hashlib
 import math
-import random
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+import numbers
+from dataclasses import Field, dataclass
+from typing import Any
 
 import envs
-from checks import check, complaint, dashed  # noqa: F401 (the stages take them from here)
-from envs import UserError
-from envs.files import load_json
-from envs.pool import Pool
+from envs.common.pool import Pool
 
 PAPER_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"
 ALGORITHMS: dict[str, dict[str, Any]] = {
@@ -31,15 +26,13 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
         "minibatches": 1, "clip": 0.2, "final_lr": 1.0, "episodes": 64, "iterations": 100, "repetition_penalty": 1.0,
     },
 }  # fmt: skip
-NANO = {
+NANO = {  # as in any recipe, what stands under an algorithm's name applies to that algorithm alone
     "lora_rank": 0, "shard": False, "context": 2048, "token_budget": 4096, "sft_lr": 2e-3, "sft_batch": 32,
-    "temperature": 0.7, "eval_temperature": 0.0, "eval_episodes": 500, "beta": 10.0, "placement": "advantage",
-    "epochs": 2, "minibatches": 3, "lr": 1e-4, "final_lr": 2e-5, "clip": 0.2, "thought_weight": 1.0,
-    "gamma": 1.0, "gae_lambda": 1.0, "valid_reward": 0.0, "value_lr": 2e-3, "value_clip": 100.0, "detach_value": True,
-    "whole_episodes": False,
+    "eval_temperature": 0.0, "eval_episodes": 500, "beta": 10.0, "placement": "advantage", "lr": 1e-4,
+    "thought_weight": 1.0, "gamma": 1.0, "gae_lambda": 1.0, "valid_reward": 0.0, "value_lr": 2e-3, "value_clip": 100.0,
+    "detach_value": True, "whole_episodes": False,
+    "ppo": {"temperature": 0.7, "epochs": 2, "minibatches": 3, "final_lr": 2e-5, "clip": 0.2},
 }  # fmt: skip
-
-BEFORE_IT_EXISTED = {"whole_episodes": False}  # for older runs and rollouts, where that is not the setting's default
 
 GUIDING = ["clip", "token-clip", "abs", "k3", "forward", "raw", "exact"]  # the estimators of KL guidance
 DTYPES = ["float32", "float16", "bfloat16"]
@@ -98,7 +91,7 @@ class Config:
     sft_steps: int = flag(300, "sft", "optimiser steps of the warm start; 0 skips it")
     sft_batch: int = flag(128, "sft", "rows in a step of the warm start", low=1)
     sft_lr: float = flag(1e-4, "sft", "peak learning rate of the warm start")
-    sft_clip: float = flag(0.0, "sft", "clip of the gradient's norm in the warm start, if not 0 and so --grad-clip")
+    sft_clip: float = flag(1.0, "sft", "clip of the gradient's norm in the warm start", positive=True)
     demos: str = flag("", "sft", "a file of demonstrations, in place of the task's; see sft.py --help")
     from_: str = flag("", "", "another run, whose warm start this one takes in place of making its own", free=True)
 
@@ -108,7 +101,7 @@ class Config:
     train: bool = flag(False, "rollout play", "play by the training rules, not the evaluation rules", alone=True)
     temperature: float = flag(0.2, "rollout play", "sampling temperature; 0 is greedy, and only evaluates", high=2)
     repetition_penalty: float = flag(1.0, "rollout", "applied by sampler and scorer; GTR uses 1.2", low=1, high=2)
-    max_new_tokens: int = flag(256, "rollout", "the most tokens in a reply", low=1)
+    max_new_tokens: int = flag(256, "sft rollout", "the most tokens in a reply", low=1)
     sampler: str = flag(
         "auto", "rollout guidance", "auto is vLLM where it can start", "auto", "vllm", "transformers", free=True
     )
@@ -118,7 +111,7 @@ class Config:
     prefix_caching: bool = flag(True, "rollout guidance", "let vLLM reuse what prompts have in common", free=True)
     live_episodes: int = flag(512, "rollout", "episodes that a rank plays at once", low=1, free=True)
     env_timeout: float = flag(
-        120.0, "rollout", "seconds after which a stalled env loses its episode", positive=True, free=True
+        120.0, "sft rollout", "seconds after which a stalled env loses its episode", positive=True, free=True
     )
     env_workers: int = flag(0, "sft rollout", "processes on each rank that step slow envs", high=256, free=True)
 
@@ -185,7 +178,7 @@ class Config:
     value_weight: float = flag(0.5, "ppo", "weight of the value loss")
     valid_reward: float = flag(3.0, "ppo", "format reward of a reply that parses", low=-math.inf)
     invalid_reward: float = flag(-2.0, "ppo", "format reward of a reply that does not", low=-math.inf)
-    grad_clip: float = flag(1.0, "sft ppo", "clip of the gradient's norm", positive=True)
+    grad_clip: float = flag(1.0, "ppo", "clip of the gradient's norm in the update", positive=True)
 
     @property
     def has_critic(self) -> bool:
@@ -211,10 +204,6 @@ class Config:
     def outside_teacher(self) -> bool:
         return self.teacher not in ("merged", "static")
 
-    def check_groups(self) -> None:
-        if self.episodes % self.group_size:
-            raise UserError(f"--episodes {self.episodes} must be a multiple of --group-size {self.group_size}")
-
     def env_options(self, train: bool) -> dict[str, Any]:
         named = {key: getattr(self, key) for key in ("data", "split", "ablation") if getattr(self, key)}
         return named | self.task_option | {"train": train}
@@ -227,7 +216,6 @@ class Config:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-COMMON = ["task", "model", "out", "algo", "guidance", "teacher", "iterations", "episodes", "lr", "seed"]
 TOPICS = {  # the sections of Config, each by its first setting
     "task": "what to run", "lora_rank": "the model", "sft_steps": "the warm start", "episodes": "rollouts",
     "eval_data": "evaluation", "guidance": "guidance", "top_k": "distillation", "base": "the merge",
@@ -236,137 +224,42 @@ TOPICS = {  # the sections of Config, each by its first setting
 
 
 def topics(stage: str) -> dict[str, list[str]]:
-    """The names of a stage's settings by topic, with those that most people need first."""
-    found: dict[str, list[str]] = {"most used": COMMON}
+    """The names of a stage's settings, by topic."""
+    found: dict[str, list[str]] = {}
     topic = ""
-    for name in FIELDS:
+    for name, field in FIELDS.items():
         topic = TOPICS.get(name, topic)
-        if name not in COMMON:
+        if stage in field.metadata["stages"]:
             found.setdefault(topic, []).append(name)
-    taken = {topic: [name for name in found[topic] if stage in FIELDS[name].metadata["stages"]] for topic in found}
-    return {topic: names for topic, names in taken.items() if names}
+    return found
+
+
+def dashed(name: str) -> str:
+    return "--" + name.removesuffix("_").replace("_", "-")
+
+
+def complaint(field: Field, value: Any) -> str:
+    """What is wrong with a value for a setting, be it a flag's or a recipe's. It is empty if nothing is."""
+    meta, kind = field.metadata, type(field.default_factory())  # type: ignore[operator]
+    kinds: dict[type, Any] = {float: numbers.Real, int: numbers.Integral, bool: numbers.Integral}
+    if not isinstance(value, kinds.get(kind, kind)):
+        return f"must be of the type {kind.__name__}"
+    if meta["choices"] and value not in meta["choices"]:
+        return f"is unknown; choose one of {', '.join(meta['choices'])}"
+    if kind in (int, float):
+        low, high, strict = meta["low"], meta["high"], meta.get("positive")
+        if not (math.isfinite(value) and low <= value <= high) or (strict and value == 0):
+            return f"is out of range {'(' if strict else '['}{low}, {high}]"
+    return ""
 
 
 def completed(stored: dict[str, Any]) -> dict[str, Any]:
-    """Stored settings, and for each that has been added since, the value that does what the older code did."""
-    return vars(Config()) | BEFORE_IT_EXISTED | stored
-
-
-def same(a: Any, b: Any) -> bool:
-    """Whether two values of a setting are equal, or are paths to the same place."""
-    paths = isinstance(a, str) and not {a, b} & {"", "nano", "merged", "static", "solver"}  # ./merged is not merged
-    return a == b or (paths and Path(a).resolve() == Path(b).resolve())
+    """Migrate settings that a release stored: one that it lacked gets the value that does what that release did."""
+    settings = vars(Config()) | {"whole_episodes": False} | stored
+    settings["sft_clip"] = stored.get("sft_clip") or settings["grad_clip"]
+    return settings
 
 
 def seed_of(*parts: object) -> int:
     """Hash a run's seed and the name of a random choice into one seed. So a run has no random state to save."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
-
-
-@functools.lru_cache(maxsize=4)
-def shuffled(count: int, seed: int) -> list[int]:
-    return random.Random(seed).sample(range(count), count)
-
-
-def is_nano(model: str) -> bool:
-    """Whether a model is nano or descends from it, which its config records. Only the choice of recipe asks."""
-    return model == "nano" or any(
-        load_json(folder / "config.json").get("gtr_turbo_recipe") == "nano" for folder in bases(Path(model))[:1]
-    )
-
-
-def bases(folder: Path) -> list[Path]:
-    """The folders that may hold a model's config. For an adapter: the path it records, or base/ in its run."""
-    places = [folder]
-    if (adapter := folder / "adapter_config.json").is_file():
-        recorded = Path(load_json(adapter).get("base_model_name_or_path") or "-")
-        places = [recorded, *(parent / "base" for parent in folder.resolve().parents[:2] if recorded.is_absolute())]
-    return [place for place in places if (place / "config.json").is_file()]
-
-
-def for_algo(recipe: dict[str, Any], algo: str) -> dict[str, Any]:
-    """A recipe may keep settings under an algorithm's name. Those apply to that algorithm only."""
-    return {name: value for name, value in recipe.items() if name not in ALGORITHMS} | recipe.get(algo, {})
-
-
-def check_recipes(task: type[envs.Task]) -> None:
-    """Hold a task's recipes to the rules for flags."""
-    for member in ("recipe", "nano_recipe"):
-        if not isinstance(recipe := getattr(task, member), dict):
-            raise UserError(f"{task.__name__}.{member} must be a dict of settings")
-        for name, value in (pair for algo in ALGORITHMS for pair in for_algo(recipe, algo).items()):
-            if name not in FIELDS:
-                raise UserError(f"{task.__name__}.{member} has an unknown setting {name!r}")
-            if wrong := complaint(FIELDS[name], value):
-                raise UserError(f"{task.__name__}.{member} has {name} {value!r}, which {wrong}")
-
-
-class Layer(NamedTuple):
-    source: str  # what --print-config calls it
-    values: dict[str, Any]
-    whole: bool = False  # whether its options replace those of earlier layers, or add to them
-
-
-def layers(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | None = None) -> list[Layer]:
-    """All that overrides the defaults, with the flags last. A stage without --task starts from stored settings."""
-    if "task" not in given:
-        found = [Layer("stored with the rollouts", stored or {})]
-        return [*found, *implied(found, given), Layer("flag", given)]
-    task = envs.find(given["task"])
-    check_recipes(task)
-
-    # A recipe refines the constants of the algorithm that it was written for, and gives way to those of any other.
-    written_for = task.recipe.get("algo", "ppo")
-    algo = given.get("algo", written_for)
-    constants = Layer(f"--algo {algo}", ALGORITHMS.get(algo, {}))
-    recipe = Layer("the task's recipe", for_algo(task.recipe, algo))
-    found = [constants, recipe] if algo == written_for else [recipe, constants]
-
-    model = given.get("model") or (task.recipe.get("model", PAPER_MODEL) if gpu else "nano")
-    if is_nano(model):
-        found.append(Layer("nano's defaults", {name: NANO[name] for name in NANO if name not in constants.values}))
-        found.append(Layer("the task's nano_recipe", for_algo(task.nano_recipe, algo)))
-    found.append(Layer("the default with a GPU" if gpu else "the default with no GPU", {"model": model}))
-    found.append(Layer("the task's name", {"out": "runs/" + given["task"].rpartition(":")[2].lower()}))
-
-    so_far = stack([*found, Layer("flag", given)])
-    without_algo = stack([layer for layer in found if layer is not constants] + [Layer("flag", given)])
-    if without_algo.grad_clip != so_far.grad_clip and not so_far.sft_clip:
-        found.append(Layer("the same warm start under every --algo", {"sft_clip": without_algo.grad_clip}))
-    if so_far.episodes % so_far.group_size:  # a recipe's number is rounded up; a flag's is refused later
-        episodes = math.ceil(so_far.episodes / so_far.group_size) * so_far.group_size
-        found.append(Layer("rounded up to whole groups", {"episodes": episodes}))
-    return [*found, *implied(found, given), Layer("flag", given)]
-
-
-def implied(found: list[Layer], given: dict[str, Any]) -> list[Layer]:
-    """Where a recipe has the loss form, an --estimator or --placement asks for the paper's, which has its own beta."""
-    placement = given.get("placement", "advantage" if "estimator" in given else "loss")
-    if placement == "loss" or stack(found).placement != "loss":
-        return []
-    beta = NANO["beta"] if is_nano(given.get("model") or stack(found).model) else Config().beta
-    return [Layer("the paper's form", {"placement": placement, "beta": beta})]
-
-
-def stack(found: list[Layer]) -> Config:
-    """Apply layers to the defaults, in order."""
-    cfg = Config()
-    for layer in found:
-        for name, value in layer.values.items():
-            if name not in FIELDS:
-                raise UserError(f"{layer.source} has an unknown setting {name!r}")
-            adds = isinstance(value, dict) and not layer.whole
-            setattr(cfg, name, getattr(cfg, name) | value if adds else value)
-    return cfg
-
-
-def combine(found: list[Layer]) -> Config:
-    """Apply layers to the defaults, and check the result."""
-    cfg = stack(found)
-    check(cfg, next(layer.values for layer in found if layer.source == "flag"))
-    return cfg
-
-
-def resolve(given: dict[str, Any], gpu: bool = False, stored: dict[str, Any] | None = None) -> Config:
-    """Lay the given settings over the recipes, or over stored settings."""
-    return combine(layers(given, gpu, stored))

@@ -19,9 +19,9 @@ import transformers
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from chat import Chat
-from episodes import Picture, Row
-from parallel import DEVICE
+from gtr_turbo.chat import Chat
+from gtr_turbo.parallel import DEVICE
+from gtr_turbo.records import Picture, Row
 
 WORTHWHILE = 2 / 3  # sharing is used if it leaves at most this share of the tokens. The copying costs time too
 

@@ -1,6 +1,6 @@
-"""The installed command line: `gtr-turbo STAGE ...` runs STAGE.py from this folder, as it runs in a checkout."""
+"""The installed command line: `gtr-turbo STAGE ...` becomes `python STAGE.py ...`, as in a checkout."""
 
-import runpy
+import os
 import sys
 from pathlib import Path
 
@@ -15,10 +15,9 @@ def main() -> None:
     elif stage not in STAGES:
         sys.exit(f"error: unknown stage {stage!r}; choose one of {', '.join(STAGES)}")
     else:
-        folder = Path(__file__).parent
-        sys.path.insert(0, str(folder))
-        del sys.argv[1]
-        runpy.run_path(str(folder / f"{stage}.py"), run_name="__main__")
+        package = Path(__file__).parent
+        scripts = package / "scripts" if (package / "scripts").is_dir() else package.parent  # a wheel, or a checkout
+        os.execv(sys.executable, [sys.executable, str(scripts / f"{stage}.py"), *sys.argv[2:]])
 
 
 if __name__ == "__main__":

@@ -19,24 +19,16 @@ from typing import Any, TypeVar
 import psutil
 import torch
 import torch.distributed as dist
-from tqdm import tqdm
 
-import cli
 from envs import UserError
+from gtr_turbo import cli
+from gtr_turbo.console import RANK, fail, say
 
 T = TypeVar("T")
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+WORLD = int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
 GPU = DEVICE.type == "cuda"
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)  # Ctrl-C, and what a cluster's scheduler sends
-
-
-def progress(what: str, items: Iterable[T] | None = None, total: int | None = None) -> tqdm:
-    """A bar on stderr for steps that take more than a few seconds, redrawn rarely when stderr is a file."""
-    pause = 0.2 if sys.stderr.isatty() else 20
-    return tqdm(
-        items, what, total, leave=False, delay=max(3, pause), mininterval=pause, maxinterval=30, disable=RANK > 0
-    )
 
 
 def share(items: Sequence[T]) -> Sequence[T]:
@@ -211,13 +203,13 @@ def explained(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]], agai
             check_gpu()
         return main(cli.flags(stage))
     except (UserError, OSError) as error:
-        cli.fail(f"error: {error}")
+        fail(f"error: {error}")
     except torch.OutOfMemoryError:
-        cli.fail("error: out of GPU memory. Lower --token-budget; if vLLM was awake, lower --vllm-memory.")
+        fail("error: out of GPU memory. Lower --token-budget; if vLLM was awake, lower --vllm-memory.")
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
             raise
-        cli.fail(f"error: rank {RANK} lost contact with another rank, which has stopped or died.{again}")
+        fail(f"error: rank {RANK} lost contact with another rank, which has stopped or died.{again}")
 
 
 def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
@@ -235,7 +227,7 @@ def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None
     try:
         summary = explained(stage, main, again)
     except KeyboardInterrupt:
-        cli.say(f"stopped.{again}")
+        say(f"stopped.{again}")
         sys.exit(130)
     if RANK == 0:
         print(json.dumps(summary), file=stdout, flush=True)

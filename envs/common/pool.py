@@ -19,8 +19,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from . import edge, make
-from .edge import Played, demonstrate, play, shaped, start  # noqa: F401 (released under this module's name)
+from .. import make
+from . import edge
 from .task import Task, UserError
 
 Call = tuple[int, Callable[..., Any], tuple]  # a slot, a function of its env, and that function's other arguments
@@ -116,8 +116,8 @@ class Worker:
         self.waiting = len(calls)
         if calls and self.pipe is None:
             self.pipe, theirs = multiprocessing.Pipe()
-            code = "import sys; sys.path.insert(0, sys.argv[1]); import envs.pool; envs.pool.serve(int(sys.argv[2]))"
-            command = [sys.executable, "-c", code, str(Path(__file__).parent.parent), str(theirs.fileno())]
+            code = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import serve; serve(int(sys.argv[2]))"
+            command = [sys.executable, "-c", code, str(Path(__file__).parents[2]), str(theirs.fileno())]
             process = subprocess.Popen(command, stdout=2, pass_fds=[theirs.fileno()], start_new_session=True)
             self.stop = weakref.finalize(self, end, process)
             theirs.close()

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all. We delete or replace only what we made. This needs no torch."""
+"""Files and folders that appear whole or not at all. We delete or replace only what we made."""
 
 import contextlib
 import os
@@ -8,10 +8,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from envs import UserError
+from envs.common.files import load_json
 
 WEIGHTS = [f"{name}.safetensors" for name in ("model", "model-" + "[0-9]" * 5, "model-last", "adapter_model")]
 WEIGHTS += ["model.safetensors.index.json"]
 ROLLOUTS = ["rollouts.json", "episodes.jsonl", "targets.jsonl", "pictures/" + "[0-9a-f]" * 24 + ".png", "pictures"]
+
+
+def bases(folder: Path) -> list[Path]:
+    """The folders that may hold a model's config. For an adapter: the path it records, or base/ in its run."""
+    places = [folder]
+    if (adapter := folder / "adapter_config.json").is_file():
+        recorded = Path(load_json(adapter).get("base_model_name_or_path") or "-")
+        places = [recorded, *(parent / "base" for parent in folder.resolve().parents[:2] if recorded.is_absolute())]
+    return [place for place in places if (place / "config.json").is_file()]
 
 
 def check_new(out: str | Path) -> None:

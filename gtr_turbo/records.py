@@ -14,17 +14,13 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from PIL import Image
 
-import config
-from config import Config
-from envs import UserError, edge
-from envs.files import flattened, load_json, load_lines, load_picture
-
-if TYPE_CHECKING:
-    from guidance import Lesson
+from envs import UserError
+from envs.common import edge
+from envs.common.files import flattened, load_json, load_lines, load_picture
 
 FORMAT = 2  # format 1 had no `prompt` or `text` on a turn
 
@@ -72,8 +68,8 @@ class Turn:
     value: float = 0.0
     # from guidance
     kl: float = 0.0  # K, its distance from the teacher
-    token_kl: list[float] = field(default_factory=list)  # [tokens]: K's terms, and 0 where a token is not guided
-    lesson: "Lesson | None" = field(default=None, repr=False, compare=False)  # under --placement loss; never stored
+    token_kl: list[float] = field(default_factory=list)  # [tokens]: each one's distance, and 0 if it is not guided
+    teacher_states: Any = field(default=None, repr=False, compare=False)  # a tensor [guided tokens, width], or None
     # from the advantage estimator
     advantage: float = 0.0
     weight: float = 1.0  # in the loss, of each of its ratios
@@ -87,8 +83,8 @@ class Turn:
         return self.end - self.start
 
     def stored(self) -> dict[str, Any]:
-        """The fields that go into files, and to other ranks."""
-        return {name: value for name, value in vars(self).items() if name != "lesson"}
+        """The fields that go into files. The teacher's states are too large."""
+        return {name: value for name, value in vars(self).items() if name != "teacher_states"}
 
 
 @dataclass
@@ -118,7 +114,7 @@ class Episode:
     index: int
     group: int  # episodes of a group share a problem
     seed: int  # the env's
-    version: int  # of the weights that sampled it
+    version: int = 0  # of the weights that sampled it
     rows: list[Row] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # of the env's reset
     end: str = ""  # done (by the task), truncated (by a turn limit), overflow (of the context) or error (of the env)
@@ -178,7 +174,7 @@ def save(folder: Path | None, header: dict[str, Any], episodes: list[Episode], t
     (folder / "pictures").mkdir()
     (folder / "rollouts.json").write_text(json.dumps({**header, "format": FORMAT}, indent=1))
 
-    def plain(record: Any) -> Any:
+    def as_json(record: Any) -> Any:
         """What JSON holds in place of an object."""
         if isinstance(record, Picture):
             if not (path := folder / "pictures" / f"{record.key}.png").exists():
@@ -186,11 +182,11 @@ def save(folder: Path | None, header: dict[str, Any], episodes: list[Episode], t
             return record.key
         if isinstance(record, Turn):
             return record.stored()
-        return vars(record) if dataclasses.is_dataclass(record) else edge.plain(record)
+        return vars(record) if dataclasses.is_dataclass(record) else edge.jsonable(record)
 
     for name, records in (("episodes", episodes), ("targets", targets)):
         with open(folder / f"{name}.jsonl", "w") as file:
-            file.writelines(json.dumps(record, default=plain, separators=(",", ":")) + "\n" for record in records)
+            file.writelines(json.dumps(record, default=as_json, separators=(",", ":")) + "\n" for record in records)
 
 
 def read_header(folder: str | Path) -> dict[str, Any]:
@@ -200,23 +196,6 @@ def read_header(folder: str | Path) -> dict[str, Any]:
     if header["format"] > FORMAT:
         raise UserError(f"{path} has format {header['format']}, newer than this code's {FORMAT}; update gtr-turbo")
     return header
-
-
-def stored_settings(folder: str | Path) -> dict[str, Any]:
-    """The settings that some rollouts were played under, without those that a later stage chooses for itself."""
-    stored = config.completed(read_header(folder)["settings"])
-    if stored["temperature"] == 0:
-        raise UserError(f"the rollouts in {folder} are greedy; training needs rollout.py --temperature above 0")
-    free = {name for name, field in config.FIELDS.items() if field.metadata.get("free")}
-    its_own = free - {"token_budget", "env_workers", "dtype"}
-    return {name: value for name, value in stored.items() if name not in its_own}
-
-
-def settings(given: dict[str, Any]) -> Config:
-    """The settings of a stage that reads rollouts: theirs, with its flags on top."""
-    if "teacher" in given and Path(given["teacher"]).is_dir():  # by hand, even "merged" is a folder
-        given = given | {"teacher": str(Path(given["teacher"]).resolve())}
-    return config.resolve(given, stored=stored_settings(given["rollouts"]))
 
 
 def load(folder: str | Path, tokenizer: str) -> tuple[list[Episode], list[Row]]:

@@ -27,10 +27,10 @@ class Question:
 def names_option(answer: str, options: list[str], index: int) -> bool:
     """The letter-aware match: an option's letter, its whole text, or both. A part of the text never counts."""
 
-    def plain(text: str) -> str:
+    def folded(text: str) -> str:
         return " ".join(text.casefold().split()).rstrip(".")
 
-    said, letter, text = plain(answer), LETTERS[index].lower(), re.escape(plain(options[index]))
+    said, letter, text = folded(answer), LETTERS[index].lower(), re.escape(folded(options[index]))
     if said in list(LETTERS[: len(options)].lower()):  # a letter, even if it is also an option's text
         return said == letter
     return bool(re.fullmatch(rf"{text}|\(?{letter}[).:]? {text}|\(?{letter}[).:]", said))

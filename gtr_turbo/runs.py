@@ -8,32 +8,38 @@ There is no random state to save: every seed is derived from the run's seed and 
 import contextlib
 import dataclasses
 import fcntl
+import hashlib
 import importlib.metadata
 import json
+import os
 import shutil
+import subprocess
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-import config
-import episodes as records
-import folders
-import origin
-import parallel
-import weights
-from cli import say
-from config import Config
+import envs
 from envs import UserError
-from envs.files import load_json, load_lines
-from episodes import Row
-from folders import replace
-from model import Policy
-from settings import changes, started
+from envs.common.files import load_json, load_lines
+from gtr_turbo import config, folders, metrics, parallel, records, settings, weights
+from gtr_turbo.config import Config
+from gtr_turbo.console import say
+from gtr_turbo.folders import replace
+from gtr_turbo.policy import Policy
+from gtr_turbo.records import Episode, Row
+from gtr_turbo.score import GAP_LIMIT
+from gtr_turbo.settings import started
 
+ROOT = Path(__file__).resolve().parent.parent
 FORMAT = 1
 LIBRARIES = ["torch", "transformers", "vllm", "peft", "safetensors", "tokenizers", "numpy", "pillow"]
+
+
+# Claiming a folder
 
 
 def check_settings(folder: Path, cfg: Config) -> None:
@@ -46,9 +52,11 @@ def check_settings(folder: Path, cfg: Config) -> None:
     elif saved["format"] > FORMAT:
         raise UserError(f"{path} has format {saved['format']}, newer than this code's {FORMAT}; update gtr-turbo")
     elif started(folder):
-        for name, before in changes(folder, saved, cfg).items():
-            difference = f"{config.dashed(name)} {before}, not {getattr(cfg, name)}"
-            raise UserError(f"the run in {folder} has {difference}; a new run needs a new --out")
+        stored = config.completed(saved["settings"])
+        for name in settings.used_by(folder):
+            if not (config.FIELDS[name].metadata.get("free") or settings.same(stored[name], getattr(cfg, name))):
+                difference = f"{config.dashed(name)} {stored[name]}, not {getattr(cfg, name)}"
+                raise UserError(f"the run in {folder} has {difference}; a new run needs a new --out")
 
 
 @contextlib.contextmanager
@@ -72,14 +80,65 @@ def claim(cfg: Config, given: Iterable[str] = ()) -> Iterator["Run"]:
             run.rewind()
             describe(run, given)
         parallel.barrier()
-        yield Run(folder, cfg)
+        run = Run(folder, cfg)
+        run.dashboards = stack.enter_context(contextlib.closing(metrics.Dashboards(cfg)))
+        yield run
+
+
+def discard_if_unstarted(folder: Path, made: list[Path]) -> None:
+    if not started(folder):
+        if (folder / ".wandb-id").exists():
+            shutil.rmtree(folder / "wandb", ignore_errors=True)
+        for name in ("config.json", ".lock", ".wandb-id"):
+            (folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # a folder stays if anything else is in it
+            for path in made:
+                path.rmdir()
+
+
+# Where a run comes from
+
+
+def commit() -> str | None:
+    """This code's commit, ending in -dirty if it has been edited since. An installed copy has none."""
+    if not ((ROOT / ".git").exists() and shutil.which("git")):
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
+
+
+def digest(path: Path) -> str:
+    """Of a file's contents, or a folder's. Files in its subfolders may be many, and count by name and size."""
+    if path.is_file():
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    files = (file for file in path.rglob("[!.]*") if file.is_file() and not file.name.startswith("cache-"))
+    listing = sorted((str(file.relative_to(path)), file.stat().st_size) for file in files)
+    on_top = [digest(path / name) for name, _ in listing if "/" not in name]
+    return hashlib.sha256(repr((listing, on_top)).encode()).hexdigest()
+
+
+def inputs(cfg: Config) -> dict[str, str]:
+    """A digest of each file that the settings name, such as the data or a reward function's file, by its flag."""
+    named = {"--data": cfg.data, "--eval-data": cfg.eval_data}
+    files = {f"--task-option {key}": str(value).partition(":")[0] for key, value in cfg.task_option.items()}
+    named |= {flag: path for flag, path in files.items() if os.path.isfile(path)}
+    return {flag: digest(Path(path)) for flag, path in named.items() if os.path.exists(path)}
+
+
+def code_history(earlier: list[dict[str, Any]], cfg: Config, iteration: int) -> list[dict[str, Any]]:
+    """Each version of code and data that a run has met, with its first iteration. Adds today's, if it is new."""
+    now = {"commit": commit(), "task_sha256": digest(envs.file_of(cfg.task)), "inputs": inputs(cfg)}
+    if earlier and now.items() <= earlier[-1].items():
+        return earlier
+    return [*earlier, {"from_iteration": iteration, **now}]
 
 
 def describe(run: "Run", given: Iterable[str]) -> None:
     """Write config.json: the run's settings, and the code and libraries that it runs on."""
     path = run.folder / "config.json"
     earlier = load_json(path).get("code", []) if started(run.folder) else []
-    code = origin.code_history(earlier, run.cfg, run.iteration + 1)
+    code = code_history(earlier, run.cfg, run.iteration + 1)
     if earlier and earlier[-1]["task_sha256"] != code[-1]["task_sha256"]:
         say("warning: the task's file has changed since this run last ran")
     for flag, before in earlier[-1].get("inputs", {}).items() if earlier else []:
@@ -95,22 +154,17 @@ def describe(run: "Run", given: Iterable[str]) -> None:
     replace(path, json.dumps(about, indent=1))
 
 
-def discard_if_unstarted(folder: Path, made: list[Path]) -> None:
-    if not started(folder):
-        if (folder / ".wandb-id").exists():
-            shutil.rmtree(folder / "wandb", ignore_errors=True)
-        for name in ("config.json", ".lock", ".wandb-id"):
-            (folder / name).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # a folder stays if anything else is in it
-            for path in made:
-                path.rmdir()
-
-
 class Run:
+    """A run's folder, and its clock."""
+
+    dashboards: metrics.Dashboards
+
     def __init__(self, folder: Path, cfg: Config) -> None:
         self.folder, self.cfg, self.base = folder, cfg, folder / "base"
         self.metrics = list(load_lines(path).values()) if (path := folder / "metrics.jsonl").exists() else []
         self.saved = max((i for i in self.on_disk("state") if i <= self.iteration), default=0)  # 0 is the base
+        self.seconds: dict[str, float] = {}  # of the iteration in hand, by stage
+        self.stop = parallel.StopRequest()
 
     def check_whole(self) -> None:
         """Refuse a run that has lost a part, as going on would train something else, or overwrite the agent."""
@@ -161,42 +215,78 @@ class Run:
     def finished(self, kind: str) -> list[Path]:
         return [self.path(kind, i) for i in sorted(self.on_disk(kind)) if i <= self.iteration]
 
+    def take_warm_start(self, other: Path) -> None:
+        """Give this run another's warm start, without copying its weights."""
+        with weights.atomic(self.base) as folder:
+            if folder:
+                weights.link(other / "base", folder)
+
     def restore(self, state: dict[str, Tensor], agent: Policy) -> list[Row]:
-        """Load the last finished iteration into the state's tensors. Returns the DAgger store."""
+        """Fill the state's tensors from the last finished iteration, and save those same tensors from now on.
+
+        Returns the target thoughts of all iterations so far.
+        """
+        self.state, self.agent, self.saved_at = state, agent, time.monotonic()
         if self.iteration > 0:
             weights.restore(state, self.path("state", self.iteration))
             agent.version = self.iteration
         return [row for path in self.finished("dagger") for row in records.load(path, agent.chat.fingerprint)[1]]
 
-    def checkpoint(self, agent: Policy) -> Path:
+    @contextlib.contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        """Add the block's time to a stage, less what any stage inside the block takes."""
+        start, counted = time.perf_counter(), sum(self.seconds.values())
+        yield
+        if parallel.GPU:
+            torch.cuda.synchronize()
+        inside = sum(self.seconds.values()) - counted
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start - inside
+
+    def checkpoint(self) -> Path:
         """Keep the agent for merge.py, if this iteration is one to keep. With LoRA, these are the merge's history."""
+        agent, every = self.agent, self.cfg.keep_every
         path = self.path("checkpoints", agent.version)
-        if agent.lora or (self.cfg.keep_every and agent.version % self.cfg.keep_every == 0):
+        if agent.lora or (every and agent.version % every == 0):
             agent.save(path)
         return path
 
-    def save(self, state: dict[str, Tensor], agent: Policy, targets: list[Row] | None = None) -> None:
-        """Write all that the run needs to go on from here."""
-        self.keep_targets(agent, targets or [])
-        with weights.atomic(self.path("state", agent.version)) as folder:
-            weights.write_shards(state.items(), folder)
-        self.saved = agent.version
-
-    def keep_targets(self, agent: Policy, targets: list[Row]) -> None:
+    def keep(self, episodes: list[Episode], targets: list[Row]) -> None:
+        """Write an iteration's new target thoughts, and a few of its episodes for report.py."""
+        chat, iteration = self.agent.chat, self.agent.version
         if targets:
-            with weights.atomic(self.path("dagger", agent.version)) as folder:
-                records.save(folder, {"tokenizer": agent.chat.fingerprint}, [], targets)
-
-    def keep_samples(self, iteration: int, samples: list[dict[str, Any]]) -> None:
+            with weights.atomic(self.path("dagger", iteration)) as folder:
+                records.save(folder, {"tokenizer": chat.fingerprint}, [], targets)
         if parallel.RANK == 0:
+            samples = [metrics.sample(episode, chat.decode) for episode in metrics.chosen(episodes, 4)]
             (self.folder / "samples").mkdir(exist_ok=True)
             replace(self.folder / "samples" / ("first.json" if iteration == 1 else "last.json"), json.dumps(samples))
 
-    def finish(self, line: dict[str, Any]) -> None:
-        """Commit an iteration, and only then drop any state that a newer one replaces."""
+    def save(self) -> None:
+        """Write the agent and all that the run needs to go on from here, unless they are on disk already."""
+        if self.saved < self.agent.version:
+            with self.timed("save"):
+                self.agent.save(self.folder / "agent")
+                with weights.atomic(self.path("state", self.agent.version)) as folder:
+                    weights.write_shards(self.state.items(), folder)
+            self.saved, self.saved_at = self.agent.version, time.monotonic()
+
+    def finish(self, iteration: int, line: dict[str, Any]) -> None:
+        """Commit an iteration, with its state if a save is due, and tell the user."""
+        due = parallel.anyone(time.monotonic() - self.saved_at >= 60 * self.cfg.save_minutes)
+        if due or iteration in (1, self.cfg.iterations):  # if saving fails, it fails early
+            self.save()
+        line = {"iteration": iteration, **line, "seconds": self.seconds}
+        line["warnings"] = list(metrics.warnings([*self.metrics, line], self.cfg, GAP_LIMIT[self.agent.dtype]))
+        self.seconds = {}
+
         self.metrics.append(line)
         self.write_metrics()
-        self.drop_old_states()
+        self.drop_old_states()  # only now that the newer one is committed
+
+        say(metrics.status(self.metrics, self.cfg))
+        for warning in line["warnings"]:
+            say(f"warning: {warning}")
+        self.dashboards.write(line)
 
     def drop_old_states(self) -> None:
         self.remove("state", [i for i in self.on_disk("state") if i < self.saved])

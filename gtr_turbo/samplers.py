@@ -1,12 +1,13 @@
 """The samplers: vLLM in this process, one engine a rank, and batched transformers where vLLM cannot start.
 
-    with sampler.serving(policy):
-        replies = sampler.generate(prompts, seeds, sampling)
+    with sampler.serving(policy) as serving:
+        replies = serving.generate(prompts, seeds, sampling)
 
 `serving` is the only way in, so a sampler can never run stale weights.
 """
 
 import contextlib
+import dataclasses
 import gc
 import importlib.metadata
 import importlib.util
@@ -23,19 +24,18 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-import cli
-import model
-import precision
-import weights
-from config import Config
 from envs import UserError
-from episodes import Picture, Row
-from model import Policy
-from parallel import DEVICE, GPU
-from score import BANNED, Sampling, first_seen, log_softmax
+from gtr_turbo import load, weights
+from gtr_turbo.config import Config
+from gtr_turbo.console import say
+from gtr_turbo.parallel import DEVICE, GPU, free_memory
+from gtr_turbo.policy import BACKWARD_BYTES, Policy, check_range, decoder_linears
+from gtr_turbo.records import Picture, Row
+from gtr_turbo.score import BANNED, Sampling, first_seen, log_softmax
 
 Reply = tuple[list[int], list[float]]  # sampled ids, and their log-probs
 CACHE_FACTOR = 8  # generating keeps no activations, so its batches hold this many token budgets
@@ -50,17 +50,17 @@ class Transformers:
 
     def __init__(self, agent: Policy, cfg: Config) -> None:
         self.budget = cfg.token_budget
-        self.replica = model.load_frozen(agent.base, cfg) if agent.sharded else None  # ranks sample out of step
+        self.replica = load.frozen(agent.base, cfg) if agent.sharded else None  # ranks sample out of step
 
     @contextlib.contextmanager
-    def serving(self, policy: Policy) -> Iterator[None]:
+    def serving(self, policy: Policy) -> Iterator["Sampler"]:
         self.policy, self.version = policy, policy.version
         if self.replica and policy.sharded:
             for name, tensor in policy.dense():
                 self.replica.net.get_parameter(name).copy_(tensor)
             self.replica.features.clear()
             self.policy = self.replica
-        yield
+        yield self
         del self.policy
 
     def close(self) -> None:
@@ -106,9 +106,9 @@ class Transformers:
             return policy.hidden(new, at, pictures, use_cache=True, **so_far)[:, -1]
 
         # Equal prompts, as in a GRPO group, are read once, and then their cache is copied.
-        seen_first: dict[tuple, int] = {}
-        twins = [seen_first.setdefault((tuple(row.ids), *row.pictures), i) for i, row in enumerate(prompts)]
-        distinct, source = torch.tensor(twins, device=DEVICE).unique(return_inverse=True)
+        first_of: dict[tuple, int] = {}
+        firsts = [first_of.setdefault((tuple(row.ids), *row.pictures), i) for i, row in enumerate(prompts)]
+        distinct, source = torch.tensor(firsts, device=DEVICE).unique(return_inverse=True)
         pictures = [picture for i in distinct.tolist() for picture in prompts[i].pictures]
         hidden = read(ids[distinct], distinct, length, pictures)[source]
         if len(distinct) < len(prompts):
@@ -134,7 +134,7 @@ class Transformers:
                 keep = (~done).nonzero()[:, 0]
                 cache.reorder_cache(keep)
                 live, ids, done = live[keep], ids[keep], done[keep]
-        precision.check_range([logprobs.sum().item()], policy.dtype)
+        check_range([logprobs.sum().item()], policy.dtype)
         ends = [row.index(policy.chat.stop) + 1 if policy.chat.stop in row else limit for row in tokens.tolist()]
         return [(a[:end], b[:end]) for a, b, end in zip(tokens.tolist(), logprobs.tolist(), ends, strict=True)]
 
@@ -152,7 +152,7 @@ class VLLM:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 port = str(free.getsockname()[1])
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-        self.agent, self.chat, self.share = agent, agent.chat, cfg.vllm_memory
+        self.agent, self.chat, self.cfg = agent, agent.chat, cfg
         self.holds_base = True  # whether the engine's weights are those of the agent's base
         options: dict[str, Any] = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31}
         options["enable_chunked_prefill"] = False  # on a CPU, a seeded request crashes if its prompt is split
@@ -187,8 +187,14 @@ class VLLM:
             self.llm.llm_engine.engine_core.shutdown()
         gc.freeze()  # vLLM has just undone parallel.launch's
 
+    def serving(self, policy: Policy) -> contextlib.AbstractContextManager["Sampler"]:
+        """A teacher that this engine cannot hold is sampled with transformers."""
+        if policy is self.agent or can_share(self.agent, policy):
+            return self.loaded_with(policy)
+        return Transformers(policy, self.cfg).serving(policy)
+
     @contextlib.contextmanager
-    def serving(self, policy: Policy) -> Iterator[None]:
+    def loaded_with(self, policy: Policy) -> Iterator["Sampler"]:
         """Wake, load the policy, forget all that older weights computed; and afterwards sleep again.
 
         Small deltas would round away if added to a 16-bit base, so they are served apart from it, as an adapter.
@@ -212,7 +218,7 @@ class VLLM:
                     self.reload(self.agent if on_base else policy)
                 self.holds_base = on_base
                 self.llm.reset_prefix_cache()
-                yield
+                yield self
                 del self.adapter
                 self.sleep()
 
@@ -222,7 +228,7 @@ class VLLM:
         if GPU:
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info()
-            if free > (self.share + SPARE) * total:
+            if free > (self.cfg.vllm_memory + SPARE) * total:
                 yield
                 return
         with self.agent.offloaded(), policy.offloaded():
@@ -261,18 +267,27 @@ class VLLM:
                 )
             ids, logprobs = list(result.outputs[0].token_ids), result.outputs[0].logprobs or []
             replies.append((ids, [step[token].logprob for token, step in zip(ids, logprobs, strict=True)]))
-            precision.check_range(replies[-1][1], self.agent.dtype)
+            check_range(replies[-1][1], self.agent.dtype)
         return replies
 
 
 Sampler = Transformers | VLLM
 
 
+def low_rank(delta: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """The LoRA factors B [out, rank] and A [rank, in] whose product is about the closest to a dense delta [out, in]."""
+    torch.manual_seed(0)  # the method is randomised, and all ranks must serve the same teacher
+    u, singular, v = torch.svd_lowrank(delta.float(), q=min(rank, *delta.shape), niter=4)
+    root, missing = singular.sqrt(), rank - len(singular)  # a narrow layer has fewer directions than the rank
+    b, a = F.pad(u * root, (0, missing)), F.pad(v * root, (0, missing)).T
+    return b.contiguous(), a.contiguous()
+
+
 def save_low_rank(deltas: dict[str, torch.Tensor], rank: int, folder: Path) -> float:
     """Write dense deltas as the closest LoRA adapter of a rank. Returns what that loses, as a share of their norm."""
     factors, lost, whole = {}, 0.0, 0.0
     for name, delta in deltas.items():
-        b, a = precision.low_rank(delta, rank)
+        b, a = low_rank(delta, rank)
         factors[f"base_model.model.{name}.lora_A.weight"] = a.cpu()
         factors[f"base_model.model.{name}.lora_B.weight"] = b.cpu()
         lost += (delta - b @ a).square().sum().item()
@@ -284,7 +299,7 @@ def save_low_rank(deltas: dict[str, torch.Tensor], rank: int, folder: Path) -> f
 
 
 def shares_base(agent: Policy, other: Policy) -> bool:
-    """Whether a policy stands on a LoRA agent's frozen weights, as the agent and its twin do."""
+    """Whether a policy stands on a LoRA agent's frozen weights, as the agent and its frozen copy do."""
     return bool(agent.lora) and other.head.weight is agent.head.weight
 
 
@@ -295,6 +310,15 @@ def can_share(agent: Policy, other: Policy) -> bool:
     beside_the_point = r'.*"(dtype|torch_dtype|use_cache|_name_or_path|transformers_version)".*'
     ours, theirs = (re.sub(beside_the_point, "", p.chat.config.to_json_string()).split() for p in (agent, other))
     return ours == theirs and (not other.lora or (bool(agent.lora) and other.lora.r <= agent.lora.r))
+
+
+def spare_memory(agent: Policy, cfg: Config) -> int:
+    """The bytes that a LoRA run may fill between iterations, beside the teacher's deltas and vLLM."""
+    deltas = sum(layer.weight.nbytes for name, layer in decoder_linears(agent.net).items() if "lora_" not in name)
+    room = (1 - cfg.vllm_memory) * (free_memory() - deltas - BACKWARD_BYTES)
+    if GPU:  # vLLM must still find room to wake, or the agent would go to the host for every rollout
+        room = min(room, free_memory() - (cfg.vllm_memory + SPARE) * torch.cuda.mem_get_info()[1])
+    return int(room)
 
 
 def why_no_vllm(fp32_adapter: bool = False) -> str:
@@ -314,7 +338,7 @@ def choose(cfg: Config, lora: bool = False) -> type[Sampler]:
     if obstacle and cfg.sampler == "vllm":
         raise UserError(f"--sampler vllm cannot start: {obstacle}")
     if obstacle or cfg.sampler == "transformers":
-        cli.say("sampler: transformers" + (f" ({obstacle})" if obstacle else ""))
+        say("sampler: transformers" + (f" ({obstacle})" if obstacle else ""))
         return Transformers
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     for name, value in {
@@ -323,5 +347,14 @@ def choose(cfg: Config, lora: bool = False) -> type[Sampler]:
         "VLLM_NO_USAGE_STATS": "1",
     }.items():
         os.environ.setdefault(name, value)
-    cli.say("sampler: vllm")
+    say("sampler: vllm")
     return VLLM
+
+
+def for_teacher(teacher: Policy, cfg: Config) -> Sampler:
+    """Start a sampler for a teacher from a folder. vLLM would round an fp32 merge to 16 bits, so `auto` avoids it."""
+    if teacher.deltas() and cfg.sampler != "transformers":
+        say("warning: vLLM rounds this teacher to 16 bits, and loses a part of its delta; --dtype float32 keeps it")
+        if cfg.sampler == "auto":
+            cfg = dataclasses.replace(cfg, sampler="transformers")
+    return choose(cfg, bool(teacher.lora))(teacher, cfg)

@@ -7,29 +7,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import ppo
-from config import Config
-from episodes import Episode, Row, by_depth, mean
-from model import Policy
+from gtr_turbo.config import Config
+from gtr_turbo.records import Episode, by_depth, mean
 
 FIRST_PROBES, PROBE_EVERY = 3, 8  # a probe is an iteration that plays to the full depth, to measure the right one
 COVERED, LEAST_SUCCESSES, MEMORY = 0.8, 8, 0.7
-
-
-def update(
-    learner: ppo.Learner,
-    teacher: Policy,
-    episodes: list[Episode],
-    targets: list[Row],
-    depth: "Depth",
-    cfg: Config,
-    iteration: int,
-) -> tuple["Depth", dict[str, Any]]:
-    """Weigh the turns, update the agent, and let its KL steer the depth. Returns the new depth, and metrics."""
-    weigh_turns(episodes, blend(cfg, iteration))
-    metrics = ppo.update(learner, teacher, episodes, targets, cfg, ppo.rate(cfg, iteration))
-    depth = depth.after(episodes, cfg, iteration)
-    return depth, metrics | summarise(episodes, depth)
 
 
 def nearest(x: float) -> int:

@@ -13,11 +13,11 @@ import jinja2
 from PIL import Image
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
-import weights
-from config import Config
 from envs import Observation, UserError
-from envs.files import load_json
-from episodes import Picture, Row
+from envs.common.files import load_json
+from gtr_turbo import weights
+from gtr_turbo.config import Config
+from gtr_turbo.records import Picture, Row
 
 MARK = "@@reply@@"  # stands for a reply while the chat template is rendered
 
@@ -61,15 +61,15 @@ class Chat:
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=True)
 
-    def plain(self, text: str) -> str:
+    def inert(self, text: str) -> str:
         """Break any special token that a text spells out with a zero-width space, so that it stays text."""
         return self.special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
     def message(self, role: str, *parts: str | None) -> dict[str, Any]:
         """A message of texts and pictures. None stands for a picture."""
         if not self.sees:
-            return {"role": role, "content": self.plain("".join(filter(None, parts)))}
-        content = [{"type": "image"} if part is None else {"type": "text", "text": self.plain(part)} for part in parts]
+            return {"role": role, "content": self.inert("".join(filter(None, parts)))}
+        content = [{"type": "image"} if part is None else {"type": "text", "text": self.inert(part)} for part in parts]
         return {"role": role, "content": content}
 
     def templated(self, messages: list[dict[str, Any]]) -> str:
@@ -124,8 +124,8 @@ class Chat:
         before_text = tuple(part if isinstance(part, str) else None for part in replace(observation, text="").parts())
         head, _, tail = self.render(observation.system or system, after is None, before_text).rpartition("{text}")
         if observation.prefill:
-            tail += self.lead + self.plain(observation.prefill)
-        ids = self.encode((head if after is None else head.rpartition(MARK)[2]) + self.plain(observation.text) + tail)
+            tail += self.lead + self.inert(observation.prefill)
+        ids = self.encode((head if after is None else head.rpartition(MARK)[2]) + self.inert(observation.text) + tail)
         if after is not None and after.ids[-1] == ids[0] == self.stop:  # the model closed its reply by itself
             ids = ids[1:]
         at = 0
@@ -145,7 +145,7 @@ class Chat:
 
     def answer(self, reply: str, prefilled: bool = False) -> list[int]:
         """Turn a written reply into the ids that the model would have to sample."""
-        return [*self.encode(("" if prefilled else self.lead) + self.plain(reply)), self.stop]
+        return [*self.encode(("" if prefilled else self.lead) + self.inert(reply)), self.stop]
 
     def collapsed(self, row: Row) -> list[int]:
         """A row's ids with one placeholder for each picture, as vLLM takes them."""

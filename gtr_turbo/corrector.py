@@ -1,28 +1,32 @@
 """GTR's corrector, the costly baseline: it checks each thought, and a corrected one becomes a target.
 
 `--corrector solver` asks the task's own expert, for free. Any other name is a model behind an OpenAI-compatible
-endpoint: see endpoint.py.
+endpoint, which the `openai` client finds through OPENAI_BASE_URL and OPENAI_API_KEY. The key is never stored or shown.
 """
 
 import contextlib
 import itertools
 import json
+import time
 from collections import Counter
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from PIL import Image
 
-from config import Config
-from endpoint import Remote, content, picture_part  # noqa: F401 (released under this module's name)
-from envs import Task, UserError, edge
-from envs.edge import start
-from envs.task import read_json
+from envs import Task, UserError
+from envs.common import edge
+from envs.common.edge import start
+from envs.common.task import read_json, require
+from gtr_turbo.config import Config
+from gtr_turbo.console import say
+from gtr_turbo.records import png_base64
 
 Correction = tuple[str, tuple[int, int]] | None  # a whole reply and the span of its thought; None accepts the agent's
 Case = tuple[str, list[Image.Image], str]  # the prompt, its pictures, and the agent's reply
 
 TOOL_ROUNDS, GIVE_UP_AFTER = 4, 8
+PATIENCE = 600  # the seconds for which a request waits out a rate limit
 BAD_ANSWERS = (ValueError, TypeError, LookupError, AttributeError)  # the client does not validate responses
 INSTRUCTIONS = (
     "You check the reasoning of an agent. You get the task as the agent saw it, and then the start of the agent's "
@@ -57,7 +61,51 @@ def connect(cfg: Config) -> "Endpoint | None":
     return None
 
 
+def picture_part(image: Image.Image) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png_base64(image)}"}}
+
+
+def content(parts: list[str | Image.Image]) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": part} if isinstance(part, str) else picture_part(part) for part in parts]
+
+
+class Remote:
+    """A model behind an endpoint. It is the corrector, or play.py's player."""
+
+    def __init__(self, model: str, temperature: float, timeout: float) -> None:
+        self.model, self.options, self.openai = model, {"temperature": temperature}, require("openai", "corrector")
+        try:
+            self.client = self.openai.OpenAI(timeout=timeout, max_retries=2)
+        except self.openai.OpenAIError:
+            raise UserError(f"the model {model} needs the environment variable OPENAI_API_KEY") from None
+
+    def complete(self, messages: list[Any], **more: Any) -> Any:
+        """Get one chat completion. It waits while the server says that there are too many requests."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            options = self.options  # another thread may change it
+            try:
+                return self.client.chat.completions.create(model=self.model, messages=messages, **options, **more)
+            except self.openai.BadRequestError as error:
+                if not (options and "temperature" in str(error)):
+                    raise
+                self.options = {}  # reasoning models take only their default
+                say(f"{self.model} refuses a temperature, so it samples at its own")
+            except self.openai.RateLimitError as error:
+                told = error.response.headers.get("retry-after", "")
+                pause = max(1.0, float(told)) if told.replace(".", "", 1).isdecimal() else 5.0
+                if error.code == "insufficient_quota" or time.monotonic() + pause > deadline:
+                    raise
+                time.sleep(pause)
+
+    def failure(self, error: Exception) -> str:
+        cause = f"{type(error).__name__}: {error}".replace(self.client.api_key or "\0", "KEY")[:300]
+        return f"{self.model} at {self.client.base_url.host} fails: {cause}"
+
+
 class Endpoint:
+    """A remote model as the corrector."""
+
     def __init__(self, task: Task, cfg: Config) -> None:
         self.task, self.cfg, self.remote = task, cfg, Remote(cfg.corrector, 0.4, cfg.corrector_timeout)
         self.client, self.errors = self.remote.client, self.remote.openai
@@ -112,7 +160,7 @@ class Endpoint:
             messages.append({"role": "assistant", "tool_calls": [call.to_dict() for call in message.tool_calls]})
             for call in message.tool_calls:
                 result = self.task.use_tool(read_json(call.function.arguments))
-                messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps(edge.plain(result))})
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps(edge.jsonable(result))})
         answer = read_json(message.content or "")
         if answer.get("verdict") == "accept":
             return None
@@ -129,11 +177,8 @@ class Endpoint:
             try:
                 return self.converse(case, used), used, None
             except (self.errors.APIError, *BAD_ANSWERS) as error:
-                return (
-                    None,
-                    used + Counter(corrector_skipped=1),
-                    error if isinstance(error, self.errors.APIError) else None,
-                )
+                failure = error if isinstance(error, self.errors.APIError) else None
+                return None, used + Counter(corrector_skipped=1), failure
 
         for _, _, reply in cases:
             self.note_ending(reply)

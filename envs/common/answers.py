@@ -28,20 +28,20 @@ def final_answer(text: str) -> tuple[str, int]:
     return text.strip(), len(text)
 
 
-def plain(text: str) -> str:
+def normalised(text: str) -> str:
     text = re.sub(r"\A\\text\{(.*)\}\Z", r"\1", text.strip())
     return " ".join(text.casefold().split()).removesuffix(".")
 
 
 def number(text: str) -> Fraction | None:
-    text = plain(text).strip("\\$ ")
+    text = normalised(text).strip("\\$ ")
     return Fraction(text.replace(",", "")) if re.match(r"[+-]?\.?\d", text) and re.fullmatch(NUMBER, text) else None
 
 
 def matches(reply: str, gold: str) -> bool:
     """Whether a reply's answer is the gold one: as a text in any case, as a number, or as a formula."""
     (said, start), wanted = final_answer(reply), number(gold)
-    if plain(said) == plain(gold):
+    if normalised(said) == normalised(gold):
         return True
     if start == len(reply) and " " in said:  # prose, whose last number counts
         said = "".join(re.findall(r"(?:(?<!\w)-)?\d+(?:[.,/]\d+)*", said)[-1:])

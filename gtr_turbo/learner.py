@@ -1,0 +1,115 @@
+"""What trains the agent: the optimiser, the value head and the schedule of the learning rate."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from envs import UserError
+from gtr_turbo import parallel
+from gtr_turbo.config import Config, seed_of
+from gtr_turbo.parallel import DEVICE
+from gtr_turbo.policy import Policy
+from gtr_turbo.records import mean
+
+LOSS_SCALE = 2.0**16  # an fp16 loss is multiplied by this before backward, or small gradients would round to zero
+NUDGE = 1e-7  # a hundredth of one optimiser step at the paper's rate
+
+
+class Learner:
+    """The agent with its optimiser and, under PPO, its value head; and the frozen models that its loss may need."""
+
+    def __init__(self, agent: Policy, cfg: Config) -> None:
+        self.agent, self.grad_clip = agent, cfg.grad_clip
+        self.teacher: Policy | None = None  # under --placement loss and --algo opd
+        self.reference: Policy | None = None  # under GRPO: the warm start
+        self.value_head = value_head(agent.head.in_features, cfg) if cfg.has_critic else None
+        self.own = dict(self.value_head.named_parameters("value_head")) if self.value_head else {}
+        self.params = agent.trainable() | self.own
+        self.loss_scale, self.overflows = 1.0, 0  # of the update in hand; only fp16 changes them
+
+        # Each group remembers its peak rate, and the schedule takes a share of that.
+        groups = [group | {"peak": cfg.lr} for group in parallel.groups(agent.trainable().values())]
+        groups += [group | {"peak": cfg.value_lr} for group in parallel.groups(self.own.values())]
+        eps = 1e-7 if self.value_head else 1e-8  # RL4VLM's, and torch's
+        self.optimiser = torch.optim.AdamW(groups, eps=eps, weight_decay=cfg.weight_decay, fused=True)
+
+        # Adam would make its moments at the first step. With them made now, a resumed run can copy into `state()`.
+        for param in self.params.values():
+            zeros = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimiser.state[param] = {"step": torch.zeros((), device=DEVICE), **zeros}
+
+    def prepare(self, share: float) -> None:
+        """Get ready for an update, at a share of the peak rates. The loss scale starts afresh, so it is never saved."""
+        for group in self.optimiser.param_groups:
+            group["lr"] = group["peak"] * share
+        self.loss_scale = LOSS_SCALE if self.agent.dtype == torch.float16 else 1.0
+        self.overflows = 0
+
+    def step(self, backward: Callable[[], dict[str, float]]) -> dict[str, float]:
+        """Take one optimiser step on the gradient that `backward` accumulates. Returns its statistics, and the norm.
+
+        If the gradient overflows fp16, the step is taken again with a lower loss scale.
+        """
+        while True:
+            stats = backward()
+            loss = sum(stats.values())
+            norm = parallel.step(self.optimiser, self.grad_clip, loss, self.loss_scale)
+            overflowed = math.isfinite(loss) and not math.isfinite(norm)
+            if not overflowed or self.loss_scale == 1:
+                return stats | {"grad_norm": norm}
+            self.loss_scale /= 4
+            self.overflows += 1
+
+    def finish(self, steps: list[dict[str, float]]) -> dict[str, float]:
+        """Count an update as done, and return the means of its steps' statistics."""
+        taken = [step for step in steps if math.isfinite(step["grad_norm"])]
+        if not taken:
+            advice = "check the rewards, --lr and --dtype"
+            raise UserError(f"no step of this iteration had a finite loss and gradient; {advice}")
+        self.agent.version += 1
+        metrics = {name: mean(step[name] for step in taken) for name in taken[0]}
+        if self.agent.dtype == torch.float16:
+            metrics |= {"loss_scale": self.loss_scale, "overflows": self.overflows}
+        return metrics | {"steps": len(taken), "skipped_steps": len(steps) - len(taken)}
+
+    def forget_pictures(self) -> None:
+        """Drop what the vision towers have encoded, since the next iteration has other pictures."""
+        for policy in filter(None, (self.agent, self.teacher, self.reference)):
+            policy.features.clear()
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that a run must save besides the agent's weights: Adam's moments and the value head."""
+        moments = {name: self.optimiser.state[param] for name, param in self.params.items()}
+        return {f"adam.{name}.{key}": value for name in moments for key, value in moments[name].items()} | self.own
+
+
+def value_head(width: int, cfg: Config) -> nn.Module:
+    """RL4VLM's critic, an MLP from hidden states [turns, width] to values [turns]."""
+    torch.manual_seed(seed_of(cfg.seed, "value head"))
+    layers = [nn.Linear(width, 1024), nn.ReLU(), nn.Linear(1024, 512), nn.ReLU(), nn.Linear(512, 1), nn.Flatten(0)]
+    return nn.Sequential(*layers).to(DEVICE)
+
+
+def rate(cfg: Config, iteration: int) -> float:
+    """The share of --lr at an iteration, counted from 1: a linear warm-up, times a cosine down to --final-lr."""
+    warm_up = min(1.0, iteration / max(1.0, cfg.warm_up * cfg.iterations))
+    floor = min(1.0, cfg.final_lr / cfg.lr) if cfg.lr else 1.0
+    angle = min(math.pi, math.pi * (iteration - 1) / (cfg.cosine_share * cfg.iterations))
+    cosine = floor + (1 - floor) * (1 + math.cos(angle)) / 2
+    return cosine * warm_up
+
+
+@contextlib.contextmanager
+def nudged(params: Iterable[Tensor]) -> Iterator[None]:
+    """Move weights at random, by too little to matter, and afterwards put them back exactly."""
+    tensors = [parallel.local(param.detach()) for param in params]
+    originals = [tensor.clone() for tensor in tensors]
+    generator = torch.Generator(parallel.DEVICE).manual_seed(0)
+    for tensor in tensors:
+        tensor.add_(torch.empty_like(tensor).normal_(std=NUDGE, generator=generator))
+    yield
+    for tensor, original in zip(tensors, originals, strict=True):
+        tensor.copy_(original)

@@ -1,0 +1,226 @@
+"""What a run tells its user: the metrics of play, a line an iteration, warnings, dashboards and sample episodes."""
+
+import datetime
+import math
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from envs import UserError
+from gtr_turbo.config import Config
+from gtr_turbo.console import RANK
+from gtr_turbo.records import Episode, Row, Turn, groups_of, mean, png_base64, rows_of, turns_of
+
+Line = dict[str, Any]
+SHOWN = {
+    "success": ".1%",
+    "return": ".2f",
+    "format_rate": ".0%",
+    "teacher_kl": ".4f",
+    "logprob_gap": ".1e",
+    "eval_success": ".1%",
+    "teacher_success": ".1%",
+}
+
+# The metrics of play
+
+
+def wilson(share: float, n: int, z: float = 1.96) -> tuple[float, float]:
+    """Wilson's 95% interval for a share of n trials."""
+    centre, half = share + z * z / (2 * n), z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n))
+    return max(0.0, (centre - half) / (1 + z * z / n)), min(1.0, (centre + half) / (1 + z * z / n))
+
+
+def means(records: list[dict[str, Any]]) -> dict[str, float]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: mean(float(record[name]) for record in records if name in record) for name in names}
+
+
+def summarise(episodes: list[Episode]) -> dict[str, Any]:
+    """The metrics of play, over the episodes that their env did not lose. A return holds only the task's rewards."""
+    ends = Counter(episode.end for episode in episodes)
+    episodes = [episode for episode in episodes if episode.end != "error"]
+    rows = rows_of(episodes)
+    turns = turns_of(rows)
+    parsed = [(row, turn) for row in rows for turn in row.turns if turn.action is not None]
+    thoughts = {tuple(row.ids[turn.start + turn.thought[0] : turn.start + turn.thought[1]]) for row, turn in parsed}
+    by_kind = defaultdict(list)
+    if any("kind" in episode.info for episode in episodes):
+        for episode in episodes:
+            by_kind[str(episode.info.get("kind", "unknown"))].append(episode)
+    kinds = sorted(by_kind.items())
+    return {
+        "episodes": len(episodes),
+        "success": mean(episode.success for episode in episodes),
+        "return": sum(turn.reward for turn in turns) / len(episodes),
+        "turns": len(turns) / len(episodes),
+        "reply_tokens": mean(turn.tokens for turn in turns),
+        "format_rate": len(parsed) / len(turns),
+        "distinct_thoughts": len(thoughts) / len(turns),
+        "checks": means([turn.checks for turn in turns]),
+        "scores": means([episode.info.get("scores", {}) for episode in episodes]),
+        "by_kind": {kind: mean(e.success for e in some) for kind, some in kinds},
+        "scores_by_kind": {kind: means([e.info.get("scores", {}) for e in some]) for kind, some in kinds},
+        "ends": dict(sorted(ends.items())),
+    }
+
+
+def passed(episodes: list[Episode]) -> list[float]:
+    """For each problem, its best success in any try. With k tries each, the mean of these is pass@k."""
+    return [max(e.success for e in group) for group in groups_of([e for e in episodes if e.end != "error"])]
+
+
+def verdicts(episodes: list[Episode]) -> list[str]:
+    """Success, and any pass@k, in words. Tries at one problem are not independent, so the intervals count problems."""
+    best, k = passed(episodes), max(map(len, groups_of(episodes)))
+    shares = {"success": mean(e.success for e in episodes if e.end != "error")}
+    if k > 1:
+        shares[f"pass@{k}"] = mean(best)
+    lines = []
+    for name, share in shares.items():
+        (low, high), over = wilson(share, len(best)), "problems" if k > 1 else "episodes"
+        lines.append(f"{name} {share:.1%} (95% interval {low:.1%} to {high:.1%}) over {len(best)} {over}")
+    return lines
+
+
+# The lines of metrics.jsonl
+
+
+def status(metrics: list[Line], cfg: Config) -> str:
+    line, recent = metrics[-1], metrics[1:][-cfg.eval_every :]
+    parts = [f"{name} {line[name]:{form}}" for name, form in SHOWN.items() if line.get(name) is not None]
+    if recent:
+        work = sum(seconds for stage, seconds in line["seconds"].items() if stage != "evaluate")
+        left = mean(sum(m["seconds"].values()) for m in recent) * (cfg.iterations - line["iteration"])
+        parts += [
+            f"{line['episodes'] * line['turns'] / work:.1f} turns/s",
+            f"{datetime.timedelta(seconds=round(left))} left",
+        ]
+    return " | ".join([f"iteration {line['iteration']}/{cfg.iterations}", *parts])
+
+
+def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str]:
+    """Each way in which the last iteration looks wrong."""
+    line = metrics[-1]
+    for ends in (line.get("eval_ends"), line["iteration"] and line.get("ends")):
+        if ends and ends.get("error", 0) > sum(ends.values()) / 10:
+            yield f"{ends['error']} of {sum(ends.values())} episodes could not be played, and are left out"
+        if ends and ends.get("overflow", 0) > sum(ends.values()) / 10:
+            yield f"{ends['overflow']} of {sum(ends.values())} episodes outgrew --context, and count as lost"
+    if line["iteration"] == 0:
+        if line["success"] is not None and line["success"] < 0.05 and not cfg.distils:
+            advice = "raise --sft-steps, or give --demos or a better --model"
+            if not cfg.sft_steps:
+                advice = "read its replies with rollout.py and report.py, and try easier problems or a better --model"
+            yield f"at the start the agent succeeds on less than 5% of episodes, and the method may fail; {advice}"
+        return
+    if line["logprob_gap"] > gap_limit:
+        yield f"sampler and trainer have drifted apart, by {line['logprob_gap']:.3g} on a token's log-prob"
+    if line.get("corrector_skipped", 0) > line["episodes"] * line["turns"] / 10:
+        yield f"the corrector gave no usable answer for {line['corrector_skipped']} turns"
+    if line.get("masked", 0) > 0.5:
+        yield f"{line['masked']:.0%} of episodes ran out of tokens, and teach nothing; see --max-new-tokens"
+    if line.get("rounding_clip_fraction", 0) >= 0.1:
+        advice = "use a finer --dtype (float16, then float32), or a higher --temperature"
+        yield f"rounding alone puts {line['rounding_clip_fraction']:.0%} of the ratios outside the clip; {advice}"
+    if line["skipped_steps"]:
+        yield f"{line['skipped_steps']} optimiser steps were skipped, as their gradient was not finite"
+    start = next(m for m in metrics[1:] if m.get("cap") == line.get("cap"))  # shallower episodes would not compare
+    first, now = ({key: m[key] for key in ("distinct_thoughts", "format_rate")} | m["checks"] for m in (start, line))
+    first = {key: share for key, share in first.items() if share >= 0.02}  # a lower one halves by chance
+    fallen = [f"{key} {first[key]:.0%} -> {now[key]:.0%}" for key in first if now.get(key, 1) < first[key] / 2]
+    if fallen:
+        yield f"thoughts may be collapsing; since iteration {start['iteration']}: {', '.join(fallen)}"
+
+
+def best(lines: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first iteration with the highest success in evaluation. Empty if none was evaluated."""
+    evaluated = [line for line in lines if "eval_success" in line]
+    line = max(evaluated, key=lambda line: line["eval_success"], default=None)
+    return {"best_iteration": line["iteration"], "best_eval_success": line["eval_success"]} if line else {}
+
+
+def scalars(line: Line, prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in line.items():
+        if isinstance(value, dict):
+            yield from scalars(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            yield prefix + name, value
+
+
+class Dashboards:
+    """TensorBoard, and Weights & Biases if asked for. Both get every number of metrics.jsonl."""
+
+    def __init__(self, cfg: Config) -> None:
+        self.cfg = cfg
+        self.board: Any = None
+        self.wandb: Any = None
+        if cfg.wandb and RANK == 0:
+            import wandb
+
+            name = Path(cfg.out, ".wandb-id")  # kept, so that a resumed run goes on in the same chart
+            known = (name.read_text() or None) if name.exists() else None
+            name.touch()  # it also says that the folder wandb/ is ours
+            try:
+                self.wandb = wandb.init(project=cfg.wandb, dir=cfg.out, id=known, resume="allow", config=vars(cfg))
+            except wandb.Error as error:
+                raise UserError(f"Weights & Biases cannot start: {error}") from None
+            name.write_text(self.wandb.id)
+
+    def write(self, line: Line) -> None:
+        if RANK == 0:
+            from tensorboard.summary import Writer
+
+            self.board = self.board or Writer(str(Path(self.cfg.out, "tensorboard")))
+            for name, value in scalars(line):
+                self.board.add_scalar(name, value, line["iteration"])
+            self.board.flush()
+        if self.wandb:
+            self.wandb.log(dict(scalars(line)), step=line["iteration"], commit=True)
+
+    def close(self) -> None:
+        """If an exception is on its way out, Weights & Biases shows the run as failed."""
+        if self.board:
+            self.board.close()
+        if self.wandb:
+            self.wandb.finish(exit_code=int(sys.exception() is not None))
+
+
+# Sample episodes, for report.py
+
+
+def chosen(episodes: list[Episode], count: int) -> list[Episode]:
+    """A few to show: a success and a failure if there are any, and all from different problems where that can be."""
+    episodes, picked = [episode for episode in episodes if episode.rows], list[Episode]()
+
+    def novelty(episode: Episode) -> tuple[bool, bool]:
+        new_outcome = all(bool(other.success) != bool(episode.success) for other in picked)
+        return new_outcome, all(other.group != episode.group for other in picked)
+
+    while episodes and len(picked) < count:
+        picked.append(max(episodes, key=novelty))
+        episodes = [episode for episode in episodes if episode is not picked[-1]]
+    return picked
+
+
+def sample(episode: Episode, decode: Callable[[list[int]], str] | None = None) -> dict[str, Any]:
+    """An episode as text and small pictures. Without a way to decode its tokens, each reply is in one piece."""
+
+    def shown(row: Row, turn: Turn) -> dict[str, Any]:
+        about: dict[str, Any] = {"prompt": turn.prompt, "action": turn.action, "reward": turn.reward, "picture": None}
+        if turn.pictures:
+            image = row.pictures[turn.pictures - 1].image.copy()
+            image.thumbnail((300, 300))
+            about["picture"] = png_base64(image)
+        if not decode:
+            return about | {"tokens": [turn.text], "thought": (0, 1), "token_kl": []}
+        tokens = [decode([token]) for token in row.ids[turn.start : turn.end]]
+        if "\ufffd" in "".join(tokens):  # a character of several tokens goes with the last of them
+            texts = [decode(row.ids[turn.start : end]).rstrip("\ufffd") for end in range(turn.start, turn.end + 1)]
+            tokens = [after[len(before) :] for before, after in pairwise(texts)]
+        return about | {"tokens": tokens, "thought": turn.thought, "token_kl": turn.token_kl}
+
+    return {"success": episode.success, "turns": [shown(row, turn) for row in episode.rows for turn in row.turns]}
