@@ -118,6 +118,7 @@ class Trainer:
     def iterate(self, iteration: int) -> Metrics:
         """Run one iteration of the method, and return its metrics."""
         cfg, agent, run = self.cfg, self.agent, self.run
+        self.learner.forget_pictures()
 
         # 1. Play episodes.
         with run.timed("rollout"), self.sampler.serving(agent) as sampler:
@@ -271,7 +272,6 @@ def train(cfg: Config, given: Iterable[str] = ()) -> Metrics:
                 if cfg.eval_episodes and (iteration % cfg.eval_every == 0 or iteration == cfg.iterations):
                     line |= trainer.evaluations(trainer.evaluate(trainer.agent))
                 run.finish(iteration, line)
-                trainer.learner.forget_pictures()
 
         if cfg.has_teacher and not cfg.outside_teacher:
             with trainer.teacher.ready() as teacher:

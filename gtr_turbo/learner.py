@@ -76,7 +76,7 @@ class Learner:
         return metrics | {"steps": len(taken), "skipped_steps": len(steps) - len(taken)}
 
     def forget_pictures(self) -> None:
-        """Drop what the vision towers have encoded, since the next iteration has other pictures."""
+        """Drop what the vision towers have encoded, since each iteration has its own pictures."""
         for policy in filter(None, (self.agent, self.teacher, self.reference)):
             policy.features.clear()
 
