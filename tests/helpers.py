@@ -1,6 +1,7 @@
 import importlib
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -8,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import rollout
+from envs import Observation
 from gtr_turbo import cli, config, deals, load, samplers
 from gtr_turbo.settings import layers, stack
 from gtr_turbo.weights import Checkpoint
@@ -17,6 +20,8 @@ from gtr_turbo.weights import Checkpoint
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
 LEVER = f"{ROOT}/tests/toy.py:Lever"
+QUIZ = f"{ROOT}/tests/toy.py:Quiz"
+KEY = "sk-only-for-this-test"  # of the `server` fixture
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -67,6 +72,21 @@ def nudge(policy, scale=0.02, only="", seed=0):
 def nudged_copy(base, out, **changes):
     nudge(load.trainable(base, settings(base, **changes)), seed=sum(Path(out).name.encode())).save(out)
     return out
+
+
+def rows_that_share(chat, pictures=True):
+    """Turns of three episodes. Two differ only in their picture, and one goes on as a conversation with a second."""
+    rng, rows = random.Random(0), []
+    for colour, size in [("red", (56, 56)), ("blue", (56, 56)), ("green", (84, 28))]:
+        shown = [Image.new("RGB", size, colour)] if pictures else []
+        for turn in range(4):
+            rows.append(chat.ask("Be brief.", Observation("These are the long rules. So far: " + "x" * turn, shown)))
+            rows[-1].reply([*(rng.randrange(30, 33) for _ in range(turn + 1)), chat.stop])
+    rows.append(chat.ask("Be brief.", Observation("Again", shown), after=rows[-1]))
+    rows[-1].reply([40, chat.stop])
+    rows.append(rows[0])
+    rng.shuffle(rows)
+    return rows
 
 
 def tensors(folder):

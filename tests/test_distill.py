@@ -7,77 +7,16 @@ import torch
 import transformers
 from helpers import LEVER, ROOT, metrics, nudged_copy, play, settings, stage, tensors
 
-from gtr_turbo import config
-import distill
-import model
-from gtr_turbo import nano
 import ppo
-from gtr_turbo import score
 import train
-from gtr_turbo.turnopd import Depth
 from envs import UserError
+from gtr_turbo import load, nano, score, turnopd
+from gtr_turbo.learner import Learner
 from gtr_turbo.records import Episode, Row, rows_of
-from gtr_turbo.score import Sampling, Scores, review
+from gtr_turbo.score import Sampling, Scores, score_rollouts
+from gtr_turbo.settings import resolve
 
 TALK = f"{ROOT}/tests/toy.py:Talk"
-TURNOPD = config.Config(schedule="turnopd", iterations=101)
-KL, SURVIVORS, ENDS = [0.4, 0.3, 0.2, 0.1, 0.1, 0.1], [16, 16, 12, 8, 4, 4], [2, 2, 3, 3, 3, 4, 4, 4, 6, 6]
-
-
-def episode(*replies, kl=0.0, success=0.0):
-    rows = [Row([]) for _ in replies]
-    for row, ids in zip(rows, replies, strict=True):
-        row.reply(ids, kl=kl, token_kl=[kl] * len(ids))
-    return Episode(0, 0, 0, 0, rows, success=success)
-
-
-@pytest.mark.quick
-def test_the_worked_example_of_the_depth_controller():
-    assert (distill.effective_depth(KL, SURVIVORS), distill.coverage_depth(ENDS, 0)) == (1, 4)
-    depth = Depth(10.0).probed(KL, SURVIVORS, ENDS)
-    assert depth.average == pytest.approx(8.2) and depth.cap(TURNOPD, 4, 50) == 9
-
-
-def test_the_controllers_edges():
-    assert Depth().probed(KL, SURVIVORS, ENDS) == Depth(4, 4)  # the first probe sets Hbar
-    assert Depth(10.0, 7).probed(KL, SURVIVORS, ENDS[:7]).coverage == 7  # too few successes
-    assert [distill.coverage_depth(list(range(n)), 0) for n in (8, 10, 15)] == [6, 7, 11]
-    assert distill.effective_depth([0.1, 0.1], [4, 4]) == 1  # a half rounds up
-    assert distill.effective_depth([-5, 0, 1], [4, 4, 4]) == 2 and distill.effective_depth([0, 0], [4, 4]) == 0
-    assert [Depth(h).cap(TURNOPD, 4, 12) for h in (0.0, 2.5, 30.0)] == [2, 4, 12]
-    assert [i for i in range(1, 25) if Depth(3.0).cap(TURNOPD, i, 50) == 50] == [1, 2, 3, 8, 16, 24]
-    batch = [episode([1], [2], [3], kl=0.1, success=1.0)] * 8
-    assert [Depth(12.0).after(batch, TURNOPD, i).average for i in (7, 8)] == pytest.approx([12, 0.7 * 12 + 0.3 * 2])
-
-
-def test_the_schedules_and_each_half_alone():
-    def schedule(**changes):
-        cfg = dataclasses.replace(TURNOPD, **changes)
-        return [(Depth(3.0).cap(cfg, i, 10), distill.blend(cfg, i)) for i in (1, 6, 51, 101)]
-
-    assert schedule() == [(10, 0), (4, 0.05), (4, 0.5), (4, 1)]
-    assert schedule(turn_weights=False) == [(10, 0), (4, 0), (4, 0), (4, 0)]
-    assert schedule(depth_control=False) == [(10, 0), (10, 0.05), (10, 0.5), (10, 1)]
-    assert schedule(schedule="vanilla") == [(10, 0)] * 4
-    assert schedule(schedule="tcod") == [(1, 0), (2, 0), (9, 0), (10, 0)]
-
-
-@pytest.mark.parametrize("batch", [[episode([0] * 30, [0] * 10)], [episode([0] * 12), episode([0] * 18, [0] * 10)]])
-def test_the_worked_example_of_the_turn_weights(batch):
-    distill.weigh_turns(batch, 0.5)
-    assert [turn.weight for turn in batch[-1].turns] == pytest.approx([0.0208333, 0.0375], abs=1e-7)
-
-
-def test_the_profile_by_turn_by_hand():
-    batch = [episode([1], [2, 2], [1], [1], kl=0.2), episode([1, 1, 1], [2, 2], kl=0.6)]
-    found = distill.summarise(batch, Depth())
-    assert found["teacher_kl"] == pytest.approx(0.4) and found["late_repeats"] == pytest.approx(2 / 3)
-    assert found["by_turn"] == {
-        "kl": pytest.approx([0.5, 0.4, 0.2, 0.2]),
-        "survivors": [2, 2, 1, 1],
-        "loss_share": pytest.approx([0.5, 0.4, 0.05, 0.05]),
-        "repeats": [0, 0, 1, 1],
-    }
 
 
 def test_top_k_by_hand():
@@ -91,7 +30,8 @@ def teacher(base, tmp_path_factory):
 
 
 def gradient(learner, teacher, rows, cfg, **changes):
-    loss = ppo.backward(learner, teacher, rows, [], dataclasses.replace(cfg, **changes))["loss"]
+    learner.teacher = teacher
+    loss = ppo.backward(learner, rows, [], dataclasses.replace(cfg, **changes))["loss"]
     flat = torch.cat([param.grad.flatten() for param in learner.params.values()])
     learner.optimiser.zero_grad()
     return loss, flat
@@ -100,9 +40,9 @@ def gradient(learner, teacher, rows, cfg, **changes):
 @pytest.mark.quick
 def test_exact_equals_a_naive_loop_and_topk_over_the_whole_vocabulary(base, teacher, monkeypatch):
     cfg = settings(base, task=TALK, algo="opd", episodes=4, temperature=0.8, token_budget=100)
-    learner, teacher = ppo.Learner(model.load_trainable(base, cfg), cfg), model.load_frozen(teacher, cfg)
+    learner, teacher = Learner(load.trainable(base, cfg), cfg), load.frozen(teacher, cfg)
     episodes, wanted = play(learner.agent, cfg), 0
-    distill.weigh_turns(episodes, 0.7)
+    turnopd.weigh_turns(episodes, 0.7)
     for row in rows_of(episodes):
         for turn in row.turns:
             for at in range(turn.start, turn.end):
@@ -121,13 +61,13 @@ def test_exact_equals_a_naive_loop_and_topk_over_the_whole_vocabulary(base, teac
 def test_sampled_has_exacts_gradient_in_expectation(base, teacher):
     """The expectation is taken in full: a row for each id that could be sampled, weighted by its probability."""
     cfg = settings(base, algo="opd", episodes=1, temperature=1.5)
-    learner, teacher = ppo.Learner(model.load_trainable(base, cfg), cfg), model.load_frozen(teacher, cfg)
+    learner, teacher = Learner(load.trainable(base, cfg), cfg), load.frozen(teacher, cfg)
     played, chat = play(learner.agent, cfg)[0].rows[0], learner.agent.chat
     rows = []
     for token in set(range(chat.vocab)) - set(chat.banned):
         rows.append(Row(played.ids[: played.turns[0].start + 1], played.pictures))
         rows[-1].reply([token], sampled=[0.0])
-    review(learner.agent, None, [Episode(0, 0, 0, 0, rows)], cfg)
+    score_rollouts(learner.agent, None, [Episode(0, 0, 0, 0, rows)], cfg)
     for row in rows:
         row.turns[0].weight = math.exp(row.turns[0].logprobs[0])
     sampled, exact = (gradient(learner, teacher, rows, cfg, estimator=name) for name in ("sampled", "exact"))
@@ -211,7 +151,7 @@ def test_distilling_by_hand(base, teacher, tmp_path):
 )
 def test_contradictions_are_refused(flags, words):
     with pytest.raises(UserError, match=words):
-        config.resolve({"task": LEVER, **flags})
+        resolve("train", {"task": LEVER, **flags})
 
 
 def test_a_teacher_with_another_tokenizer_is_refused_before_the_warm_start(text_model, tmp_path):
@@ -240,8 +180,8 @@ def test_a_teacher_must_be_named_and_end_its_replies_alike_but_need_not_see(text
         stage("train", **flags, teacher=template.parent)
 
 
-def test_a_tasks_ppo_recipe_gives_way_to_the_algorithms_constants():
-    assert [config.resolve({"task": "alfworld-text", "algo": a}, gpu=True).iterations for a in ("ppo", "opd")] == [
+def test_a_recipe_may_give_distillation_its_own_length():
+    assert [resolve("train", {"task": "alfworld-text", "algo": a}, gpu=True).iterations for a in ("ppo", "opd")] == [
         20,
         100,
     ]

@@ -6,14 +6,14 @@ import pytest
 import torch
 from helpers import LEVER, ROOT, metrics, nudge, nudged_copy, play, settings, stage, tensors
 
-from gtr_turbo import config
-import model
 import ppo
-from advantages import grpo_advantages
 from bench import peer
 from envs import Observation, UserError
+from gtr_turbo import config, load
+from gtr_turbo.learner import Learner, rate
 from gtr_turbo.records import Episode, Row, Turn, rows_of
-from gtr_turbo.score import Sampling, Scores, review
+from gtr_turbo.score import Sampling, Scores, score_rollouts
+from gtr_turbo.settings import resolve
 
 GRPO = {"algo": "grpo", "group_size": 4, "episodes": 12}
 
@@ -27,7 +27,7 @@ def group(rewards, number=0):
 @pytest.mark.quick
 def test_the_worked_example():
     episodes = group([1.24, 1.24, 0.64, 0]) + group([5, 5], 1) + group([3], 2)
-    grpo_advantages(episodes, config.Config())
+    ppo.grpo_advantages(episodes, config.Config())
     for turn in (0, 1):
         found = [e.turns[turn].advantage for e in episodes]
         assert found == pytest.approx([0.7771, 0.7771, -0.2365, -1.3177, 0, 0, 0], abs=1e-4)
@@ -38,7 +38,7 @@ def test_a_cut_episode_scores_zero_is_masked_and_counts_and_the_teacher_comes_af
     episodes = group([1.24, 1.24, 0.64, 9])
     episodes[3].turns[0].cut, episodes[3].end = how == "reply", "overflow" if how == "context" else "done"
     episodes[0].turns[1].kl = 0.1
-    assert grpo_advantages(episodes, config.Config(beta=2))["masked"] == 0.25
+    assert ppo.grpo_advantages(episodes, config.Config(beta=2))["masked"] == 0.25
     assert [t.advantage for t in episodes[0].turns + episodes[2].turns] == pytest.approx(
         [0.7771, 0.5771, -0.2365, -0.2365], abs=1e-4
     )
@@ -55,9 +55,9 @@ def test_the_clips_and_the_reference_kl_by_hand():
 
 
 def test_the_rate_warms_up_and_then_stays():
-    cfg = config.resolve({"task": "vstar"}, gpu=True)
+    cfg = resolve("train", {"task": "vstar"}, gpu=True)
     assert (cfg.model, cfg.algo, cfg.guidance, cfg.lora_rank) == ("Qwen/Qwen2.5-VL-3B-Instruct", "grpo", "none", 0)
-    assert [ppo.rate(cfg, step) for step in (1, 10, 25, 26, 500)] == pytest.approx([0.04, 0.4, 1, 1, 1])
+    assert [rate(cfg, step) for step in (1, 10, 25, 26, 500)] == pytest.approx([0.04, 0.4, 1, 1, 1])
 
 
 def test_loss_and_gradient_equal_trls(base, tmp_path):
@@ -65,7 +65,7 @@ def test_loss_and_gradient_equal_trls(base, tmp_path):
     task = f"{ROOT}/bench/peer.py:FirstMove"
     cfg = settings(base, task=task, **GRPO | {"iterations": 1, "max_new_tokens": 9, "reference_weight": 0.5})
     cfg.temperature = 1.3
-    agent, reference = model.load_trainable(base, cfg), model.load_frozen(base, cfg)
+    agent, reference = load.trainable(base, cfg), load.frozen(base, cfg)
     trainer = peer.trl_trainer(cfg, agent.chat.banned, str(tmp_path))
     agent.banned = reference.banned = agent.banned[:0]  # TRL's softmax bans nothing
 
@@ -83,8 +83,8 @@ def test_loss_and_gradient_equal_trls(base, tmp_path):
         assert row.ids == batch["prompt_ids"][i].tolist()
         row.reply(ids, reward=trainer._logs["rewards"]["rewards"][i], sampled=[0] * len(ids))
         episodes.append(Episode(i, i // 4, 0, 0, [row]))
-    review(agent, None, episodes, cfg)
-    grpo_advantages(episodes, cfg)
+    score_rollouts(agent, None, episodes, cfg)
+    ppo.grpo_advantages(episodes, cfg)
     for row, mask in zip(rows_of(episodes), batch["completion_mask"], strict=True):
         row.turns[0].weight = float(mask.any())  # TRL masks a cut reply too, but lets it keep its reward
 
@@ -93,7 +93,9 @@ def test_loss_and_gradient_equal_trls(base, tmp_path):
     theirs = trainer.compute_loss(trainer.model, batch)
     theirs.backward()
     small = dataclasses.replace(cfg, token_budget=1000)
-    ours = ppo.backward(ppo.Learner(agent, cfg), reference, rows_of(episodes), [], small)
+    learner = Learner(agent, cfg)
+    learner.reference = reference
+    ours = ppo.backward(learner, rows_of(episodes), [], small)
     assert 0.1 < ours["clip_fraction"] < 0.9 and ours["reference_kl"] > 0.01
     assert ours["loss"] == pytest.approx(theirs.item(), abs=1e-5)
     for name, param in agent.trainable().items():
@@ -103,10 +105,10 @@ def test_loss_and_gradient_equal_trls(base, tmp_path):
 @pytest.mark.quick
 def test_the_loss_of_conversations_equals_a_naive_loop_over_reply_tokens(base):
     cfg = settings(base, task=f"{ROOT}/tests/toy.py:Talk", **GRPO, max_new_tokens=12, token_budget=100)
-    learner, reference = ppo.Learner(model.load_trainable(base, cfg), cfg), model.load_frozen(base, cfg)
+    learner, reference = Learner(load.trainable(base, cfg), cfg), load.frozen(base, cfg)
     episodes = play(learner.agent, cfg)
-    review(learner.agent, None, episodes, cfg)
-    grpo_advantages(episodes, cfg)
+    score_rollouts(learner.agent, None, episodes, cfg)
+    ppo.grpo_advantages(episodes, cfg)
     agent, terms = nudge(learner.agent, 0.04), []
     for row, turn in [(e.rows[0], turn) for e in episodes if not e.cut for turn in e.turns]:
         alone = row.prompt(turn)
@@ -116,13 +118,14 @@ def test_the_loss_of_conversations_equals_a_naive_loop_over_reply_tokens(base):
             ratio, a = math.exp(new - old), turn.advantage
             loss = min(max(-ratio * a, -min(max(ratio, 0.8), 1.28) * a), 3 * abs(a))
             terms.append(loss + 0.01 * min(math.exp(ref - new) - (ref - new) - 1, 10))
-    found = ppo.backward(learner, reference, rows_of(episodes), [], cfg)["loss"]
+    learner.reference = reference
+    found = ppo.backward(learner, rows_of(episodes), [], cfg)["loss"]
     assert found == pytest.approx(sum(terms) / len(terms), abs=1e-5)
 
 
 def test_a_group_shares_its_problem_but_not_its_samples_and_stays_in_one_minibatch(base):
     cfg = settings(base, **GRPO, minibatches=3)
-    episodes = play(model.load_frozen(base, cfg), cfg)
+    episodes = play(load.frozen(base, cfg), cfg)
     groups = [episodes[i : i + 4] for i in (0, 4, 8)]
     assert [len({(e.seed, repr(e.rows[0].prompt(e.turns[0]))) for e in some}) for some in groups] == [1, 1, 1]
     assert len({e.seed for e in episodes}) == 3 and len({tuple(e.rows[0].ids) for e in episodes}) > 6
@@ -158,6 +161,6 @@ def test_mistakes_are_refused_before_the_warm_start(tmp_path, flags, words):
     assert not (tmp_path / "run").exists()
 
 
-def test_the_papers_ppo_recipe_gives_way_to_groups():
-    cfg = config.resolve({"task": "points24", "algo": "grpo", "group_size": 16}, gpu=True)
-    assert (cfg.episodes, cfg.repetition_penalty) == (160, 1)
+def test_the_papers_recipe_keeps_its_episodes_under_grpo_but_not_its_repetition_penalty():
+    cfg = resolve("train", {"task": "points24", "algo": "grpo", "group_size": 16}, gpu=True)
+    assert (cfg.episodes, cfg.repetition_penalty) == (152, 1)

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import math
 
 import pytest
@@ -6,19 +7,19 @@ import torch
 from helpers import LEVER, nudge, play, settings, stage
 
 import guidance
-import model
-import sampler
-from gtr_turbo.records import mean, rows_of, turns_of
-from gtr_turbo.score import Sampling, Scores, review
+from gtr_turbo import load, parallel, samplers
+from gtr_turbo.config import Config
+from gtr_turbo.records import Episode, Row, mean, rows_of, turns_of
+from gtr_turbo.score import Sampling, Scores, score_rollouts
 
 
 @pytest.fixture(scope="module")
 def played(base):
     cfg = settings(base, temperature=0.7)
-    agent, teacher = model.load(base, cfg), nudge(model.load_trainable(base, cfg))
+    agent, teacher = load.from_files(base, cfg), nudge(load.trainable(base, cfg))
     episodes = play(agent, cfg)
     episodes[0].turns[0].thought = (0, 0)
-    review(agent, None, episodes, cfg)
+    score_rollouts(agent, None, episodes, cfg)
     return agent, teacher, episodes, cfg
 
 
@@ -53,11 +54,64 @@ def test_estimators_equal_a_naive_loop(played, estimator, scope):
         assert turn.kl == pytest.approx(naive_kl(estimator, *sides, row.ids[turn.start :][part]), abs=2e-5)
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("estimator", "wanted"),
+    [
+        ("clip", [0, 6.5, 0]),
+        ("token-clip", [0.5, 5.5, 0]),
+        ("abs", [1, 6.5, 0]),
+        ("k3", [(1 / math.e + math.e**3 - 4) / 2, (math.e**-12 + 11 + 1 / math.e) / 2, 0]),
+        ("raw", [-1, 6.5, 0]),
+    ],
+)
+def test_each_estimator_of_the_sampled_tokens_by_hand(played, estimator, wanted):
+    """Three turns of three tokens. The first two think for two tokens, and the last has no thought."""
+    row = Row([40])
+    for thought in [(0, 2), (0, 2), (0, 0)]:
+        row.reply([40, 41, 42], thought=thought)
+    x = torch.tensor([1.0, -3, 50, 12, 1, -50, 7, 7, 7], device=parallel.DEVICE)
+    found = guidance.turn_kl(x, Scores(played[0], [row], Sampling()), Config(estimator=estimator))
+    assert found.tolist() == pytest.approx(wanted)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("estimator", "wanted"),
+    [("exact", 0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(5)), ("forward", 0.9 * math.log(1.8) + 0.1 * math.log(0.2))],
+)
+def test_each_estimator_of_the_whole_vocabulary_by_hand(base, estimator, wanted):
+    cfg, row = settings(base, estimator=estimator), Row([40])
+    row.reply([40, 41, 40], thought=(0, 2))
+
+    def always(*probabilities):
+        policy = load.frozen(base, cfg)
+        logits = torch.full([policy.chat.vocab], -1e4, device=parallel.DEVICE)
+        logits[40:42] = torch.tensor(probabilities).log()
+        policy.logits = lambda hidden: logits.expand(len(hidden), -1)
+        return policy
+
+    found = guidance.kl_guidance(always(0.5, 0.5), always(0.9, 0.1), [Episode(0, 0, 0, 0, [row])], cfg)
+    assert found == pytest.approx(wanted, abs=1e-6)
+
+
+@pytest.mark.parametrize("estimator", ["clip", "token-clip", "k3"])
+@torch.no_grad()
+def test_a_turn_keeps_the_log_ratio_of_each_guided_token_whatever_the_estimator(played, estimator):
+    agent, teacher, episodes, cfg = played
+    guidance.kl_guidance(agent, teacher, episodes, dataclasses.replace(cfg, estimator=estimator))
+    for row in rows_of(episodes):
+        (turn,) = row.turns
+        ours, theirs = (Scores(policy, [row], Sampling(0.7)).logprobs() for policy in (agent, teacher))
+        wanted = [x if i in range(*turn.thought) else 0 for i, x in enumerate((ours - theirs).tolist())]
+        assert turn.token_kl == pytest.approx(wanted, abs=1e-4)
+
+
 def test_k_is_computed_on_thought_tokens_only(base):
     cfg = settings(base, estimator="abs")
-    agent, teacher = model.load(base, cfg), model.load(base, cfg)
+    agent, teacher = load.from_files(base, cfg), load.from_files(base, cfg)
     episodes = [e for e in play(agent, cfg) if all(turn.action for turn in e.turns)]
-    review(agent, None, episodes, cfg)
+    score_rollouts(agent, None, episodes, cfg)
     (a,), (b,) = agent.chat.encode("a"), agent.chat.encode("b")
 
     def prefer_a(_, __, logits):  # the teacher moves probability from b to a, and from nothing else
@@ -76,9 +130,10 @@ def thinks_x(tmp_path_factory):
     return out
 
 
+@functools.cache
 def share_of_x(folder):
     cfg = settings(folder, episodes=200)
-    policy = model.load(folder, cfg)
+    policy = load.from_files(folder, cfg)
     return mean('"x"' in policy.chat.decode(row.ids[row.turns[0].start :]) for row in rows_of(play(policy, cfg)))
 
 
@@ -108,7 +163,7 @@ def test_sft_targets_hold_the_teachers_thought_and_retries_are_bounded(played):
     chat, temperatures = agent.chat, []
     rows = rows_of(episodes)
 
-    class Scripted(sampler.Transformers):
+    class Scripted(samplers.Transformers):
         def generate(self, prompts, seeds, sampling):  # the first prompt never parses, and the second only once hotter
             temperatures.append((round(sampling.temperature, 4), len(prompts)))
             bad = 2 if sampling.temperature == 0.2 else 1

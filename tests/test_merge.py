@@ -8,11 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from gtr_turbo import config
 import merge
-import model
-from gtr_turbo import weights
 from envs import UserError
+from gtr_turbo import config, load, weights
 
 pytestmark = pytest.mark.quick
 
@@ -61,9 +59,9 @@ def test_the_running_sums_equal_the_papers_form_and_that_a_naive_loop(deltas, de
     for delta in torch.tensor(deltas).float():
         sums.add(delta, merge.trim_threshold(delta, cfg))
     decay = 0.5 if weighting == "ema" else 1.0
-    plain = merge.ties(torch.tensor(deltas).float(), decay ** torch.arange(len(deltas)).flip(0), density)
-    assert_close(sums.merged(), plain)
-    assert plain.tolist() == pytest.approx(naive_ties(deltas, density, decay), abs=1e-6)
+    stated = merge.ties(torch.tensor(deltas).float(), decay ** torch.arange(len(deltas)).flip(0), density)
+    assert_close(sums.merged(), stated)
+    assert stated.tolist() == pytest.approx(naive_ties(deltas, density, decay), abs=1e-6)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
@@ -81,14 +79,14 @@ def test_the_loops_teacher_equals_merge_py_and_moves_with_each_update(base, tmp_
 def test_kept_sums_equal_a_merge_afresh_and_read_each_checkpoint_once(base, tmp_path, monkeypatch):
     cfg, files, reads = config.Config(weighting="ema"), weights.Checkpoint(base), []
     names = [name for name in files.files if name.endswith("q_proj.weight")][:2]
-    adapters = [weights.Checkpoint(nudged_copy(base, tmp_path / name, lora_rank=4)) for name in "abc"]
+    adapters = [nudged_copy(base, tmp_path / name, lora_rank=4) for name in "abc"]
     afresh = {name: merge.Stored(cfg, adapters).delta(name, files[name]) for name in names}
 
     read = weights.Checkpoint.delta
     monkeypatch.setattr(weights.Checkpoint, "delta", lambda *args: reads.append(args[1]) or read(*args))
     history = merge.Stored(cfg, [], room=16 * files[names[0]].numel())  # room for one tensor's sums
     for adapter in adapters:
-        history.add([], adapter.folder)
+        history.add(adapter)
         kept = {name: history.delta(name, files[name]) for name in names}
     assert_close(kept, afresh, atol=0)
     assert [reads.count(name) for name in names] == [3, 1 + 2 + 3]
@@ -112,7 +110,7 @@ def test_an_adapter_merges_as_peft_folds_it(base, tmp_path):
     stage("merge", base=base, checkpoints=[tmp_path / "adapter"], density=1, out=tmp_path / "out")
     wanted = wrapped.merge_and_unload().state_dict()
     assert_close(transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "out").state_dict(), wanted)
-    ours = model.load(tmp_path / "adapter", settings(base))
+    ours = load.from_files(tmp_path / "adapter", settings(base))
     ours.fold()
     assert_close(ours.net.state_dict(), wanted)
 

@@ -3,9 +3,11 @@ import subprocess
 import sys
 
 import pytest
-from helpers import LEVER, ROOT, environment, stage
+from helpers import LEVER, QUIZ, ROOT, environment, stage
 from PIL import Image
-from test_corrector import server  # noqa: F401 (a fixture)
+
+import play
+from gtr_turbo import records
 
 
 def command(*words, typed=""):
@@ -39,10 +41,23 @@ def test_a_tasks_traceback_comes_through_and_an_unseeded_task_is_warned_of(tmp_p
     assert "warning: the same seed" in command("--task", f"{tmp_path}/loose.py:Lever", "--out", tmp_path / "b").stderr
 
 
-def test_a_model_at_an_endpoint_sees_the_conversation(server, tmp_path):  # noqa: F811
+def test_a_model_at_an_endpoint_sees_the_conversation(server, tmp_path):
     server.answer = lambda body: {"content": '{"action": "a"}'}
     summary = stage("play", task=LEVER.replace("Lever", "Talk"), player="a-model", episodes=1, out=tmp_path)
     assert (summary["return"], summary["success"]) == (4, 1)
     assert [message["role"] for message in server.requests[-1]["messages"]] == ["user", "assistant"] * 3 + ["user"]
     parts = [part for message in server.requests[-1]["messages"][::2] for part in message["content"]]
     assert sum(part["type"] == "image_url" for part in parts) == len(list(tmp_path.glob("*.png"))) > 0
+
+
+@pytest.mark.parametrize("train", [True, False])
+@pytest.mark.parametrize("task", [LEVER, QUIZ], ids=["endless", "finite, in groups"])
+def test_it_plays_the_episodes_that_rollout_py_does_but_one_of_each_group(base, tmp_path, monkeypatch, task, train):
+    shown, aloud = [], play.play
+    monkeypatch.setattr(play, "play", lambda *given: shown.append(given[2]) or aloud(*given))
+    flags = {"task": task, "seed": 3, "train": train}
+    stage("rollout", **flags, model=base, episodes=8, out=tmp_path / "rollouts")
+    episodes, _ = records.load(tmp_path / "rollouts", records.read_header(tmp_path / "rollouts")["tokenizer"])
+    wanted = [(first.seed, first.options) for first, *_ in records.groups_of(episodes)]
+    stage("play", **flags, episodes=len(wanted), out=tmp_path / "pictures")
+    assert [(episode.seed, episode.options) for episode in shown] == wanted and len(wanted) > 1

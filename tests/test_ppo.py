@@ -6,12 +6,12 @@ import pytest
 import torch
 from helpers import LEVER, metrics, nudge, play, settings, stage
 
-import advantages
-from gtr_turbo import config
-import model
 import ppo
+from gtr_turbo import config, load
+from gtr_turbo.learner import Learner, rate
 from gtr_turbo.records import Episode, Row, Turn, mean, rows_of, turns_of
-from gtr_turbo.score import Sampling, Scores, review
+from gtr_turbo.score import Sampling, Scores, score_rollouts
+from gtr_turbo.settings import resolve
 
 pytestmark = pytest.mark.quick
 
@@ -21,7 +21,7 @@ def test_gae_equals_its_definition():
     rewards, values = [rng.random() for _ in range(5)], [rng.random() for _ in range(6)]
     errors = [rewards[t] + 0.9 * values[t + 1] - values[t] for t in range(5)]
     wanted = [sum((0.9 * 0.95) ** k * error for k, error in enumerate(errors[t:])) for t in range(5)]
-    assert advantages.gae(rewards, values[:5], values[5], 0.9, 0.95) == pytest.approx(wanted)
+    assert ppo.gae(rewards, values[:5], values[5], 0.9, 0.95) == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_advantages_by_hand(placement, targets, raw):
         Episode(0, 0, 0, 0, [Row([], [], won)]),
         Episode(1, 1, 0, 0, [Row([], [], cut)], last=Row([], [], [Turn(0, 1, value=4)])),
     ]
-    advantages.ppo_advantages(episodes, config.Config(gamma=0.5, gae_lambda=0.5, beta=2, placement=placement))
+    ppo.ppo_advantages(episodes, config.Config(gamma=0.5, gae_lambda=0.5, beta=2, placement=placement))
     raw = torch.tensor(raw, dtype=torch.float64)
     assert [turn.value_target for turn in won + cut] == pytest.approx(targets)
     assert [turn.advantage for turn in won + cut] == pytest.approx(
@@ -58,18 +58,18 @@ def test_clipping_by_hand():
 
 def prepared(base, **changes):
     cfg = settings(base, **changes)
-    learner = ppo.Learner(model.load_trainable(base, cfg), cfg)
+    learner = Learner(load.trainable(base, cfg), cfg)
     episodes = play(learner.agent, cfg)
     for turn in turns_of(rows_of(episodes)):
         turn.sampled = [logprob + random.gauss(0, 0.3) for logprob in turn.sampled]
-    gap = review(learner.agent, learner.value_head, episodes, cfg)
-    advantages.ppo_advantages(episodes, cfg)
+    gap = score_rollouts(learner.agent, learner.value_head, episodes, cfg)
+    ppo.ppo_advantages(episodes, cfg)
     return learner, episodes, cfg, gap
 
 
 def test_the_first_ratio_is_1_despite_noise_in_the_samplers_logprobs(base):
     learner, episodes, cfg, gap = prepared(base, clip=1e-4)
-    parts = ppo.losses(learner, None, rows_of(episodes), cfg)
+    parts = ppo.losses(learner, rows_of(episodes), cfg)
     assert gap > 0.3 and parts["clip_fraction"] == 0 and parts["approx_kl"] < 1e-6
 
 
@@ -84,7 +84,7 @@ def test_the_loss_equals_a_naive_loop_over_turns(base):
         prompt = row.prompt(turn)
         state = agent.hidden(torch.tensor([prompt.ids]), agent.positions([prompt], turn.start), prompt.pictures)[:, -1]
         value += (learner.value_head(state).item() - turn.value_target) ** 2 / 2
-    parts = ppo.losses(learner, None, rows_of(episodes), cfg)
+    parts = ppo.losses(learner, rows_of(episodes), cfg)
     assert parts["clip_fraction"] > 0
     assert (parts["policy_loss"].item(), parts["value_loss"].item()) == pytest.approx((policy, value), abs=1e-3)
 
@@ -93,7 +93,7 @@ def test_the_gradient_does_not_depend_on_the_micro_batches(base):
     learner, episodes, cfg, _ = prepared(base, freeze_vision=False, detach_value=False)
     rows, gradients = rows_of(episodes), []
     for budget in (1, 50, 10_000):
-        ppo.backward(learner, None, rows, rows[:5], dataclasses.replace(cfg, token_budget=budget))
+        ppo.backward(learner, rows, rows[:5], dataclasses.replace(cfg, token_budget=budget))
         gradients.append({name: param.grad for name, param in learner.params.items()})
         learner.optimiser.zero_grad()
     for other in gradients[1:]:
@@ -104,7 +104,7 @@ def test_the_gradient_does_not_depend_on_the_micro_batches(base):
 def test_small_updates_survive_bf16(base, lora_rank):
     learner, episodes, cfg, _ = prepared(base, dtype="bfloat16", lora_rank=lora_rank, lr=1e-6)
     before = {name: param.detach().clone() for name, param in learner.agent.trainable().items()}
-    ppo.update(learner, None, episodes, [], cfg)
+    ppo.update(learner, episodes, [], cfg)
     assert {t.dtype for t in [*learner.params.values(), *learner.state().values()]} == {torch.float32}
     assert {p.dtype for p in learner.agent.vision()} == {torch.bfloat16}
     assert mean((param != before[name]).float().mean() for name, param in learner.agent.trainable().items()) > 0.5
@@ -136,12 +136,12 @@ def test_reward_rises_and_falls_with_the_advantages_sign(base, tmp_path, monkeyp
 
 
 def test_the_7b_recipe_has_the_papers_cosine_which_ends_at_iteration_26():
-    cfg = config.resolve({"task": "points24"}, gpu=True)
-    rates = [cfg.lr * ppo.rate(cfg, iteration) for iteration in range(1, 31)]
+    cfg = resolve("train", {"task": "points24"}, gpu=True)
+    rates = [cfg.lr * rate(cfg, iteration) for iteration in range(1, 31)]
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=1e-5)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, T_max=25, eta_min=1e-9)
-    for rate in rates[:25]:
-        assert rate == pytest.approx(cosine.get_last_lr()[0])
+    for found in rates[:25]:
+        assert found == pytest.approx(cosine.get_last_lr()[0])
         optimiser.step()
         cosine.step()
     assert rates[25:] == pytest.approx([1e-9] * 5)

@@ -1,6 +1,5 @@
-"""What a run tells its user: logs.py and report.py."""
+"""The page about a run, and its dashboards."""
 
-import contextlib
 import html
 import json
 import re
@@ -8,19 +7,16 @@ import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
 import pytest
-from helpers import LEVER, ROOT, argv, metrics, python, stage
+from helpers import LEVER, ROOT, metrics, python, stage
 from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from gtr_turbo import config
-import logs
 import report
-from gtr_turbo.records import Episode, Row
+from gtr_turbo.metrics import scalars
 
 HOSTILE = '"><script>alert(1)</script><img src=x onerror=alert(1)>'
 
@@ -75,11 +71,6 @@ def test_no_axis_repeats_a_label_or_counts_iterations_in_fractions(low, spread, 
     assert len(set(across)) == len(across) > 1 and len(set(up)) == len(up) > 1 and all(map(str.isdecimal, across))
 
 
-def test_samples_come_from_different_problems_and_show_a_success_and_a_failure():
-    episodes = [Episode(i, i // 8, 0, 0, [Row([])], success=i == 5) for i in range(40)]
-    assert [episode.index for episode in report.chosen(episodes, 4)] == [0, 5, 8, 16]
-
-
 def test_rollouts_can_be_read_and_have_a_page(base, tmp_path):
     stage("rollout", task=LEVER, model=base, episodes=4, out=tmp_path / "out")
     turn = json.loads((tmp_path / "out/episodes.jsonl").read_text().splitlines()[0])["rows"][0]["turns"][0]
@@ -96,15 +87,6 @@ def test_the_old_page_stays_if_the_disk_fills(folders, tmp_path):
     assert out.read_text() == before and list(tmp_path.iterdir()) == [out]
 
 
-def test_a_crash_shows_as_failed_in_wandb(tmp_path):
-    dashboards, codes = logs.Dashboards(config.Config()), []
-    dashboards.wandb = SimpleNamespace(finish=lambda exit_code=0: codes.append(exit_code))
-    with pytest.raises(ZeroDivisionError), contextlib.closing(dashboards):
-        raise ZeroDivisionError
-    dashboards.close()
-    assert codes == [1, 0]
-
-
 def test_a_file_that_is_not_a_report_is_not_overwritten(folders):
     before = (folders[0] / "metrics.jsonl").read_text()
     command = [sys.executable, ROOT / "report.py", folders[0], "--out", folders[0] / "metrics.jsonl"]
@@ -119,43 +101,22 @@ def test_tensorboard_gets_every_number(folders):
         for tag in events.Tags()["tensors"]
         for e in events.Tensors(tag)
     }
-    wanted = {(name, line["iteration"]): value for line in metrics(folders[0]) for name, value in logs.scalars(line)}
+    wanted = {(name, line["iteration"]): value for line in metrics(folders[0]) for name, value in scalars(line)}
     assert found == pytest.approx(wanted, rel=1e-6) and ("seconds/update", 2) in found
 
 
-def test_wandb_offline_gets_every_number(base, tmp_path):
-    flags = argv(task=LEVER, model=base, sft_steps=0, wandb="test", out=tmp_path / "run")
-    python("train.py", *flags, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(tmp_path))
+def test_wandb_offline_gets_every_number(base, tmp_path, monkeypatch):
+    import wandb
+
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": str(tmp_path)}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    try:
+        stage("train", task=LEVER, model=base, sft_steps=0, wandb="test", out=tmp_path / "run")
+    finally:
+        wandb.teardown()  # its service would outlive the test
     (log,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
     logged, line = log.read_bytes(), metrics(tmp_path / "run")[2]
-    assert all(name.encode() in logged for name, _ in logs.scalars(line)) and repr(line["entropy"]).encode() in logged
-
-
-@pytest.mark.parametrize(
-    ("change", "warning"),
-    [
-        ({}, None),
-        ({"distinct_thoughts": 0.3}, "collapsing; since iteration 1: distinct_thoughts 80% -> 30%"),
-        ({"checks": {"cards_read": 0.4}}, "cards_read 90% -> 40%"),
-        ({"checks": {"rare": 0.0}}, None),
-        ({"corrector_skipped": 6}, "no usable answer for 6 turns"),
-        ({"logprob_gap": 0.5}, "drifted apart"),
-        ({"iteration": 0, "success": 0.04}, "less than 5%"),
-    ],
-)
-def test_warnings(change, warning):
-    first = {
-        "iteration": 1,
-        "episodes": 5,
-        "turns": 2,
-        "logprob_gap": 1e-5,
-        "skipped_steps": 0,
-        "distinct_thoughts": 0.8,
-        "format_rate": 1,
-    }
-    first["checks"] = {"cards_read": 0.9, "rare": 0.01}
-    said = list(logs.warnings([{}, first, first | change], config.Config(), 0.01))
-    assert said == [] if warning is None else warning in said[0]
+    assert all(name.encode() in logged for name, _ in scalars(line)) and repr(line["entropy"]).encode() in logged
 
 
 def test_a_distillations_curves_by_turn_and_time_without_evaluations(tmp_path):

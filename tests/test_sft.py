@@ -8,8 +8,8 @@ from helpers import LEVER, settings, stage
 from PIL import Image
 
 import sft
-from gtr_turbo.chat import Chat
 from envs import UserError
+from gtr_turbo.chat import Chat
 
 
 def llava(*texts, **more):

@@ -8,9 +8,9 @@ import transformers
 from helpers import LEVER, argv, metrics, nudge, play, python, settings, stage, tensors
 
 import merge
-import model
 import train
-from gtr_turbo.score import review
+from gtr_turbo import load
+from gtr_turbo.score import score_rollouts
 
 pytestmark = pytest.mark.quick
 
@@ -31,12 +31,12 @@ def test_a_run_keeps_the_contract_and_exports_what_it_trained(base, tmp_path):
 
     # Here, in another process: the exported adapter is the trainer's state, by our loader and by transformers' own.
     cfg = settings(base, lora_rank=4)
-    trained = model.load_trainable(run / "base", cfg)
+    trained = load.trainable(run / "base", cfg)
     state = tensors(run / "state" / "0002")
     trained.net.load_state_dict({name: state[f"agent.{name}"] for name in trained.trainable()}, strict=False)
     episodes = play(trained, cfg)
-    assert review(model.load(run / "agent", cfg), None, episodes, cfg) < 1e-4
-    assert review(model.load(run / "base", cfg), None, episodes, cfg) > 1e-2
+    assert score_rollouts(load.from_files(run / "agent", cfg), None, episodes, cfg) < 1e-4
+    assert score_rollouts(load.from_files(run / "base", cfg), None, episodes, cfg) > 1e-2
     ids = torch.tensor([[1, 2, 3]])
     opened = {
         name: transformers.AutoModelForImageTextToText.from_pretrained(run / name) for name in ("agent", "teacher")
@@ -62,7 +62,7 @@ def test_the_stages_chain_by_files(base, tmp_path, how):
 
 def test_the_dagger_store_keeps_the_targets_of_all_iterations(base, tmp_path, monkeypatch):
     sizes, update = [], train.ppo.update
-    monkeypatch.setattr(train.ppo, "update", lambda *given: sizes.append(len(given[3])) or update(*given))
+    monkeypatch.setattr(train.ppo, "update", lambda *given: sizes.append(len(given[2])) or update(*given))
     stage("train", task=LEVER, model=base, sft_steps=0, guidance="sft", out=tmp_path)
     first, second = (line["targets"] for line in metrics(tmp_path)[1:])
     assert sizes == [first, first + second] and first > 0
@@ -75,15 +75,16 @@ def test_a_static_teacher_stays_the_base(base, tmp_path):
 
 def test_the_bf16_base_stays_bit_identical_as_agent_and_teacher_take_turns_and_a_tiny_delta_survives(base, tmp_path):
     cfg = settings(base, lora_rank=4, dtype="bfloat16", episodes=1, max_new_tokens=1)
-    agent = nudge(model.load_trainable(base, cfg), 1e-4, only="lora_B")
+    agent = nudge(load.trainable(base, cfg), 1e-4, only="lora_B")
     before = {name: tensor.clone() for name, tensor in agent.dense()}
     agent.save(tmp_path / "adapter")
-    teacher, history = model.twin(agent, cfg), merge.Stored(cfg, [merge.Checkpoint(tmp_path / "adapter")])
+    teacher, history = load.frozen_copy(agent, cfg), merge.Stored(cfg, [tmp_path / "adapter"])
     for _ in range(10):
-        with history.worn_by(teacher.net, teacher.dtype):
-            play(teacher, cfg)
-            merged = dict(teacher.dense())
-            torch.testing.assert_close(dict(agent.dense()), before, atol=0, rtol=0)
+        history.apply_to(teacher.net)
+        play(teacher, cfg)
+        merged = dict(teacher.dense())
+        torch.testing.assert_close(dict(agent.dense()), before, atol=0, rtol=0)
+        teacher.drop_deltas()
         play(agent, cfg)
     torch.testing.assert_close(dict(agent.dense()), before, atol=0, rtol=0)
     name = "model.language_model.layers.0.mlp.up_proj.weight"
@@ -91,9 +92,9 @@ def test_the_bf16_base_stays_bit_identical_as_agent_and_teacher_take_turns_and_a
     assert (merged[name].bfloat16() != before[name]).float().mean() < 0.5  # what folding would have kept
     assert teacher.net.lm_head.weight is agent.net.lm_head.weight
 
-    with history.worn_by(teacher.net, teacher.dtype):
-        teacher.save(tmp_path / "teacher")
-    reloaded = dict(model.load_teacher(tmp_path / "teacher", cfg).dense())[name]
+    history.apply_to(teacher.net)
+    teacher.save(tmp_path / "teacher")
+    reloaded = dict(load.teacher(tmp_path / "teacher", cfg).dense())[name]
     assert (reloaded - merged[name]).norm() < 0.01 * (merged[name] - before[name]).norm()
 
 

@@ -90,5 +90,12 @@ class Talk(Lever):
         return first
 
 
+class Quiz(Lever):
+    """Five problems, with a recipe for GRPO."""
+
+    problems = 5
+    recipe = {"algo": "grpo", "group_size": 4}
+
+
 def call(env, function, argument):
     return function(argument)

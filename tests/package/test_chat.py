@@ -4,8 +4,8 @@ from helpers import SMOLLM, SMOLVLM, settings
 from PIL import Image
 
 import envs
-from gtr_turbo.chat import Chat
 from envs import Observation
+from gtr_turbo.chat import Chat
 
 
 @pytest.fixture(scope="module", params=["nano", SMOLVLM, SMOLLM])

@@ -3,66 +3,19 @@ import io
 import json
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pydantic
 import pytest
-from helpers import LEVER, free_port, metrics, play, settings, stage
+from helpers import KEY, LEVER, free_port, metrics, play, settings, stage
 from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming
 from PIL import Image
 
-from gtr_turbo import config
-from gtr_turbo import corrector
 import envs
 import guidance
-import model
 from envs import UserError
+from gtr_turbo import config, corrector, load
 from gtr_turbo.records import rows_of
-
-KEY = "sk-only-for-this-test"
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """A local chat-completions server. `answer(body)` gives a message, or an HTTP status."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            probe = httpd.probing
-            httpd.requests += [] if probe else [body]
-            answer = {"content": "ok"} if probe else httpd.answer(body)
-            if self.path != "/v1/chat/completions" or self.headers["Authorization"] != f"Bearer {KEY}":
-                answer = 401
-            usage = {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
-            self.send_response(answer if isinstance(answer, int) else 200)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("retry-after-ms", "1")
-            self.send_header("retry-after", "30")
-            self.end_headers()
-            refusal = {"error": {"message": "Unsupported value: 'temperature'"}} if answer == 400 else {}
-            self.wfile.write(json.dumps({"choices": [{"message": answer}], "usage": usage} | refusal).encode())
-
-        def log_message(self, *_):
-            pass
-
-    httpd = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    httpd.requests, httpd.probing, httpd.handle_error = [], False, lambda *_: None
-    connect = corrector.Endpoint.__init__
-
-    def probe(*arguments):
-        httpd.probing = True
-        connect(*arguments)
-        httpd.probing = False
-
-    monkeypatch.setattr(corrector.Endpoint, "__init__", probe)
-    threading.Thread(target=httpd.serve_forever, daemon=True).start()
-    monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{httpd.server_port}/v1")
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    yield httpd
-    httpd.shutdown()
-    httpd.server_close()
 
 
 def endpoint(**changes):
@@ -149,7 +102,7 @@ def test_a_target_always_parses_whatever_the_agent_said(server, thought, reply):
 def test_a_rate_limit_is_waited_out_and_a_reasoning_model_gets_no_temperature(server, monkeypatch):
     waited = []
     clock = SimpleNamespace(sleep=waited.append, monotonic=lambda: sum(waited))
-    monkeypatch.setattr("endpoint.time", clock)
+    monkeypatch.setattr("gtr_turbo.corrector.time", clock)
     server.answer = lambda body: 429 if sum(waited) < 90 else 400 if "temperature" in body else says(verdict="accept")
     assert endpoint().correct([case()]) == ([None], {"corrector_tokens": 10, "corrector_skipped": 0})
     assert waited == [30, 30, 30]
@@ -198,7 +151,7 @@ def test_the_solver_corrects_only_wrong_thoughts_and_follows_the_agents_own_acti
 
 def test_solver_targets_hold_the_experts_thought_after_the_turns_own_prompt(base):
     cfg = settings(base, guidance="corrector")
-    policy = model.load(base, cfg)
+    policy = load.from_files(base, cfg)
     episodes = play(policy, cfg)
     targets, _ = guidance.corrector_guidance(None, cfg.make_pool(True), policy.chat, episodes, cfg)
     prompts = [(row.ids[: row.turns[0].start], row.pictures) for row in rows_of(episodes)]

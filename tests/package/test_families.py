@@ -10,12 +10,12 @@ import transformers
 from helpers import ROOT, play, stage, tensors
 from safetensors.torch import save_file
 
-from gtr_turbo import config
-import model
 import ppo
-from gtr_turbo import score
 from envs import Observation, UserError
+from gtr_turbo import load, prefixes, score
+from gtr_turbo.learner import Learner
 from gtr_turbo.records import rows_of, turns_of
+from gtr_turbo.settings import resolve
 
 TASK = f"{ROOT}/tests/toy.py:Glance"
 ALLOWED = [40, 41, 42, 256]  # with the stop token as one of four, replies end at different steps
@@ -23,7 +23,8 @@ ALLOWED = [40, 41, 42, 256]  # with the stop token as one of four, replies end a
 
 def settings(folder, pictures=False, **changes):
     given = {"task": TASK, "task_option": {"pictures": pictures}, "model": str(folder), "context": 512}
-    return config.resolve(given | {"algo": "grpo", "group_size": 3, "episodes": 6, "reference_weight": 0} | changes)
+    given |= {"algo": "grpo", "group_size": 3, "episodes": 6, "minibatches": 2, "reference_weight": 0}
+    return resolve("train", given | changes)
 
 
 def plain_logprobs(net, chat, rows):
@@ -49,9 +50,9 @@ def assert_close(got, wanted):
 @pytest.mark.parametrize("lora_rank", [0, 2])
 @pytest.mark.parametrize("family", [*families.TEXT_ONLY, *families.WITH_PICTURES])
 def test_play_update_and_merge_equal_plain_transformers(family, lora_rank, tmp_path):
-    base, load = families.build(family, tmp_path / "base"), families.loader(family).from_pretrained
+    base, opened = families.build(family, tmp_path / "base"), families.loader(family).from_pretrained
     cfg = settings(base, family in families.WITH_PICTURES, lora_rank=lora_rank)
-    agent, net = model.load_trainable(base, cfg), load(base)
+    agent, net = load.trainable(base, cfg), opened(base)
     agent.banned = torch.tensor([i for i in range(agent.chat.vocab) if i not in ALLOWED], device=agent.banned.device)
     episodes = play(agent, cfg)
     rows = rows_of(episodes)
@@ -70,19 +71,19 @@ def test_play_update_and_merge_equal_plain_transformers(family, lora_rank, tmp_p
 
     for episode in episodes:
         episode.turns[0].reward, episode.turns[0].cut = episode.index, False
-    score.review(agent, None, episodes, cfg)
-    ppo.update(ppo.Learner(agent, cfg), None, episodes, [], cfg)
+    score.score_rollouts(agent, None, episodes, cfg)
+    ppo.update(Learner(agent, cfg), episodes, [], cfg)
     agent.save(tmp_path / "agent")
     after = ours()
     assert (after - before).abs().max() > 0.01
-    saved = peft.PeftModel.from_pretrained(net, tmp_path / "agent") if lora_rank else load(tmp_path / "agent")
+    saved = peft.PeftModel.from_pretrained(net, tmp_path / "agent") if lora_rank else opened(tmp_path / "agent")
     assert_close(plain_logprobs(saved, agent.chat, rows), after)
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "agent")
     assert processor.chat_template == agent.chat.processor.chat_template
     assert hasattr(processor, "image_processor") == agent.chat.sees
 
     stage("merge", base=base, checkpoints=[tmp_path / "agent"], density=1, out=tmp_path / "merged")
-    assert_close(plain_logprobs(load(tmp_path / "merged"), agent.chat, rows), after)
+    assert_close(plain_logprobs(opened(tmp_path / "merged"), agent.chat, rows), after)
 
 
 @pytest.mark.parametrize(
@@ -100,9 +101,9 @@ def test_a_model_that_our_short_cuts_get_wrong_is_refused_before_the_warm_start(
 
 
 def test_a_model_that_only_shared_prefixes_get_wrong_keeps_flat_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(model.prefixes, "can_share", lambda net: True)
+    monkeypatch.setattr(prefixes, "can_share", lambda net: True)
     base = families.build("Mistral", tmp_path, sliding_window=3)
-    assert not model.load_frozen(base, settings(base)).shares_prefixes
+    assert not load.frozen(base, settings(base)).shares_prefixes
 
 
 @pytest.mark.parametrize("reaction", ["{{ raise_exception('no system role') }}", "{% continue %}"])
@@ -111,7 +112,7 @@ def test_where_a_template_takes_no_system_message_its_text_leads_the_first_user_
     template = base / "chat_template.jinja"
     guard = "{% if message.role == 'system' %}" + reaction + "{% endif %}"
     template.write_text(template.read_text().replace(loop, loop + guard))
-    chat = model.load(base, settings(base)).chat
+    chat = load.from_files(base, settings(base)).chat
     row = chat.ask("Be brief.", Observation("One"))
     row.reply(chat.answer("1"))
     wanted = "<|user|>Be brief.\n\nOne<|assistant|>1<|end|><|user|>Two<|assistant|>"
@@ -134,8 +135,8 @@ def test_a_tied_head_that_only_one_side_stores_and_tensors_that_tuning_drops_are
     rewritten(tmp_path / where, lambda content: {"lm_head.weight": content["model.embed_tokens.weight"].clone()})
     rewritten(base, lambda content: {"mtp.fc.weight": torch.ones(3)})
     stage("merge", base=base, checkpoints=[tuned], density=1, out=tmp_path / "out")
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    assert_close(logits(load(tmp_path / "out")), logits(load(tuned)))
+    opened = transformers.AutoModelForCausalLM.from_pretrained
+    assert_close(logits(opened(tmp_path / "out")), logits(opened(tuned)))
 
 
 def adapted(base, out, **options):
@@ -156,7 +157,7 @@ def test_an_adapter_with_modules_to_save_is_merged(tmp_path, family, whole):
     stage("merge", base=base, checkpoints=[tmp_path / "adapter"], density=1, out=tmp_path / "out")
     assert_close(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")), wanted)
     with pytest.raises(UserError, match=r"merge\.py makes a whole model of it"):
-        model.load(tmp_path / "adapter", settings(base))
+        load.from_files(tmp_path / "adapter", settings(base))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -171,4 +172,4 @@ def test_an_adapter_that_changes_its_base_is_refused_by_name(tmp_path, option):
     with pytest.raises(UserError, match=f"has {next(iter(option))} .* only plain LoRA"):
         stage("merge", base=base, checkpoints=[tmp_path / "adapter"], out=tmp_path / "out")
     with pytest.raises(UserError, match="only plain LoRA"):
-        model.load(tmp_path / "adapter", settings(base))
+        load.from_files(tmp_path / "adapter", settings(base))

@@ -1,39 +1,17 @@
 """Shared prefixes, against flat rows as the oracle."""
 
-import random
-
 import pytest
 import torch
 import transformers
-from helpers import nudge, settings
+from helpers import nudge, rows_that_share, settings
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
-import model
-from gtr_turbo import nano
-from gtr_turbo import prefixes
-from gtr_turbo import score
-from envs import Observation
+from gtr_turbo import load, nano, parallel, prefixes, score
 from gtr_turbo.records import Row
 from gtr_turbo.score import Sampling, Scores
 
 pytestmark = pytest.mark.quick
-
-
-def rows_that_share(chat, pictures=True):
-    """Turns of three episodes. Two differ only in their picture, and one goes on as a conversation with a second."""
-    rng, rows = random.Random(0), []
-    for colour, size in [("red", (56, 56)), ("blue", (56, 56)), ("green", (84, 28))]:
-        shown = [Image.new("RGB", size, colour)] if pictures else []
-        for turn in range(4):
-            rows.append(chat.ask("Be brief.", Observation("These are the long rules. So far: " + "x" * turn, shown)))
-            rows[-1].reply([*(rng.randrange(30, 33) for _ in range(turn + 1)), chat.stop])
-    rows.append(chat.ask("Be brief.", Observation("Again", shown), after=rows[-1]))
-    rows[-1].reply([40, chat.stop])
-    rows.append(rows[0])
-    rng.shuffle(rows)
-    return rows
 
 
 def logprobs_and_gradient(policy, rows):
@@ -55,9 +33,9 @@ def logprobs_and_gradient(policy, rows):
 def test_log_probs_and_gradients_equal_those_of_flat_rows(request, monkeypatch, which, changes, checkpointing):
     folder = request.getfixturevalue(which)
     with monkeypatch.context() as patch:
-        patch.setattr(model.parallel, "GPU", checkpointing)
-        policy = nudge(model.load_trainable(folder, settings(folder, dtype="float32", **changes)))
-    monkeypatch.setattr(model.parallel, "free_memory", lambda: 0)
+        patch.setattr(parallel, "GPU", checkpointing)
+        policy = nudge(load.trainable(folder, settings(folder, dtype="float32", **changes)))
+    monkeypatch.setattr(parallel, "free_memory", lambda: 0)
     rows, tokens = rows_that_share(policy.chat, policy.chat.sees), []
     policy.net.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
     shared = logprobs_and_gradient(policy, rows)
@@ -76,7 +54,7 @@ def test_there_is_one_node_for_each_distinct_prefix(lists):
 
 
 def test_micro_batches_keep_the_turns_of_an_episode_together_and_within_the_budget(base):
-    policy = model.load(base, settings(base))
+    policy = load.from_files(base, settings(base))
     rows = rows_that_share(policy.chat)
     budget = 5 * max(len(row.ids) for row in rows)
     batches = [batch for batch, _ in score.micro_batches(rows, budget, policy)]

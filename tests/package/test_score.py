@@ -4,17 +4,15 @@ import transformers
 from helpers import nudge, play, settings
 from PIL import Image
 
-import model
-from gtr_turbo import nano
-from gtr_turbo import score
 from envs import Observation
+from gtr_turbo import load, nano, parallel, score
 from gtr_turbo.records import rows_of, turns_of
 from gtr_turbo.score import Sampling, Scores
 
 pytestmark = pytest.mark.quick
 
 
-def other_architecture(name, folder):
+def qwen3_vl(folder):
     """A random model of another family, with nano's tokenizer."""
     processor = nano.make_processor([])
     ids = {
@@ -41,8 +39,11 @@ def other_architecture(name, folder):
 
 @pytest.mark.parametrize("family", ["nano", "qwen3_vl"])
 def test_cross_entropy_equals_the_models_own_labelled_loss(base, tmp_path, family):
-    folder = base if family == "nano" else other_architecture(family, tmp_path)
-    policy, net = model.load(folder, settings(base)), transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    folder = base if family == "nano" else qwen3_vl(tmp_path)
+    policy, net = (
+        load.from_files(folder, settings(base)),
+        transformers.AutoModelForImageTextToText.from_pretrained(folder),
+    )
     pictures = [Image.effect_noise(size, 80).convert("RGB") for size in [(84, 56), (56, 112)]]
     row = policy.chat.ask("Rules.", Observation("Look.", pictures))
     turn = row.reply(policy.chat.answer("A reply"))
@@ -64,7 +65,7 @@ def test_cross_entropy_equals_the_models_own_labelled_loss(base, tmp_path, famil
 
 def test_a_row_scores_the_same_alone_in_a_batch_and_in_chunks(base, monkeypatch):
     cfg = settings(base)
-    policy = nudge(model.load_trainable(base, cfg))
+    policy = nudge(load.trainable(base, cfg))
     rows, sampling = rows_of(play(policy, cfg)), Sampling(0.7, 1.2)
     assert (
         len({len(row.ids) for row in rows}) > 2
@@ -84,15 +85,15 @@ def test_a_row_scores_the_same_alone_in_a_batch_and_in_chunks(base, monkeypatch)
 @pytest.mark.parametrize(("temperature", "penalty"), [(0.2, 1.0), (1.0, 1.0), (0.7, 1.2)])
 def test_sampler_and_scorer_agree(base, temperature, penalty):
     cfg = settings(base, temperature=temperature, repetition_penalty=penalty, episodes=32)
-    policy = nudge(model.load_trainable(base, cfg), 0.05)
+    policy = nudge(load.trainable(base, cfg), 0.05)
     episodes = play(policy, cfg)
-    assert score.review(policy, None, episodes, cfg) < 1e-3
-    assert score.review(nudge(policy), None, episodes, cfg) > 0.05
+    assert score.score_rollouts(policy, None, episodes, cfg) < 1e-3
+    assert score.score_rollouts(nudge(policy), None, episodes, cfg) > 0.05
 
 
 def test_greedy_replies_equal_those_of_generate_with_the_repetition_penalty(base):
     cfg = settings(base, temperature=0.0, repetition_penalty=1.8, episodes=6)
-    policy = nudge(model.load_trainable(base, cfg), 0.05)
+    policy = nudge(load.trainable(base, cfg), 0.05)
     net = transformers.AutoModelForImageTextToText.from_pretrained(base)
     net.load_state_dict(policy.net.state_dict())
     for row in rows_of(play(policy, cfg)):
@@ -112,23 +113,23 @@ def test_greedy_replies_equal_those_of_generate_with_the_repetition_penalty(base
 
 def test_banned_ids_are_never_sampled_and_hold_no_probability(base):
     cfg = settings(base)
-    policy = model.load(base, cfg)
+    policy = load.from_files(base, cfg)
     boost = torch.zeros(policy.chat.vocab).index_fill(0, policy.banned, 50)
     policy.head.register_forward_hook(lambda _, __, logits: logits + boost)
     episodes = play(policy, cfg)
     rows = rows_of(episodes)
     assert not {i for row in rows for i in row.ids[row.turns[0].start :]} & set(policy.chat.banned)
     assert Scores(policy, rows, Sampling()).log_softmax(slice(None))[:, policy.banned].exp().max() == 0
-    assert score.review(policy, None, episodes, cfg) < 1e-3 and all(t.entropy > 0 for t in turns_of(rows))
+    assert score.score_rollouts(policy, None, episodes, cfg) < 1e-3 and all(t.entropy > 0 for t in turns_of(rows))
 
 
 def test_layers_checkpoint_when_memory_asks_and_that_changes_neither_samples_nor_gradients(base, monkeypatch):
     cfg, seen = settings(base, freeze_vision=False, dtype="float32"), []
     for gpu, free, runs in [(False, 0, 1), (True, 0, 2), (True, 2**40, 1)]:
         with monkeypatch.context() as patch:
-            patch.setattr(model.parallel, "GPU", gpu)
-            policy = model.load_trainable(base, cfg)
-        monkeypatch.setattr(model.parallel, "free_memory", lambda free=free: free)
+            patch.setattr(parallel, "GPU", gpu)
+            policy = load.trainable(base, cfg)
+        monkeypatch.setattr(parallel, "free_memory", lambda free=free: free)
         rows, passes = rows_of(play(policy, cfg)), []
         policy.net.get_decoder().layers[0].self_attn.register_forward_hook(lambda *_, passes=passes: passes.append(1))
         Scores(policy, rows, Sampling()).logprobs().sum().backward()

@@ -6,14 +6,14 @@ import pytest
 import torch
 from helpers import LEVER, ROOT, metrics, nudge, nudged_copy, play, settings, stage, tensors
 
-import advantages
-from gtr_turbo import config
 import guidance
-import model
 import ppo
-from gtr_turbo import score
 from envs import UserError
+from gtr_turbo import load, score
+from gtr_turbo.learner import Learner
+from gtr_turbo.policy import Policy
 from gtr_turbo.records import rows_of, turns_of
+from gtr_turbo.settings import resolve
 
 pytestmark = pytest.mark.quick
 
@@ -40,18 +40,19 @@ def test_loss_and_gradient_equal_a_naive_loop(base, monkeypatch, changes, task):
     cfg = settings(
         base, task=f"{ROOT}/tests/toy.py:{task}", guidance="kl", placement="loss", beta=3.0, **sampling | changes
     )
-    learner, teacher = ppo.Learner(model.load_trainable(base, cfg), cfg), nudge(model.load_trainable(base, cfg))
+    learner, teacher = Learner(load.trainable(base, cfg), cfg), nudge(load.trainable(base, cfg))
     episodes = play(learner.agent, cfg)
     rows = rows_of(episodes)
     rows[0].turns[0].thought = (0, 0)
-    score.review(learner.agent, learner.value_head, episodes, cfg)
+    score.score_rollouts(learner.agent, learner.value_head, episodes, cfg)
     guidance.kl_guidance(learner.agent, teacher, episodes, cfg)
+    learner.teacher = teacher
     agent = nudge(learner.agent, seed=1)  # it has moved since the teacher's pass
 
     weight = lambda turn: turn.tokens if cfg.algo == "grpo" else 1  # noqa: E731
     wanted = 3 * sum(weight(t) * naive_kl(agent, teacher, row, t, cfg.scope) for row in rows for t in row.turns)
     unguided = dataclasses.replace(cfg, guidance="none")
-    found = ppo.losses(learner, None, rows, cfg)["loss"] - ppo.losses(learner, None, rows, unguided)["loss"]
+    found = ppo.losses(learner, rows, cfg)["loss"] - ppo.losses(learner, rows, unguided)["loss"]
     assert wanted > 0.01 and found.item() == pytest.approx(wanted.item(), rel=1e-3)
     params = list(agent.trainable().values())
     ours, naive = (torch.cat([g.flatten() for g in torch.autograd.grad(x, params)]) for x in (found, wanted))
@@ -61,22 +62,22 @@ def test_loss_and_gradient_equal_a_naive_loop(base, monkeypatch, changes, task):
 @pytest.mark.parametrize("algo", ["ppo", "grpo"])
 def test_k_stays_out_of_the_advantages(base, algo):
     cfg = settings(base, algo=algo, group_size=2, guidance="kl", placement="loss")
-    episodes, found = play(model.load(base, cfg), cfg), []
+    episodes, found = play(load.from_files(base, cfg), cfg), []
     for kl in (0.0, 1.0):
         episodes[0].turns[0].kl = kl
-        getattr(advantages, f"{algo}_advantages")(episodes, cfg)
+        getattr(ppo, f"{algo}_advantages")(episodes, cfg)
         found.append([turn.advantage for turn in turns_of(rows_of(episodes))])
     assert found[0] == found[1]
 
 
 def test_a_run_passes_the_teacher_once_an_iteration_and_is_drawn_to_it(base, tmp_path, monkeypatch):
-    teacher, passes, hidden = nudged_copy(base, tmp_path / "teacher"), [], model.Policy.hidden
+    teacher, passes, hidden = nudged_copy(base, tmp_path / "teacher"), [], Policy.hidden
 
     def counted(policy, *given, **more):
         passes.append(policy.base == teacher)
         return hidden(policy, *given, **more)
 
-    monkeypatch.setattr(model.Policy, "hidden", counted)
+    monkeypatch.setattr(Policy, "hidden", counted)
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 4, "epochs": 3, "episodes": 6, "lr": 2e-4}
     stage("train", **flags, teacher=teacher, placement="loss", beta=100, out=tmp_path / "run")
     lines = metrics(tmp_path / "run")
@@ -107,11 +108,17 @@ def test_by_hand_a_teachers_folder_may_be_named_merged(base, tmp_path, monkeypat
     ("flags", "wanted"),
     [
         ({}, ("loss", 3, 4)),
-        ({"estimator": "k3"}, ("advantage", 10, 4)),
+        ({"placement": "advantage"}, ("advantage", 3, 4)),
+        ({"estimator": "k3", "placement": "advantage", "beta": 10}, ("advantage", 10, 4)),
         ({"placement": "reward", "beta": 2}, ("reward", 2, 4)),
         ({"algo": "grpo", "guidance": "kl"}, ("advantage", 10, 2)),
     ],
 )
-def test_nanos_default_on_points24_gives_way_to_the_papers_form_and_to_other_algorithms(flags, wanted):
-    cfg = config.resolve({"task": "points24"} | flags)
+def test_nanos_default_on_points24_is_for_ppo_alone_and_a_flag_changes_only_its_own_setting(flags, wanted):
+    cfg = resolve("train", {"task": "points24"} | flags)
     assert (cfg.placement, cfg.beta, cfg.minibatches) == wanted
+
+
+def test_an_estimator_alone_is_refused_where_the_recipe_has_the_loss_form():
+    with pytest.raises(UserError, match="--estimator does not change training"):
+        resolve("train", {"task": "points24", "estimator": "k3"})

@@ -1,0 +1,62 @@
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from gtr_turbo import config, metrics
+from gtr_turbo.records import Episode, Row, Turn
+
+
+@pytest.mark.quick
+def test_wilsons_interval():
+    assert metrics.wilson(81 / 263, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe (1998), example 1
+    assert metrics.wilson(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
+
+
+@pytest.mark.quick
+def test_malformed_replies_are_not_distinct_thoughts():
+    replies = [(5, "a"), (5, "b"), (6, "a"), (7, None), (8, None)]  # a thought of one token, and its action
+    rows = [Row([1, token], [], [Turn(1, 2, (0, 1), action=action)]) for token, action in replies]
+    summary = metrics.summarise([Episode(0, 0, 0, 0, rows, end="done")])
+    assert (summary["distinct_thoughts"], summary["format_rate"]) == (2 / 5, 3 / 5)
+
+
+def test_samples_come_from_different_problems_and_show_a_success_and_a_failure():
+    episodes = [Episode(i, i // 8, 0, 0, [Row([])], success=i == 5) for i in range(40)]
+    assert [episode.index for episode in metrics.chosen(episodes, 4)] == [0, 5, 8, 16]
+
+
+def test_a_crash_shows_as_failed_in_wandb(tmp_path):
+    dashboards, codes = metrics.Dashboards(config.Config()), []
+    dashboards.wandb = SimpleNamespace(finish=lambda exit_code=0: codes.append(exit_code))
+    with pytest.raises(ZeroDivisionError), contextlib.closing(dashboards):
+        raise ZeroDivisionError
+    dashboards.close()
+    assert codes == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ({}, None),
+        ({"distinct_thoughts": 0.3}, "collapsing; since iteration 1: distinct_thoughts 80% -> 30%"),
+        ({"checks": {"cards_read": 0.4}}, "cards_read 90% -> 40%"),
+        ({"checks": {"rare": 0.0}}, None),
+        ({"corrector_skipped": 6}, "no usable answer for 6 turns"),
+        ({"logprob_gap": 0.5}, "drifted apart"),
+        ({"iteration": 0, "success": 0.04}, "less than 5%"),
+    ],
+)
+def test_warnings(change, warning):
+    first = {
+        "iteration": 1,
+        "episodes": 5,
+        "turns": 2,
+        "logprob_gap": 1e-5,
+        "skipped_steps": 0,
+        "distinct_thoughts": 0.8,
+        "format_rate": 1,
+    }
+    first["checks"] = {"cards_read": 0.9, "rare": 0.01}
+    said = list(metrics.warnings([{}, first, first | change], config.Config(), 0.01))
+    assert said == [] if warning is None else warning in said[0]
