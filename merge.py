@@ -32,7 +32,7 @@ BLOCK = 2**16  # entries that the CPU works on at a time, so that the sums' many
 def ties(deltas: torch.Tensor, weights: torch.Tensor, density: float) -> torch.Tensor:
     """TIES as the paper states it: deltas [checkpoints, entries] and weights [checkpoints] -> [entries].
 
-    A delta is a checkpoint minus the base, and the merged model is the base plus the result.
+    A delta is a checkpoint minus the base, and the merged model is the base plus --merge-scale times the result.
     """
     # 1. Trim each delta to its largest entries.
     keep = max(1, int(density * deltas.shape[1]))
@@ -109,7 +109,7 @@ class Sums:
             else:
                 total, weight = positive, positive_weight
             torch.div(total, torch.where(weight == 0, 1, weight), out=out)
-        return result
+        return result.mul_(self.cfg.merge_scale)
 
 
 class Stored:

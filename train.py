@@ -182,6 +182,8 @@ class Trainer:
         with self.run.timed("evaluate"), self.sampler.serving(policy) as sampler:
             dealt = deals.for_evaluation(self.eval_pool.rules, cfg, "evaluation")
             episodes = rollout.rollout(sampler, policy.chat, self.eval_pool, dealt, cfg)
+        if policy is self.agent:
+            self.run.keep_evaluation(episodes)
         return metrics.summarise(episodes) | ({"teacher_serving_error": sampler.error} if sampler.error else {})
 
     def evaluations(self, played: Metrics) -> Metrics:

@@ -4,6 +4,7 @@ Unlike the original, formulas are evaluated in exact fractions, and only with bi
 """
 
 import functools
+import hashlib
 import itertools
 import json
 import operator
@@ -88,6 +89,14 @@ def written(formula: Sequence[str]) -> str:
     return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(formula))
 
 
+@functools.cache
+def places(size: int) -> dict[tuple[int, ...], float]:
+    """Every hand, as sorted values, with its place from 0 to 1 in an order that looks random and never changes."""
+    hands = list(itertools.combinations_with_replacement(range(1, 11), size))
+    hands.sort(key=lambda hand: hashlib.sha256(bytes(hand)).digest())
+    return {hand: (i + 0.5) / len(hands) for i, hand in enumerate(hands)}
+
+
 class Points24(Task):
     target, hand, signs, max_turns = 24, 4, "+-*/", 22
     luck = True  # some hands have no solution, and the agent must learn to say so
@@ -102,6 +111,10 @@ class Points24(Task):
         },
     }
     recipe = {  # the paper's numbers, where they are not config.py's defaults
+        "task_option": {
+            "taught": "0.1",
+            "held_out": "0.1",
+        },  # ours, so that RL has hands left to solve
         "sft_steps": 782,  # 50,000 rows
         "sft_batch": 64,
         "episodes": 152,  # about 1,024 turns
@@ -111,7 +124,7 @@ class Points24(Task):
         "opd": {"episodes": 64},
     }
     nano_recipe = {
-        "task_option": {"size": "112x28"},  # one image token a card
+        "task_option": {"size": "112x28", "taught": "1", "held_out": "0"},  # one image token a card
         "sft_steps": 2500,
         "iterations": 40,
         "eval_every": 10,
@@ -125,10 +138,22 @@ class Points24(Task):
         },
     }  # fmt: skip
 
-    def __init__(self, train: bool = False, size: str = "300", ranks: int = 13, text: bool = False) -> None:
-        """`size` is the picture's, `ranks` the highest rank in the deck, and `text` states the cards in words."""
+    def __init__(
+        self,
+        train: bool = False,
+        size: str = "300",  # of the picture
+        ranks: int = 13,  # the highest rank in the deck
+        text: bool = False,  # state the cards in words
+        taught: float = 1.0,  # the share of hands that the warm start may demonstrate
+        held_out: float = 0.0,  # the share that neither it nor training is ever dealt
+    ) -> None:
         if not 1 <= ranks <= 13:
             raise UserError(f"the option ranks={ranks} must be from 1 to 13")
+        if not (0 <= taught <= 1 and 0 <= held_out <= 1):
+            raise UserError(f"the options taught={taught} and held_out={held_out} must each be from 0 to 1")
+        self.taught, self.held_out = taught, held_out
+        if train and all(self.kind_of(hand) == "held-out" for hand in places(self.hand) if hand[-1] <= ranks):
+            raise UserError(f"the option held_out={held_out} leaves no hand to train on")
         self.train, self.picture_size, self.highest, self.text = train, cards.picture_size(str(size)), ranks, text
         self.rules = (
             f"Make {self.target} from the {self.hand} cards, using each of them exactly once. "
@@ -139,8 +164,18 @@ class Points24(Task):
             "The formula so far: "
         )
 
+    def kind_of(self, ranks: Sequence[int]) -> str:
+        """Taught, untaught or held-out. Hands of the same values are one, so a jack cannot stand in for a ten."""
+        place = places(len(ranks))[tuple(sorted(map(cards.value, ranks)))]
+        if place > 1 - self.held_out:
+            return "held-out"
+        return "taught" if place < self.taught else "untaught"
+
     def deal(self, rng: random.Random) -> list[int]:
-        return [rng.randint(1, self.highest) for _ in range(self.hand)]
+        while True:
+            ranks = [rng.randint(1, self.highest) for _ in range(self.hand)]
+            if not (self.train and self.kind_of(ranks) == "held-out"):
+                return ranks
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         rng = random.Random(seed)
@@ -174,7 +209,7 @@ class Points24(Task):
         else:
             reward = -1.0
         terminated |= self.train and reward < 0 and not truncated  # training ends an episode at its first mistake
-        return self.observe(), reward, terminated, truncated, {"success": reward > 0}
+        return self.observe(), reward, terminated, truncated, {"success": reward > 0, "kind": self.kind_of(self.ranks)}
 
     def wins(self, formula: Sequence[str]) -> bool:
         return sorted(int(s) for s in formula if s in NUMBERS) == self.values and evaluate(formula) == self.target
@@ -195,6 +230,9 @@ class Points24(Task):
         return json.dumps(
             {"cards": self.values, "formula": written(self.formula), "thoughts": thoughts, "action": action}
         )
+
+    def is_taught(self) -> bool:
+        return self.kind_of(self.ranks) == "taught"
 
     def judge(self, reply: str) -> dict[str, bool]:
         fields = read_json(reply)

@@ -30,7 +30,7 @@ MOST_USED = {  # --help shows these after the required flags, and --help-all the
     "rollout": "task_option data episodes temperature group_size train sampler seed",
     "guidance": "teacher guidance estimator corrector",
     "ppo": "teacher placement beta lr epochs minibatches",
-    "merge": "method density weighting ema_alpha",
+    "merge": "method density weighting ema_alpha merge_scale",
 }
 
 

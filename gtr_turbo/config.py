@@ -153,6 +153,7 @@ class Config:
     density: float = flag(0.8, "merge", "share of each delta that TIES keeps", high=1, positive=True)
     weighting: str = flag("sma", "merge", "equal weights, or weights that decay with age", "sma", "ema")
     ema_alpha: float = flag(0.5, "merge", "a checkpoint of age n weighs (1 - alpha)^n under ema", high=1, positive=True)
+    merge_scale: float = flag(1.0, "merge", "TIES's lambda: the merge is the base plus this times the delta", high=10)
     keep_every: int = flag(0, "", "keep every n-th checkpoint for merge.py; LoRA keeps them all", free=True)
 
     # The update

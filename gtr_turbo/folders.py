@@ -39,11 +39,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace(path: Path, text: str) -> None:
+def replace(path: Path, contents: str | bytes) -> None:
     """Write a file. If that fails, the old one stays."""
     scratch = path.with_name(f".{path.name}.partial")
     try:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_bytes(contents.encode() if isinstance(contents, str) else contents)
         sync(scratch)
         scratch.replace(path)
     finally:

@@ -68,6 +68,12 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
     }
 
 
+def outcomes(episodes: list[Episode]) -> dict[str, float]:
+    """The success on each deal, under its problem's number or else its seed. report.py pairs two models by these."""
+    groups = groups_of(episodes)
+    return {str(group[0].options.get("problem", group[0].seed)): mean(e.success for e in group) for group in groups}
+
+
 def passed(episodes: list[Episode]) -> list[float]:
     """For each problem, its best success in any try. With k tries each, the mean of these is pass@k."""
     return [max(e.success for e in group) for group in groups_of([e for e in episodes if e.end != "error"])]

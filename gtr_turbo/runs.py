@@ -261,6 +261,12 @@ class Run:
             (self.folder / "samples").mkdir(exist_ok=True)
             replace(self.folder / "samples" / ("first.json" if iteration == 1 else "last.json"), json.dumps(samples))
 
+    def keep_evaluation(self, episodes: list[Episode]) -> None:
+        """Write how the agent did on each deal, so that report.py can pair it with another run's."""
+        if parallel.RANK == 0:
+            evaluation = {"iteration": self.agent.version, "success": metrics.outcomes(episodes)}
+            replace(self.folder / "evaluation.json", json.dumps(evaluation))
+
     def save(self) -> None:
         """Write the agent and all that the run needs to go on from here, unless they are on disk already."""
         if self.saved < self.agent.version:

@@ -192,6 +192,7 @@ def needs(cfg: Config) -> dict[str, tuple[bool, str]]:
         "corrector": (cfg.guidance == "corrector", "--guidance corrector"),
         "method": merging,
         "weighting": merging,
+        "merge_scale": merging,
         "estimator": (cfg.guidance == "kl" or cfg.distils, "--guidance kl or --algo opd"),
         "top_k": (cfg.estimator == "topk", "--algo opd and --estimator topk"),
         **dict.fromkeys(["clip", "clip_high", "dual_clip"], (clipping, "--estimator sampled, under --algo opd")),

@@ -179,6 +179,8 @@ def expert_reply(env: Task) -> str | None:
 def expert_episode(env: Task, seed: int, options: dict[str, Any]) -> tuple[Turns, bool]:
     """The turns that the expert plays, of which there may be none, and whether it lost."""
     observation, turns = start(env, seed, options), Turns()
+    if not env.is_taught():
+        return turns, False
     while (reply := expert_reply(env)) is not None:
         turns.append((observation, reply))
         played = play(env, reply)

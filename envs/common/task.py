@@ -98,6 +98,10 @@ class Task:
         """Whether `demonstrate` can ever answer. If not, the warm start does not search the problems for one."""
         return getattr(self.demonstrate, "__func__", None) is not Task.demonstrate
 
+    def is_taught(self) -> bool:
+        """Whether the warm start may imitate the expert in the episode that has just been reset."""
+        return True
+
     def judge(self, reply: str) -> dict[str, bool]:
         """Named checks of a reply's thought against the true state. They are logged, and steer the solver corrector."""
         return {}
