@@ -12,8 +12,8 @@ from typing import Any
 
 from .common.files import listed, load_records
 from .common.retrieval import Index, command, retrieve
+from .common.tables import Table
 from .common.task import Observation, Span, Step, Task, UserError
-from .dataset import Table
 
 Passage = tuple[str, str]  # a title and a text
 SHOWN = 3  # passages a search

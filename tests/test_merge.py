@@ -35,6 +35,20 @@ def test_equals_mergekit(name, flags, tmp_path):
     assert_close({key: got[key] for key in wanted}, wanted)
 
 
+def test_the_scale_multiplies_mergekits_delta(tmp_path):
+    ties = data("ties")
+    stage("merge", base=ties / "base", checkpoints=sorted(ties.glob("step*")), out=tmp_path / "out", merge_scale=1.5)
+    start, got = tensors(ties / "base"), tensors(tmp_path / "out")
+    for key, merged in load_file(ties / "expected" / "ties_sma_density0.8.safetensors").items():
+        assert_close(got[key], start[key] + 1.5 * (merged - start[key]))
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_teacher_at_scale_0_stays_the_warm_start(base, tmp_path, lora_rank):
+    stage("train", task=LEVER, model=base, sft_steps=0, lora_rank=lora_rank, merge_scale=0, iterations=1, out=tmp_path)
+    assert_close(tensors(tmp_path / "teacher"), tensors(base))
+
+
 def naive_ties(deltas, density, decay):
     trimmed = []
     for delta in deltas:

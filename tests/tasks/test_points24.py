@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import envs
+from envs.common import edge
 from envs.points24 import OPERATORS, Points24, evaluate, solve, written
 
 
@@ -118,3 +119,34 @@ def test_the_cards_are_in_the_picture_and_not_in_the_text():
     assert len({o.text for o in seen}) == 1
     assert len({o.pictures[0].tobytes() for o in seen}) == 13
     assert written(["2", "4", "+", "10"]) == "2 4+10"
+
+
+def dealt(env, seeds):
+    """The values of each deal, with the kind that its last step reports, and whether the warm start learns from it."""
+    for seed in seeds:
+        turns, _ = edge.expert_episode(env, seed, {})
+        env.reset(seed=seed)
+        yield tuple(env.values), env.step("=")[4]["kind"], bool(turns)
+
+
+def test_shares_of_hands_are_taught_and_held_out():
+    env = envs.make("points24", taught=0.2, held_out=0.1)
+    kinds = Counter(map(env.kind_of, itertools.combinations_with_replacement(range(1, 11), 4)))
+    assert kinds == {"taught": 143, "untaught": 501, "held-out": 71}  # of 715
+    assert env.kind_of([13, 1, 12, 5]) == env.kind_of([1, 5, 10, 10])
+
+
+def test_the_warm_start_sees_only_taught_hands_and_training_no_held_out_one():
+    options = {"taught": 0.3, "held_out": 0.3, "text": True, "ranks": 5}
+    trained = list(dealt(envs.make("points24", train=True, **options), range(300)))
+    tested = list(dealt(envs.make("points24", **options), range(300, 600)))
+    assert {(kind, shown) for _, kind, shown in trained} == {("taught", True), ("untaught", False)}
+    held_out = {hand for hand, kind, _ in tested if kind == "held-out"}
+    assert held_out and not held_out & {hand for hand, *_ in trained}
+    assert len({(hand, kind) for hand, kind, _ in trained + tested}) == len({hand for hand, *_ in trained + tested})
+
+
+@pytest.mark.parametrize("options", [{"held_out": 1}, {"taught": 1.5}, {"held_out": "nan"}])
+def test_shares_that_cannot_be_played_are_refused(options):
+    with pytest.raises(envs.UserError, match="held_out"):
+        envs.make("points24", train=True, **options)
