@@ -53,8 +53,8 @@ def check_settings(folder: Path, cfg: Config) -> None:
         raise UserError(f"{path} has format {saved['format']}, newer than this code's {FORMAT}; update gtr-turbo")
     elif started(folder):
         stored = config.completed(saved["settings"])
-        for name in settings.used_by(folder):
-            if not (config.FIELDS[name].metadata.get("free") or settings.same(stored[name], getattr(cfg, name))):
+        for name in settings.fixed_in(folder):
+            if not settings.same(stored[name], getattr(cfg, name)):
                 difference = f"{config.dashed(name)} {stored[name]}, not {getattr(cfg, name)}"
                 raise UserError(f"the run in {folder} has {difference}; a new run needs a new --out")
 

@@ -30,10 +30,11 @@ PPO_ONLY = "value_lr detach_value gamma gae_lambda thought_weight value_clip val
 def layers(stage: str, given: Values, gpu: bool) -> dict[str, Values]:
     """All that overrides the defaults, by the name that --print-config gives it. A later layer wins."""
     stored = stored_for(stage, given)
-    if "task" not in given:  # the stages after rollout.py follow their rollouts
+    if stage not in FIELDS["task"].metadata["stages"]:  # the stages after rollout.py follow their rollouts
         return {STORED: stored, "flag": given}
 
-    task, asked = envs.find(given["task"]), stored | given
+    task = envs.find(given["task"]) if "task" in given else envs.Task  # --print-config needs none
+    asked = stored | given
     check_recipes(task)
     algo = asked.get("algo", task.recipe.get("algo", "ppo"))
     large = gpu or stage == "play"  # play.py shows nano's form of a task only if asked to
@@ -44,7 +45,7 @@ def layers(stage: str, given: Values, gpu: bool) -> dict[str, Values]:
         "the task's recipe": for_algo(task.recipe, algo),
         "nano's defaults": for_algo(NANO, algo) if nano else {},
         "the task's nano_recipe": for_algo(task.nano_recipe, algo) if nano else {},
-        f"{stage}.py": {"model": model} | script_defaults(stage, given),
+        f"{stage}.py": {"model": model} | script_defaults(stage, given, task.recipe),
         STORED: stored,
         "flag": given,
     }
@@ -89,14 +90,13 @@ def is_nano(model: str) -> bool:
     )
 
 
-def script_defaults(stage: str, given: Values) -> Values:
+def script_defaults(stage: str, given: Values, recipe: Values) -> Values:
     """What one script does otherwise than the rest."""
     if stage == "train":
-        return {"out": default_out(given["task"])}
+        return {"out": default_out(given.get("task", ""))}
     if stage == "play":
         return {"episodes": 3, "temperature": 0.0, "group_size": 1}
     if stage == "rollout" and not given.get("train"):  # one try at each problem, at a benchmark's own temperature
-        recipe = envs.find(given["task"]).recipe
         temperature = {"temperature": recipe["eval_temperature"]} if "eval_temperature" in recipe else {}
         return {"group_size": 1} | temperature
     return {}
@@ -147,7 +147,7 @@ def of_run(folder: Path, given: Values) -> Values:
     if given.get("from_"):
         to_repeat -= {*BOUND, *INHERITED}
     stored = config.completed(saved["settings"])
-    return {name: stored[name] for name in used_by(folder) if name not in to_repeat}
+    return {name: stored[name] for name in fixed_in(folder) if name not in to_repeat}
 
 
 def of_warm_start(run: Path, given: Values) -> Values:
@@ -166,9 +166,10 @@ def started(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("base", "metrics.jsonl", "state"))
 
 
-def used_by(folder: Path) -> list[str]:
-    """The settings that a run has used so far. Until it plays, they are those of its warm start."""
-    return list(FIELDS) if (folder / "metrics.jsonl").exists() else BOUND + INHERITED
+def fixed_in(folder: Path) -> list[str]:
+    """The settings that a run can no longer change. Until it plays, they are those of its warm start."""
+    used = list(FIELDS) if (folder / "metrics.jsonl").exists() else [*BOUND, *INHERITED, "context"]
+    return [name for name in used if not FIELDS[name].metadata.get("free")]
 
 
 def same(a: Any, b: Any) -> bool:
