@@ -4,29 +4,26 @@ import sys
 from pathlib import Path
 
 import torch
-from helpers import LEVER, ROOT, nudge, play, settings, stage
-from test_prefixes import rows_that_share
+from helpers import LEVER, ROOT, nudge, play, rows_that_share, settings, stage
 
-import model
-from gtr_turbo import parallel
 import ppo
-from gtr_turbo import weights
-from advantages import ppo_advantages
+from gtr_turbo import load, parallel, weights
+from gtr_turbo.learner import Learner
 from gtr_turbo.records import rows_of
-from gtr_turbo.score import cross_entropy, review
+from gtr_turbo.score import cross_entropy, score_rollouts
 
 
 def gradient(base, shard, count):
     cfg = settings(base, shard=shard, freeze_vision=False, detach_value=False, token_budget=60, grad_clip=0.5)
-    learner = ppo.Learner(model.load_trainable(base, cfg), cfg)
+    learner = Learner(load.trainable(base, cfg), cfg)
     assert learner.agent.sharded == (shard and parallel.WORLD > 1)
-    episodes = play(nudge(model.load_trainable(base, settings(base)), 0.005), cfg)
-    review(learner.agent, learner.value_head, episodes, cfg)
-    ppo_advantages(episodes, cfg)
+    episodes = play(nudge(load.trainable(base, settings(base)), 0.005), cfg)
+    score_rollouts(learner.agent, learner.value_head, episodes, cfg)
+    ppo.ppo_advantages(episodes, cfg)
     rows = rows_of(episodes)
     if count:  # so few that one rank has no picture, or no row at all
         rows = [next(r for r in rows if r.pictures), next(r for r in rows if not r.pictures)][:count]
-    ppo.backward(learner, None, rows, rows[:3], cfg)
+    ppo.backward(learner, rows, rows[:3], cfg)
     parallel.step(learner.optimiser, cfg.grad_clip)
     return {name: 10 * t for name, t in learner.state().items() if name.endswith("exp_avg")}  # Adam keeps a tenth of it
 
@@ -34,7 +31,7 @@ def gradient(base, shard, count):
 def shared_gradient(base, lora_rank):
     """One rank runs flat rows, as the oracle. Two share prefixes, with an adapter or sharded."""
     cfg = settings(base, lora_rank=lora_rank, shard=True, share_prefixes=parallel.WORLD > 1)
-    agent = model.load_trainable(base, cfg)
+    agent = load.trainable(base, cfg)
     for part in cross_entropy(agent, rows_that_share(agent.chat), budget=500):
         part.backward()
     optimiser = torch.optim.AdamW(parallel.groups(agent.trainable().values()))
@@ -45,7 +42,7 @@ def shared_gradient(base, lora_rank):
 def whole_gradients_held(base):
     """The most whole fp32 gradients of layers that FSDP2 holds at once in a backward pass, waiting to be reduced."""
     cfg = settings(base, shard=True)
-    agent, held = model.load_trainable(base, cfg), []
+    agent, held = load.trainable(base, cfg), []
     layers = agent.net.get_decoder().layers
 
     def count(gradient):
@@ -53,7 +50,7 @@ def whole_gradients_held(base):
         held.append(sum(len(context.reduce_scatter_states) for context in contexts))
 
     agent.net.get_input_embeddings().weight.register_hook(count)  # the embeddings' turn comes after all the layers'
-    rows = rows_of(play(model.load(base, cfg), cfg))
+    rows = rows_of(play(load.frozen(base, cfg), cfg))
     next(cross_entropy(agent, rows, cfg.token_budget)).backward()
     return max(held)
 

@@ -8,17 +8,18 @@ import json
 import sys
 
 import envs
-import model
-import sampler
-from gtr_turbo.config import resolve
 from envs.vstar import CALL
+from gtr_turbo import load, samplers
 from gtr_turbo.records import Row
 from gtr_turbo.score import Sampling, Scores
+from gtr_turbo.settings import resolve
 
 base, caching = sys.argv[1], sys.argv[2] == "True"
-cfg = resolve({"task": "vstar", "model": base, "sampler": "vllm", "dtype": "float32", "prefix_caching": caching})
-agent = model.load_frozen(base, cfg)
-engine, chat, sampling = sampler.choose(cfg)(agent, cfg), agent.chat, Sampling(1.0, 1.0, 8)
+cfg = resolve(
+    "train", {"task": "vstar", "model": base, "sampler": "vllm", "dtype": "float32", "prefix_caching": caching}
+)
+agent = load.frozen(base, cfg)
+engine, chat, sampling = samplers.choose(cfg)(agent, cfg), agent.chat, Sampling(1.0, 1.0, 8)
 points = [(14, 14), (42, 14), (14, 42), (42, 42)]
 games = [envs.make("vstar", scene=56, offset=28, crop=336) for _ in points]
 rows = [chat.ask(env.system, env.reset(seed=1)[0]) for env in games]

@@ -1,38 +1,68 @@
-"""What a release offered keeps working. tests/released/ lists the names and flags of the first one."""
+"""What a release offered and stored keeps working. tests/released/README.md says how the examples were made."""
 
-import importlib
-import inspect
+import json
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import peft
 import pytest
-from helpers import ROOT
+import torch
+import transformers
+from helpers import ROOT, metrics, stage
+
+import report
 
 RELEASED = ROOT / "tests" / "released"
-FLAGS = {stage: flags for stage, *flags in map(str.split, (RELEASED / "flags.txt").read_text().splitlines())}
+FLAGS = {name: flags for name, *flags in map(str.split, (RELEASED / "flags.txt").read_text().splitlines())}
 
 
-def test_every_released_name_takes_the_arguments_that_it_took():
-    """A line is module:name(arguments), where = marks an argument with a default."""
-    for line in (RELEASED / "names.txt").read_text().splitlines():
-        module, name, arguments = re.fullmatch(r"(.+):([\w.]+)(?:\((.*)\))?", line).groups()
-        found = importlib.import_module(module)
-        for part in name.split("."):
-            found = getattr(found, part)
-        if arguments is None:
-            continue
-        then, signature = re.findall(r"(\w+)(=?)", arguments), inspect.signature(found)
-        now = [p.name for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        assert now[: len(then)] == [argument for argument, _ in then], line
-        signature.bind(**{argument: None for argument, default in then if not default})
-
-
-@pytest.mark.parametrize("stage", FLAGS)
-def test_help_explains_every_released_flag_without_importing_torch(stage):
-    command = [sys.executable, "-X", "importtime", ROOT / f"{stage}.py", "--help"]
+def help_of(name, flag):
+    command = [sys.executable, "-X", "importtime", ROOT / f"{name}.py", flag]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert " torch\n" not in done.stderr
-    entries = re.split(r"\n  (?=-)", done.stdout)[1:]  # the flags, and then their help after a gap
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_help_explains_every_released_flag_without_importing_torch(name):
+    short = help_of(name, "--help")
+    assert len(short.splitlines()) <= 40  # about one screen
+    whole = short if name == "report" else help_of(name, "--help-all")  # report.py has one flag
+    entries = re.split(r"\n  (?=-)", whole)[1:]  # the flags, and then their help after a gap
     explained = [entry for entry in entries if re.search(r"\s{2,}[^\s(]", entry.split("\n\n")[0])]
-    assert set(FLAGS[stage]) <= set(re.findall(r"(?:^|, )(--[a-z-]+)", "\n".join(explained), re.MULTILINE))
+    assert set(FLAGS[name]) <= set(re.findall(r"(?:^|, )(--[a-z-]+)", "\n".join(explained), re.MULTILINE))
+
+
+@pytest.fixture(params=["870993b", "f66de9d"])
+def stored(request, tmp_path, monkeypatch):
+    """A copy of what a release stored, as the working folder."""
+    monkeypatch.chdir(folder := shutil.copytree(RELEASED / request.param, tmp_path / "stored"))
+    shutil.copy(ROOT / "tests/toy.py", "toy.py")
+    return folder
+
+
+def test_a_stored_run_goes_on_as_its_release_did(stored):
+    before, command = metrics("run"), json.loads(Path("flags.json").read_text())
+    last = stage("train", **command | {"iterations": command["iterations"] + 1})
+    assert metrics("run")[:-1] == before and report.page([report.read_run(stored / "run")])
+    for name, theirs in json.loads(Path("next.json").read_text()).items():
+        assert last[name] == pytest.approx(theirs, abs=min(1e-4, max(1e-6, 0.01 * abs(theirs)))), name
+
+
+def test_stored_rollouts_open_and_are_those_of_the_stored_agent(stored):
+    page, has_prompts = report.rollouts_page(stored / "played"), "prompt" in Path("played/episodes.jsonl").read_text()
+    assert ("Pull" in page) == has_prompts and re.search(r"over 2 (problems|episodes)", page)
+    assert stage("ppo", rollouts="played", model="run/agent", out="updated")["logprob_gap"] < 1e-4
+    guided = stage("guidance", rollouts="played", model="run/agent", teacher="run/base", guidance="kl", out="guided")
+    assert guided["logprob_gap"] < 1e-4 and guided["turns"] > 0
+
+
+@pytest.mark.parametrize("stored", ["870993b"], indirect=True)
+def test_a_stored_adapter_is_the_same_model_to_us_and_to_peft(stored):
+    net = transformers.AutoModelForImageTextToText.from_pretrained("run/base")
+    wanted = peft.PeftModel.from_pretrained(net, "run/agent").merge_and_unload().state_dict()
+    stage("merge", base="run/base", checkpoints=["run/agent"], method="linear", out="whole")
+    torch.testing.assert_close(transformers.AutoModelForImageTextToText.from_pretrained("whole").state_dict(), wanted)

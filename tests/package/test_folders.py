@@ -1,22 +1,16 @@
-"""We delete or replace only what we made, and what a release stored still opens."""
+"""We delete or replace only what we made."""
 
-import json
 import os
 import shutil
 
-import peft
 import pytest
 import torch
-import transformers
-from helpers import LEVER, ROOT, metrics, stage, tensors
+from helpers import LEVER, stage, tensors
 
-import episodes
 import report
 import rollout
-from gtr_turbo import weights
 from envs import UserError
-
-STORED = ROOT / "tests" / "released" / "stored"
+from gtr_turbo import records, weights
 
 
 def test_a_file_that_appears_in_out_survives_and_so_does_the_work(base, tmp_path, monkeypatch):
@@ -30,7 +24,7 @@ def test_a_file_that_appears_in_out_survives_and_so_does_the_work(base, tmp_path
     monkeypatch.setattr(rollout, "rollout", meanwhile)
     with pytest.raises(UserError, match="the result is in") as error:
         stage("rollout", task=LEVER, model=base, episodes=2, out=out)
-    assert os.listdir(out) == ["notes.txt"] and episodes.read_header(str(error.value).split()[-1])
+    assert os.listdir(out) == ["notes.txt"] and records.read_header(str(error.value).split()[-1])
 
 
 def test_two_stages_with_one_out_both_keep_their_work(tmp_path):
@@ -87,24 +81,3 @@ def test_a_run_without_a_warm_start_links_its_base(base, tmp_path, monkeypatch, 
 def test_a_second_warm_start_is_announced(base, tmp_path, capsys):
     stage("sft", task=LEVER, model=base, sft_steps=1, out=tmp_path / "out")
     assert "give --sft-steps 0" in capsys.readouterr().err
-
-
-def test_what_the_first_release_stored_opens_and_its_run_goes_on(tmp_path, monkeypatch):
-    """tests/released/README.md says how they were made."""
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
-    shutil.copy(ROOT / "tests/toy.py", "toy.py")
-    before, command = metrics("run"), json.loads((STORED / "flags.json").read_text())
-    assert "Pull" not in (page := report.rollouts_page(STORED / "played")) and "over 2 problems" in page
-
-    # The adapter is the model that played the rollouts, in our code and in PEFT's.
-    assert stage("ppo", rollouts="played", model="run/agent", out="updated")["logprob_gap"] < 1e-4
-    net = transformers.AutoModelForImageTextToText.from_pretrained("run/base")
-    wanted = peft.PeftModel.from_pretrained(net, "run/agent").merge_and_unload().state_dict()
-    stage("merge", base="run/base", checkpoints=["run/agent"], method="linear", out="whole")
-    torch.testing.assert_close(transformers.AutoModelForImageTextToText.from_pretrained("whole").state_dict(), wanted)
-
-    # Its next iteration is the one that the release itself played.
-    last, theirs = stage("train", **command | {"iterations": 2}), json.loads((STORED / "next.json").read_text())
-    assert metrics("run")[:2] == before and report.page([report.read_run(tmp_path / "stored/run")])
-    for name in ("return", "targets", "policy_loss", "target_loss", "grad_norm"):
-        assert last[name] == pytest.approx(theirs[name], abs=1e-4), name

@@ -1,16 +1,11 @@
-"""What a run asks of its machine before it starts: a GPU that works, and room on the disk."""
-
-import shutil
-from types import SimpleNamespace
+"""What a run asks of its machine before it starts: a GPU that works."""
 
 import pytest
 import torch
-from helpers import LEVER, settings, stage
+from helpers import LEVER, stage
 
-import disk
-from gtr_turbo import parallel
-from gtr_turbo import runs
 from envs import UserError
+from gtr_turbo import parallel
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine on which torch cannot use a GPU")
@@ -44,25 +39,3 @@ def test_a_gpu_does_not_go_on_with_the_nano_run_that_a_cpu_began(tmp_path, monke
     monkeypatch.setattr(parallel, "GPU", True)
     with pytest.raises(UserError, match="has --model nano, not Qwen"):
         stage("train", **flags)
-
-
-@pytest.mark.parametrize("changes", [{"lora_rank": 32}, {"keep_every": 1}, {"algo": "grpo", "group_size": 2}])
-def test_the_estimate_of_disk_use_is_near_a_real_runs_peak(base, tmp_path, monkeypatch, changes):
-    sizes, finish = [], runs.Run.finish
-
-    def measure():
-        files = [path.stat() for path in tmp_path.rglob("*") if path.is_file()]
-        sizes.append(sum(file.st_size for file in files if file.st_nlink == 1))
-
-    monkeypatch.setattr(runs.Run, "finish", lambda run, line: measure() or finish(run, line))  # it has two states then
-    flags = {"sft_steps": 0, "episodes": 2, "iterations": 3} | changes
-    stage("train", task=LEVER, model=base, out=tmp_path, **flags)
-    measure()
-    assert 0.98 < disk.peak_bytes(disk.shapes_of(str(base)), settings(base, **flags)) / max(sizes) < 1.2
-
-
-def test_a_run_without_room_stops_before_the_warm_start_and_leaves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1e7))
-    with pytest.raises(UserError, match=r"will need about 0\.0\d GB of disk, and .* has 0\.01 GB free"):
-        stage("train", task=LEVER, model="nano", sft_steps=10**6, out=tmp_path / "run")
-    assert not list(tmp_path.iterdir())

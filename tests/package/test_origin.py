@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 from helpers import LEVER, ROOT, metrics, stage
-from test_resume import assert_same_run
+from package.test_resume import assert_same_run
 
-import origin
 import report
 import train
 from envs import UserError
+from gtr_turbo import runs
 
 WARM = {"model": "nano", "sft_steps": 3, "seed": 5, "task_option": {"words": "q"}}
 SMALL = {"task": LEVER, "episodes": 4, "iterations": 1}
@@ -43,8 +43,8 @@ def test_what_would_change_the_warm_start_is_refused(first, tmp_path):
 
 
 def test_eval_seed_deals_the_same_problems_to_runs_of_any_seed(base, tmp_path, monkeypatch):
-    dealt, rollout = [], train.rollout.summarise
-    monkeypatch.setattr(train.rollout, "summarise", lambda es: dealt.append([e.seed for e in es]) or rollout(es))
+    dealt, summarise = [], train.metrics.summarise
+    monkeypatch.setattr(train.metrics, "summarise", lambda es: dealt.append([e.seed for e in es]) or summarise(es))
     for i, seeds in enumerate([{"seed": 1}, {"seed": 2}, {"seed": 2, "eval_seed": 1}]):
         stage(
             "train", task=LEVER, model=base, sft_steps=0, iterations=0, eval_episodes=3, out=tmp_path / str(i), **seeds
@@ -61,8 +61,8 @@ def test_a_run_records_each_version_of_its_code_and_its_best_iteration(base, tmp
         summary = stage("train", task=f"{task}:Lever", **flags, iterations=iterations, out=tmp_path / "run")
     assert capsys.readouterr().err.count("the task's file has changed") == 1
     assert json.loads((tmp_path / "run/config.json").read_text())["code"] == [
-        {"from_iteration": 0, "commit": origin.commit(), "task_sha256": hashes[0], "inputs": {}},
-        {"from_iteration": 3, "commit": origin.commit(), "task_sha256": hashes[2], "inputs": {}},
+        {"from_iteration": 0, "commit": runs.commit(), "task_sha256": hashes[0], "inputs": {}},
+        {"from_iteration": 3, "commit": runs.commit(), "task_sha256": hashes[2], "inputs": {}},
     ]
     successes = [line["eval_success"] for line in metrics(tmp_path / "run")]
     assert (summary["best_iteration"], summary["best_eval_success"]) == (

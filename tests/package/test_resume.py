@@ -1,5 +1,6 @@
 """Runs go on after a stop, exactly; and faults never reach the weights."""
 
+import dataclasses
 import itertools
 import json
 import math
@@ -17,14 +18,15 @@ import pytest
 import torch
 from helpers import LEVER, ROOT, argv, environment, metrics, play, python, settings, stage, tensors, torchrun
 
-from gtr_turbo import config
-import model
 import ppo
 import rollout
-from gtr_turbo import runs
 import train
 from envs import UserError
-from gtr_turbo.score import review
+from gtr_turbo import config, load, runs
+from gtr_turbo.learner import Learner
+from gtr_turbo.metrics import summarise
+from gtr_turbo.score import score_rollouts
+from gtr_turbo.settings import resolve
 
 
 def assert_same_run(a, b):
@@ -41,10 +43,10 @@ def test_resuming_is_bit_identical(base, tmp_path, monkeypatch, lora_rank, how):
     stage("train", **flags, eval_episodes=2, out=tmp_path / "calm")
     finish = runs.Run.finish
 
-    def die_before_committing_3(run, line):
-        if line["iteration"] == 3:
+    def die_before_committing_3(run, iteration, line):
+        if iteration == 3:
             raise KeyboardInterrupt
-        finish(run, line)
+        finish(run, iteration, line)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(runs.Run, "finish", die_before_committing_3)
@@ -58,11 +60,17 @@ def test_resuming_is_bit_identical(base, tmp_path, monkeypatch, lora_rank, how):
 
 @pytest.mark.parametrize(("minutes", "saved"), [(0, [1, 2, 3, 4, 5, 6]), (2.5, [1, 4, 6]), (60, [1, 6])])
 def test_the_state_is_saved_by_the_clock_and_at_both_ends(base, tmp_path, monkeypatch, minutes, saved):
-    played, found, iterate, save = [], [], train.Trainer.iterate, runs.Run.save
+    played, found, iterate, write = [], [], train.Trainer.iterate, runs.weights.write_shards
     clock = SimpleNamespace(monotonic=lambda: 60.0 * len(played), perf_counter=time.perf_counter)  # a minute each
-    monkeypatch.setattr(train, "time", clock)
+    monkeypatch.setattr(runs, "time", clock)
     monkeypatch.setattr(train.Trainer, "iterate", lambda trainer, i: played.append(i) or iterate(trainer, i))
-    monkeypatch.setattr(runs.Run, "save", lambda *given: found.append(played[-1]) or save(*given))
+
+    def noting_states(tensors, folder):
+        if folder.parent.name == "state":
+            found.append(len(played))
+        write(tensors, folder)
+
+    monkeypatch.setattr(runs.weights, "write_shards", noting_states)
     stage("train", task=LEVER, model=base, sft_steps=0, episodes=2, iterations=6, save_minutes=minutes, out=tmp_path)
     assert found == saved
 
@@ -100,6 +108,22 @@ def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch
     monkeypatch.setitem(config.NANO, "cosine_share", 0.5)
     stage("train", **flags, out=tmp_path / "run")
     assert_same_run(tmp_path / "calm", tmp_path / "run")
+
+
+def test_a_run_does_not_keep_the_settings_that_are_free_to_change(base, tmp_path, monkeypatch):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 0, "out": tmp_path}
+    stage("train", **flags)
+    monkeypatch.setitem(config.NANO, "token_budget", 999)
+    assert resolve("train", flags | {"model": str(base)}).token_budget == 999
+
+
+def test_a_run_that_has_only_its_warm_start_is_bound_only_to_what_made_that(base, tmp_path):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 0, "out": tmp_path}
+    stage("train", **flags)
+    (tmp_path / "metrics.jsonl").unlink()
+    with pytest.raises(UserError, match="has --context 2048, not 1024"):
+        stage("train", **flags, context=1024)
+    assert stage("train", **flags, beta=2)["iteration"] == 0
 
 
 def start(launcher, flags, until):
@@ -194,7 +218,7 @@ def test_a_failed_write_leaves_the_last_checkpoint_whole(base, tmp_path):
 @pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: time.sleep(60), lambda: math.nan])
 def test_an_env_that_raises_stalls_or_pays_nan_loses_its_episode(base, monkeypatch, fault):
     cfg = settings(base, env_timeout=0.5)
-    task, policy, steps = type(cfg.make_env(True)), model.load(base, cfg), iter(range(999))
+    task, policy, steps = type(cfg.make_env(True)), load.frozen(base, cfg), iter(range(999))
     step = task.step
 
     def faulty(env, action):
@@ -203,27 +227,27 @@ def test_an_env_that_raises_stalls_or_pays_nan_loses_its_episode(base, monkeypat
 
     monkeypatch.setattr(task, "step", faulty)
     bad = [3]
-    summary = rollout.summarise(play(policy, cfg))
+    summary = summarise(play(policy, cfg))
     assert summary["ends"] == {"done": 11, "error": 1} and summary["episodes"] == 11
     bad = range(999)
     with pytest.raises(UserError, match="the env failed in 12 of 12 episodes"):
-        play(policy, train.dataclasses.replace(cfg, env_timeout=0.05))
+        play(policy, dataclasses.replace(cfg, env_timeout=0.05))
 
 
 def test_a_non_finite_gradient_never_reaches_the_weights(base, monkeypatch):
     cfg = settings(base)
-    learner = ppo.Learner(model.load_trainable(base, cfg), cfg)
+    learner = Learner(load.trainable(base, cfg), cfg)
     episodes = play(learner.agent, cfg)
-    review(learner.agent, learner.value_head, episodes, cfg)
+    score_rollouts(learner.agent, learner.value_head, episodes, cfg)
     episodes[0].turns[0].logprobs[0] = math.nan
-    assert ppo.update(learner, None, episodes, [], cfg)["skipped_steps"] == 1
+    assert ppo.update(learner, episodes, [], cfg)["skipped_steps"] == 1
     before = {name: tensor.clone() for name, tensor in (learner.params | learner.state()).items()}
     assert all(tensor.isfinite().all() for tensor in before.values())
 
     monkeypatch.setattr(ppo, "value_loss", lambda value, *_: value.detach() + math.inf)  # its gradient stays finite
     episodes[0].turns[0].logprobs[0] = 0.0
     with pytest.raises(UserError, match="finite"):
-        ppo.update(learner, None, episodes, [], cfg)
+        ppo.update(learner, episodes, [], cfg)
     torch.testing.assert_close(learner.params | learner.state(), before, atol=0, rtol=0)
 
 

@@ -1,5 +1,6 @@
-"""Settings can be seen: --print-config, the order of --help, and the evaluator's temperature."""
+"""Settings can be seen: --print-config, the layers behind it, and the evaluator's temperature."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -8,8 +9,10 @@ import sys
 import pytest
 from helpers import LEVER, ROOT, argv, stage
 
-from gtr_turbo import cli
-from gtr_turbo import config
+import envs
+from envs import UserError
+from gtr_turbo import cli, config
+from gtr_turbo.settings import resolve
 
 
 def printed(name, capsys, **flags):
@@ -23,11 +26,11 @@ def printed(name, capsys, **flags):
 def test_each_layer_is_named(capsys):
     found = printed("train", capsys, task="points24", model="nano", algo="grpo", group_size=7, seed=3)
     assert found["seed"] == ("3", "flag")
-    assert found["density"] == ("0.8", "default")
+    assert found["weight-decay"] == ("0.01", "--algo grpo") and found["save-minutes"] == ("10.0", "default")
     assert found["clip-high"] == ("0.28", "--algo grpo")
     assert found["sft-batch"] == ("32", "nano's defaults")
     assert found["max-new-tokens"] == ("48", "the task's nano_recipe")
-    assert found["episodes"] == ("518", "rounded up to whole groups")
+    assert found["episodes"] == ("512", "the task's nano_recipe")  # though groups of 7 do not divide it
     assert printed("sft", capsys, task="points24", model="a/b", out="x")["sft-steps"] == ("782", "the task's recipe")
 
 
@@ -35,25 +38,115 @@ def test_the_printed_settings_are_those_that_a_run_uses(base, tmp_path, capsys):
     stage("train", task=LEVER, model=base, sft_steps=0, iterations=0, seed=4, out=tmp_path / "first")
     flags = {"task": LEVER, "from_": tmp_path / "first", "iterations": 0, "out": tmp_path / "second"}
     before = printed("train", capsys, **flags)
-    assert before["seed"] == ("4", "--from") and not (tmp_path / "second").exists()
+    assert before["seed"] == ("4", "stored") and not (tmp_path / "second").exists()
     stage("train", **flags)
     saved = json.loads((path := tmp_path / "second" / "config.json").read_text())
     used = {config.dashed(name)[2:]: repr(value) for name, value in saved["settings"].items()}
-    assert len(before) > 80 and {flag: value for flag, (value, _) in before.items()}.items() <= used.items()
+    assert len(before) > 55 and {flag: value for flag, (value, _) in before.items()}.items() <= used.items()
 
     saved["settings"]["gamma"] = 0.5  # as if the default had changed since
     path.write_text(json.dumps(saved))
-    assert printed("train", capsys, **flags)["gamma"] == ("0.5", "the run's own config.json")
+    assert printed("train", capsys, **flags)["gamma"] == ("0.5", "stored")
 
     stage("rollout", task=LEVER, model=base, train=True, out=tmp_path / "played")
     found = printed("ppo", capsys, rollouts=tmp_path / "played", model=base, out="x")
-    assert found["minibatches"] == ("2", "stored with the rollouts")
+    assert found["minibatches"] == ("2", "stored")
+
+
+@pytest.mark.parametrize("name", cli.REQUIRED)
+def test_every_command_prints_its_settings_without_its_required_flags(name, capsys):
+    found = printed(name, capsys)
+    assert {config.dashed(flag)[2:] for flag in cli.REQUIRED[name]} <= set(found)
+    with pytest.raises(SystemExit, match="1"):
+        cli.flags(name, None, [])
+    assert "the following arguments are required" in capsys.readouterr().err
+
+
+def test_without_a_task_the_other_layers_still_show(capsys):
+    found = printed("train", capsys, algo="grpo", model="nano")
+    assert found["group-size"] == ("8", "--algo grpo") and found["sft-batch"] == ("32", "nano's defaults")
+
+
+@pytest.mark.parametrize(
+    ("flags", "unused"),
+    [
+        ({"guidance": "none"}, "teacher scope estimator beta placement method density weighting"),
+        ({"algo": "grpo"}, "gamma gae-lambda value-lr value-clip"),
+        ({"teacher": "static"}, "method density weighting"),
+        ({"method": "linear"}, "density"),
+        ({"sft_steps": 0}, "demos sft-batch sft-lr sft-clip"),
+        ({"eval_episodes": 0}, "eval-every eval-seed eval-temperature"),
+        ({"sampler": "transformers"}, "vllm-memory prefix-caching"),
+    ],
+)
+def test_settings_that_a_run_will_not_use_are_left_out(capsys, flags, unused):
+    usual = printed("train", capsys, task="points24", model="nano")
+    assert set(unused.split()) <= set(usual) - set(printed("train", capsys, task="points24", model="nano", **flags))
+    assert not {"top-k", "schedule", "corrector", "reference-weight"} & set(usual)
+
+
+def other_values(name, now):
+    """Values that a flag could give a setting, in place of the one that it has."""
+    if choices := config.FIELDS[name].metadata["choices"]:
+        return [choice for choice in choices if choice != now]
+    others = {bool: [not now], int: [2, 24, 64], float: [0.375, 1.5], str: ["other"], dict: [{"key": "value"}]}
+    return [value for value in others[type(now)] if value != now]
+
+
+@pytest.mark.parametrize("model", ["nano", "a/b"])
+@pytest.mark.parametrize("algo", config.ALGORITHMS)
+@pytest.mark.parametrize("task", ["points24", "vstar", "search"])
+def test_no_flag_changes_another_setting(task, algo, model, tmp_path, monkeypatch):
+    """But for the three that choose a recipe, and --from, whose job it is."""
+    monkeypatch.chdir(tmp_path)
+    given, tried = {"task": task, "algo": algo, "model": model}, set()
+    before = vars(resolve("train", given))
+    for name in {name for names in config.topics("train").values() for name in names} - {*given, "from_"}:
+        for value in other_values(name, before[name]):
+            with contextlib.suppress(UserError):  # a refusal is not silent
+                after = vars(resolve("train", given | {name: value}))
+                assert {key for key in before if after[key] != before[key]} == {name}
+                tried.add(name)
+    assert len(tried) > 40 and {"grad_clip", "group_size", "lora_rank"} <= tried
+
+
+def test_the_papers_form_is_asked_for_by_name():
+    given = {"task": "points24", "model": "nano"}
+    recipe = resolve("train", given)
+    with pytest.raises(UserError, match="--estimator does not change training under this recipe's --placement loss"):
+        resolve("train", given | {"estimator": "k3"})
+    cfg = resolve("train", given | {"estimator": "k3", "placement": "advantage"})
+    assert (recipe.placement, cfg.placement, cfg.estimator, cfg.beta) == ("loss", "advantage", "k3", recipe.beta)
+
+
+def test_the_warm_start_has_a_clip_of_its_own(capsys):
+    found = printed("train", capsys, task="points24", grad_clip=0.25)
+    assert (found["grad-clip"], found["sft-clip"]) == (("0.25", "flag"), ("1.0", "default"))
+    assert printed("sft", capsys, grad_clip=0.25)["sft-clip"] == ("0.25", "flag")
+    with pytest.raises(SystemExit, match="1"):
+        cli.flags("train", None, argv(task="points24", sft_clip=0))
+    assert "--sft-clip 0.0 is out of range" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("algo", config.ALGORITHMS)
+def test_a_tasks_recipe_overrides_the_constants_of_any_algorithm(algo, monkeypatch):
+    monkeypatch.setattr(envs.find("points24"), "recipe", {"temperature": 0.5})
+    assert resolve("train", {"task": "points24", "algo": algo, "model": "a/b"}).temperature == 0.5
+
+
+def test_numberline_takes_an_adapter(capsys):
+    assert printed("train", capsys, task="numberline", lora_rank=4)["lora-rank"] == ("4", "flag")
+
+
+def test_the_warm_start_takes_the_flags_that_its_messages_name(capsys):
+    found = printed("sft", capsys, task="points24", max_new_tokens=99, env_timeout=7)
+    assert (found["max-new-tokens"], found["env-timeout"]) == (("99", "flag"), ("7.0", "flag"))
 
 
 def test_printing_needs_no_torch():
     command = [sys.executable, "-X", "importtime", ROOT / "train.py", "--task", "points24", "--print-config"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert done.stdout.startswith("most used:\n  --task") and " torch\n" not in done.stderr
+    assert done.stdout.startswith("what to run:\n  --task") and " torch\n" not in done.stderr
 
 
 @pytest.mark.parametrize(("flags", "warns"), [({}, True), ({"train": True}, False), ({"temperature": 1}, False)])

@@ -8,15 +8,14 @@ import torch
 import transformers
 from helpers import LEVER, ROOT, SMOLVLM, argv, metrics, python, stage, tensors, torchrun
 
-from gtr_turbo import nano
-import sampler
+from gtr_turbo import nano, samplers
 
 
 @pytest.fixture
 def env():
     if not torch.cuda.is_available() and (ROOT / ".vllm-cpu").is_dir():
         return {"PYTHONPATH": ROOT / ".vllm-cpu", "VLLM_TARGET_DEVICE": "cpu"}
-    if obstacle := sampler.why_no_vllm():
+    if obstacle := samplers.why_no_vllm():
         (pytest.fail if os.environ.get("REQUIRE_VLLM") else pytest.skip)(obstacle)
     return {}
 
@@ -51,7 +50,7 @@ def test_two_ranks_with_an_engine_each_go_on_from_a_lora_run(base, env, tmp_path
 
 def conditions_on_gpu():
     """The file and line of each place where the source chooses by `GPU`."""
-    for path in ROOT.glob("*.py"):
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("gtr_turbo/*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             for part in ast.walk(node.test) if isinstance(node, ast.If | ast.IfExp) else []:
                 if "GPU" in (getattr(part, "id", None), getattr(part, "attr", None)):

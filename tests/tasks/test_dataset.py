@@ -11,12 +11,11 @@ import pytest
 from helpers import metrics, stage
 from PIL import Image
 
-from gtr_turbo import config
 import envs
-import rollout
 from envs import Observation, UserError
 from envs.common import edge
 from envs.common.answers import final_answer, matches
+from gtr_turbo import config, deals
 
 RED, BLUE = (Image.new("RGB", (28, 28), colour) for colour in ("red", "blue"))
 
@@ -175,7 +174,7 @@ def test_a_reward_function_gets_the_reply_and_the_row(tmp_path, body, reward, su
 def test_training_goes_through_the_problems_in_shuffled_epochs():
     task, cfg = envs.Task(), config.Config(episodes=6, group_size=2)
     task.problems = 7
-    dealt = [e.options["problem"] for i in range(1, 8) for e in rollout.deal(task, None, cfg, True, i, 0)]
+    dealt = [e.options["problem"] for i in range(1, 8) for e in deals.for_training(task, cfg, i)]
     epochs = [tuple(dealt[::2][i : i + 7]) for i in (0, 7, 14)]
     assert dealt[::2] == dealt[1::2] and len(set(epochs)) == 3 and all(sorted(e) == list(range(7)) for e in epochs)
 

@@ -5,7 +5,6 @@ import itertools
 import json
 import math
 import random
-import sys
 from collections import Counter
 
 import numpy as np
@@ -14,18 +13,18 @@ from helpers import LEVER, ROOT, metrics, play, settings, stage
 from PIL import Image
 from toy import Lever
 
-from gtr_turbo import config
 import envs
-import model
 import report
 import sft
-from advantages import grpo_advantages
 from envs import Observation, UserError
 from envs.common import edge
 from envs.common.files import load_picture
 from envs.common.pool import Pool
-from gtr_turbo.records import Episode, Row, Turn
+from gtr_turbo import config, load
 from gtr_turbo.metrics import summarise
+from gtr_turbo.records import Episode, Row, Turn
+from gtr_turbo.settings import resolve
+from ppo import grpo_advantages
 
 PULL = '{"action": "a"}'
 
@@ -56,7 +55,7 @@ def test_a_task_may_reuse_its_info_and_its_picture(task, base):
         "    self.info['success'] = action == 'a'",
         "    return self.observe(), float(action == 'a'), True, False, self.info",
     )
-    episodes = play(model.load(base, cfg := settings(base, task=name)), cfg)
+    episodes = play(load.frozen(base, cfg := settings(base, task=name)), cfg)
     assert 0 < summarise(episodes)["success"] == summarise(episodes)["return"] < 1
     assert len({episode.rows[0].pictures[0] for episode in episodes}) > 6
 
@@ -86,7 +85,7 @@ def returning(info="{'success': 1}", seen="Observation('')", reward="1"):
 )
 def test_a_broken_member_is_named(task, line, message):
     with pytest.raises(UserError, match=message):
-        stepped(config.resolve({"task": task(line)}).task)
+        stepped(resolve("train", {"task": task(line)}).task)
 
 
 def test_numpy_enums_and_a_tasks_own_classes_cross_to_a_worker(task, monkeypatch):
@@ -111,7 +110,7 @@ def test_an_exit_or_a_bug_loses_the_episode_and_its_frames_are_shown_once(task, 
         "def step(self, a): return self.rare() and super().step(a)",
     ]
     envs.find.cache_clear()
-    policy = model.load(base, cfg := settings(base, task=task(*lines)))
+    policy = load.frozen(base, cfg := settings(base, task=task(*lines)))
     play(policy, cfg), play(policy, cfg)
     said = capsys.readouterr().err
     assert said.count("ZeroDivisionError") == 2 and said.count(", in rare") == 1 and "pool.py" not in said
@@ -129,15 +128,6 @@ def test_a_problem_that_the_model_cannot_read_is_lost_and_only_most_of_them_stop
     assert 0 < stage("train", **flags, task_option={"share": 0.2}, out=tmp_path / "some")["ends"]["error"] < 12
     with pytest.raises(UserError, match=r"more than --context|cannot take a picture of 500 x 2"):
         stage("train", **flags, task_option={"share": 1.0}, out=tmp_path / "all")
-
-
-def test_a_clash_with_one_of_our_modules_is_named(tmp_path):
-    (tmp_path / "task.py").write_text("import my_rules\nfrom toy import Lever")
-    (tmp_path / "my_rules.py").write_text("from config import SIZE")
-    (tmp_path / "config.py").write_text("SIZE = 3")
-    with pytest.raises(UserError, match=f"my_rules.py imports config, and would get .* in place of {tmp_path}"):
-        envs.find(f"{tmp_path}/task.py:Lever")
-    sys.path.remove(str(tmp_path))
 
 
 class Colour(enum.Enum):
@@ -230,7 +220,7 @@ def test_the_experts_losses_are_left_out_and_counted(task, base, tmp_path, capsy
     expert = "def demonstrate(self): return json.dumps({'action': self.rng.choice('abb')})"
     name = task("luck, max_turns = False, 1", expert)
     cfg, counts = settings(base, task=name), Counter()
-    chat = model.load(base, cfg).chat
+    chat = load.frozen(base, cfg).chat
     rows = itertools.islice(sft.demonstrations(cfg.make_pool(True), chat, cfg, counts), 30)
     assert all(chat.decode(row.ids).endswith(PULL) for row in rows) and counts["lost"] > counts["used"] == 30
     stage("sft", task=name, model=base, sft_steps=2, out=tmp_path / "out")

@@ -11,12 +11,13 @@ import toy
 from helpers import LEVER, ROOT, metrics, nudge, play, settings, stage
 
 import envs
-import model
-import rollout
 from envs import UserError
-from envs.common.pool import Fault, Pool, start
+from envs.common.edge import start
+from envs.common.pool import Fault, Pool
+from gtr_turbo import load
+from gtr_turbo.metrics import summarise
 from gtr_turbo.records import Episode, Row, Turn
-from gtr_turbo.score import Sampling, Scores, review
+from gtr_turbo.score import Sampling, Scores, score_rollouts
 
 EXAMPLE = ROOT / "examples" / "taller.py"
 
@@ -51,9 +52,12 @@ def test_a_task_that_breaks_the_interface_is_told_how(tmp_path, old, new, messag
 
 def test_a_conversation_scored_as_one_row_equals_scoring_turn_by_turn(base):
     cfg = settings(base, task=LEVER.replace("Lever", "Talk"), repetition_penalty=1.2)
-    policy = nudge(model.load_trainable(base, cfg))
+    policy = nudge(load.trainable(base, cfg))
     episodes, sampling = play(policy, cfg), Sampling.of(cfg)
-    assert all(len(e.rows) == 1 and len(e.turns) == 4 for e in episodes) and review(policy, None, episodes, cfg) < 1e-3
+    assert (
+        all(len(e.rows) == 1 and len(e.turns) == 4 for e in episodes)
+        and score_rollouts(policy, None, episodes, cfg) < 1e-3
+    )
     for (row,) in (episode.rows for episode in episodes):
         alone = [Row(row.ids[: turn.end], row.pictures[: turn.pictures], [turn]) for turn in row.turns]
         wanted = torch.cat([Scores(policy, [one], sampling).logprobs() for one in alone])
@@ -93,7 +97,7 @@ def test_a_text_only_model_trains_on_the_text_form(text_model, tmp_path, task):
 
 def test_workers_play_the_same_episodes(base):
     cfg = settings(base)
-    policy = model.load(base, cfg)
+    policy = load.frozen(base, cfg)
     assert play(policy, dataclasses.replace(cfg, env_workers=3)) == play(policy, cfg)
 
 
@@ -132,4 +136,4 @@ def test_the_action_must_come_last_so_that_no_thought_escapes_guidance():
 def test_episodes_whose_last_info_has_no_kind_are_not_left_out():
     won, lost = (Episode(0, 0, 0, 0, [Row([1], [], [Turn(0, 1)])], end="done") for _ in range(2))
     won.success, won.info = 1.0, {"kind": "red"}
-    assert rollout.summarise([won, lost])["by_kind"] == {"red": 1, "unknown": 0}
+    assert summarise([won, lost])["by_kind"] == {"red": 1, "unknown": 0}

@@ -7,16 +7,16 @@ import pytest
 from helpers import stage
 from PIL import Image
 
-from gtr_turbo import config
 import envs
-import model
 import rollout
 import sft
 from envs import UserError, vstar
-from envs.common import pool, scenes
+from envs.common import edge, pool, scenes
 from envs.vstar import ABLATIONS, CALL, FORCED
+from gtr_turbo import config, deals, load
 from gtr_turbo.records import rows_of
 from gtr_turbo.score import Sampling, Scores
+from gtr_turbo.settings import resolve
 
 SMALL = {"scene": 56, "offset": 28, "crop": 28}
 POINTS = [(14, 14), (42, 14), (14, 42), (42, 42)]
@@ -133,10 +133,11 @@ class Script:
 
 @pytest.mark.parametrize("ablation", ABLATIONS)
 def test_each_ablations_observation_and_mask(nano, ablation):
-    cfg = config.resolve({"task": "vstar", "model": str(nano), "ablation": ablation, "episodes": 1})
-    policy, env, rethink = model.load_frozen(nano, cfg), cfg.make_env(False), ablation == "no123_rethink"
+    cfg = resolve("sft", {"task": "vstar", "model": str(nano), "ablation": ablation, "episodes": 1})
+    policy, env, rethink = load.frozen(nano, cfg), cfg.make_env(False), ablation == "no123_rethink"
     replies = [answer("A") if rethink else call(*point) for point in POINTS] + ["C</answer>"]
-    (episode,) = rollout.rollout(Script(policy.chat, replies), policy.chat, cfg.make_pool(False), cfg, 0)
+    dealt = deals.for_evaluation(env, dataclasses.replace(cfg, group_size=1), "test")
+    (episode,) = rollout.rollout(Script(policy.chat, replies), policy.chat, cfg.make_pool(False), dealt, cfg)
     (row,), overview = episode.rows, env.reset(seed=episode.seed)[0].pictures[0]
 
     crops = [env.picture.crop((4 * x - 14, 4 * y - 14, 4 * x + 14, 4 * y + 14)) for x, y in POINTS]
@@ -163,14 +164,15 @@ def test_each_ablations_observation_and_mask(nano, ablation):
 
 
 def test_the_warm_start_and_rl_build_the_same_ids(nano):
-    cfg = config.resolve({"task": "vstar", "model": str(nano), "episodes": 1})
-    chat, env = model.load_frozen(nano, cfg).chat, cfg.make_env(True)
+    cfg = resolve("sft", {"task": "vstar", "model": str(nano), "episodes": 1})
+    chat, env = load.frozen(nano, cfg).chat, cfg.make_env(True)
     for seed in range(99):
         cfg.seed = seed
-        turns = pool.demonstrate(env, config.seed_of(seed, 0, 0), {})
+        turns, _ = edge.expert_episode(env, config.seed_of(seed, 0, 0), {})
         if turns[-1][0].prefill:
             break
-    played = rollout.rollout(Script(chat, [reply for _, reply in turns]), chat, cfg.make_pool(True), cfg, 0)
+    script = Script(chat, [reply for _, reply in turns])
+    played = rollout.rollout(script, chat, cfg.make_pool(True), deals.for_training(env, cfg, 0), cfg)
     (ours,), (theirs,) = rows_of(played), sft.encoded(env, chat, turns, cfg)
     assert played[0].success and len(turns) == 5 and ours.ids == theirs.ids
     assert [(t.start, t.end) for t in ours.turns] == [(t.start, t.end) for t in theirs.turns]
@@ -189,7 +191,7 @@ def test_a_point_is_the_same_pixel_to_the_model_and_to_the_crop(nano, tmp_path, 
     picture, radius = Image.new("RGB", size, "white"), max(2, size[0] // 150)
     picture.paste("blue", (spot[0] - radius, spot[1] - radius, spot[0] + radius, spot[1] + radius))
     picture.save(tmp_path / "p.png")
-    chat, env = model.load_frozen(nano, config.Config()).chat, envs.make("vstar", data=data, offset=radius, crop=56)
+    chat, env = load.frozen(nano, config.Config()).chat, envs.make("vstar", data=data, offset=radius, crop=56)
     (overview,) = env.reset(seed=0, options={"grid": chat.grid})[0].pictures
     _, rows, columns = chat.layout(overview.size)["image_grid_thw"]
     assert (14 * columns, 14 * rows) == overview.size  # the processor leaves it alone
@@ -272,11 +274,11 @@ def test_folders_honour_an_answer_and_v_star_bench_is_its_two_official_ones(tmp_
 def test_a_picture_that_is_cut_short_loses_only_its_episode(tmp_path):
     data = dataset(tmp_path, (900, 900))
     (tmp_path / "p.png").write_bytes((tmp_path / "p.png").read_bytes()[:200])
-    (fault,) = pool.Pool("vstar", {"data": data}, 10).run([(0, pool.start, (0, {}))])
+    (fault,) = pool.Pool("vstar", {"data": data}, 10).run([(0, edge.start, (0, {}))])
     assert "p.png" in fault.message
 
 
 def test_a_smaller_processor_gets_a_smaller_overview(tmp_path):
     option = {"size": '{"longest_edge": 3136}'}
     stage("sft", task="vstar", model="nano", sft_steps=0, processor_option=option, out=tmp_path / "m")
-    assert model.load_frozen(tmp_path / "m", config.Config()).chat.grid == {"step": 28, "least": 784, "most": 3136}
+    assert load.frozen(tmp_path / "m", config.Config()).chat.grid == {"step": 28, "least": 784, "most": 3136}
