@@ -29,23 +29,20 @@ import numpy as np
 import torch
 import transformers
 
-from gtr_turbo import cli
-from gtr_turbo import config
 import guidance
 import merge
-import model
-from gtr_turbo import nano
-from gtr_turbo import parallel
+import ppo
 import rollout
-from gtr_turbo import runs
-import sampler
 import sft
 import train
-from envs.points24 import Points24
 from envs.common.task import Step
-from gtr_turbo.records import Episode, Row, rows_of, turns_of
+from envs.points24 import Points24
+from gtr_turbo import config, deals, load, nano, parallel, runs, samplers, settings
+from gtr_turbo.console import say
+from gtr_turbo.learner import rate
 from gtr_turbo.policy import Policy
-from gtr_turbo.score import GAP_LIMIT, review
+from gtr_turbo.records import Episode, Row, rows_of, turns_of
+from gtr_turbo.score import GAP_LIMIT, score_rollouts
 
 VISION = {"hidden_size": 1280, "intermediate_size": 3420, "depth": 32, "num_heads": 16}
 KEYS = (
@@ -61,7 +58,7 @@ SHAPES = {
     "nano": (nano.TEXT, nano.VISION),
 }
 REPLY_TOKENS = 50  # about what the warm start teaches. A random model never stops by itself
-RECIPE = config.resolve({"task": "points24"}, gpu=True)  # the run that is projected
+RECIPE = settings.resolve("sft", {"task": "points24"}, gpu=True)  # as train.py's, but that no stored run counts
 EPISODES, WARM_STEPS = 128, 3
 
 
@@ -74,7 +71,9 @@ class EightTurns(Points24):
         return self.observe(), float(sum(self.ranks) % 3), self.turn == 8, False, {"success": False}
 
 
-class Measured(train.Trainer):
+class Measured(runs.Run):
+    """A run that also measures each stage's memory and tokens, and holds on to its episodes."""
+
     peaks: dict[str, float] = {}  # in GB, by stage
     tokens: dict[str, int] = {}  # through the decoder, by stage
     stage = prefix = ""  # the stage in hand, and what comes before each stage's name
@@ -82,9 +81,9 @@ class Measured(train.Trainer):
     def count(self, layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
         self.tokens[self.stage] = self.tokens.get(self.stage, 0) + inputs[0].numel()
 
-    def guide(self, episodes: list[Episode], iteration: int) -> Any:
+    def keep(self, episodes: list[Episode], targets: list[Row]) -> None:
         self.episodes = episodes
-        return super().guide(episodes, iteration)
+        super().keep(episodes, targets)
 
     @contextlib.contextmanager
     def timed(self, stage: str) -> Iterator[None]:
@@ -101,26 +100,31 @@ class Measured(train.Trainer):
             self.peaks[stage] = max(peak, self.peaks.get(stage, 0))
         self.stage = outer
 
-    def again_on_flat_rows(self) -> float:
-        """Repeat the iteration's passes with no prefix shared. Returns the largest change that makes to a log-prob."""
-        agent, episodes = self.agent, self.episodes
-        review(agent, None, episodes[:16], self.cfg)  # the agent has moved
-        shared = [turn.logprobs for turn in turns_of(rows_of(episodes[:16]))]
-        self.prefix, self.cfg.whole_episodes = "flat ", False
-        agent.shares_prefixes = self.teacher.policy.shares_prefixes = False
-        agent.features.clear()
-        with self.timed("score"):
-            review(agent, self.learner.value_head, episodes, self.cfg)
-        flat = [turn.logprobs for turn in turns_of(rows_of(episodes[:16]))]
-        with self.teaching() as teacher:
-            with self.timed("guidance"):
-                guidance.kl_guidance(agent, teacher, episodes, self.cfg)
-            self.prefix = ""
-            with self.timed("serve_teacher"), self.serving(teacher) as engine:
-                self.serving_error = engine.error
-        with self.timed("flat update"):
-            self.update(episodes, 2, 0)
-        return float(np.abs(np.concatenate(shared) - np.concatenate(flat)).max())
+
+def again_on_flat_rows(trainer: train.Trainer, run: Measured) -> tuple[float, float]:
+    """Repeat the iteration's passes with no prefix shared, and let the sampler serve the teacher.
+
+    Returns the largest change that flat rows make to a log-prob, and the share of the teacher's delta that was lost.
+    """
+    agent, episodes, cfg = trainer.agent, run.episodes, dataclasses.replace(trainer.cfg, whole_episodes=False)
+    score_rollouts(agent, None, episodes[:16], cfg)  # the agent has moved
+    shared = [turn.logprobs for turn in turns_of(rows_of(episodes[:16]))]
+
+    run.prefix = "flat "
+    agent.shares_prefixes = trainer.teacher.policy.shares_prefixes = False
+    agent.features.clear()
+    with run.timed("score"):
+        score_rollouts(agent, trainer.learner.value_head, episodes, cfg)
+    flat = [turn.logprobs for turn in turns_of(rows_of(episodes[:16]))]
+    with trainer.teacher.ready() as teacher:
+        with run.timed("guidance"):
+            guidance.kl_guidance(agent, teacher, episodes, cfg)
+        run.prefix = ""
+        with run.timed("serve_teacher"), trainer.sampler.serving(teacher) as sampler:
+            serving_error = sampler.error
+    with run.timed("flat update"):
+        ppo.update(trainer.learner, episodes, [], cfg, rate(cfg, 2))
+    return float(np.abs(np.concatenate(shared) - np.concatenate(flat)).max()), serving_error
 
 
 def sleeping_pool() -> int:
@@ -149,7 +153,7 @@ def shake(agent: Policy, scale: float) -> None:
 
 def warm_start_seconds(base: Path, cfg: config.Config) -> float:
     """The time of one step of the warm start, on replies as long as the rollout's."""
-    policy = model.load_trainable(base, dataclasses.replace(cfg, dtype="bfloat16"))
+    policy = load.trainable(base, dataclasses.replace(cfg, dtype="bfloat16"))
     rows = sft.demonstrations(cfg.make_pool(train=True), policy.chat, cfg)
 
     def lengthened(row: Row) -> Row:
@@ -163,25 +167,29 @@ def warm_start_seconds(base: Path, cfg: config.Config) -> float:
     return (time.perf_counter() - start) / WARM_STEPS
 
 
-def give_history(trainer: Measured) -> None:
+def give_history(trainer: train.Trainer) -> None:
     """Give the agent an adapter that matters, and the teacher as many checkpoints as it has half-way through a run."""
     shake(trainer.agent, 1e-3)
-    history = trainer.teacher.history
-    history.checkpoints = [merge.Checkpoint(trainer.run.checkpoint(trainer.agent))] * (RECIPE.iterations // 2 - 1)
-    with trainer.teacher.at_work():  # find their trim thresholds now, as the earlier iterations would have
+    history, checkpoint = trainer.teacher.history, trainer.run.checkpoint()
+    assert isinstance(history, merge.Stored)
+    for _ in range(RECIPE.iterations // 2 - 1):
+        history.add(checkpoint)
+    with trainer.teacher.ready():  # find their trim thresholds now, as the earlier iterations would have
         pass
-    history.checkpoints.append(history.checkpoints[0])  # the newest one's are found in the timing
+    trainer.run.seconds.clear()
+    history.add(checkpoint)  # the newest one's are found in the timing
 
 
-def sync_gaps(trainer: Measured) -> tuple[float, float]:
+def sync_gaps(trainer: train.Trainer) -> tuple[float, float]:
     """The log-prob gap after the sampler has loaded a very different adapter, and the gap if that had failed."""
     agent, few = trainer.agent, dataclasses.replace(trainer.cfg, episodes=2, max_new_tokens=8)
     shake(agent, 0.05)
-    with trainer.sampler.serving(agent):
-        episodes = rollout.rollout(trainer.sampler, agent.chat, trainer.pool, few, 2)
-    synced = review(agent, None, episodes, few)
+    with trainer.sampler.serving(agent) as sampler:
+        dealt = deals.for_training(trainer.pool.rules, few, 2)
+        episodes = rollout.rollout(sampler, agent.chat, trainer.pool, dealt, few)
+    synced = score_rollouts(agent, None, episodes, few)
     shake(agent, 1e-3)
-    return synced, review(agent, None, episodes, few)
+    return synced, score_rollouts(agent, None, episodes, few)
 
 
 def matmul_flops(dtype: torch.dtype) -> float:
@@ -231,7 +239,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as out:
         cfg = dataclasses.replace(RECIPE, out=out, dtype=args.dtype, epochs=1, **sizes)
-        run = runs.Run(Path(out), cfg)
+        run = Measured(Path(out), cfg)
         build(args.shape, run.base)
         sft_step = warm_start_seconds(run.base, cfg)
         say(f"a step of the warm start took {sft_step:.2f} s")
@@ -239,31 +247,31 @@ def main() -> None:
         torch.cuda.empty_cache()
 
         cfg.task = f"{__file__}:EightTurns"
-        trainer = Measured(run, sampler.choose(cfg, lora=True), None, cfg)
+        trainer = train.Trainer(run, samplers.choose(cfg, lora=True), None, cfg)
         give_history(trainer)
         for policy in (trainer.agent, trainer.teacher.policy):
-            policy.net.get_input_embeddings().register_forward_pre_hook(trainer.count)
+            policy.net.get_input_embeddings().register_forward_pre_hook(run.count)
         line = trainer.iterate(1)
-        trainer.save()
-        flat_gap = trainer.again_on_flat_rows()
+        run.save()
+        flat_gap, serving_error = again_on_flat_rows(trainer, run)
         asleep = torch.cuda.mem_get_info()[0] / 1e9 if parallel.GPU else None
         synced, stale = sync_gaps(trainer)
         trainer.sampler.close()
 
-    seconds, peak_flops = trainer.seconds | {"sft_step": sft_step}, matmul_flops(trainer.agent.dtype)
+    seconds, peak_flops = run.seconds | {"sft_step": sft_step}, matmul_flops(trainer.agent.dtype)
     summary: dict[str, Any] = {"shape": args.shape, "sampler": trainer.sampler.name, "matmul_tflops": peak_flops / 1e12}
     summary["device"] = torch.cuda.get_device_name() if parallel.GPU else "cpu"
     for name, prefix in (("shared", ""), ("flat", "flat ")):
         its = seconds | {stage: seconds[prefix + stage] for stage in ("score", "guidance", "update")}
-        speed = trainer.tokens[prefix + "update"] / its["update"]
+        speed = run.tokens[prefix + "update"] / its["update"]
         summary[name] = {
-            "tokens": sum(trainer.tokens[prefix + stage] for stage in ("score", "guidance", "update")),
+            "tokens": sum(run.tokens[prefix + stage] for stage in ("score", "guidance", "update")),
             "update_tokens_a_second": speed,
             "update_share_of_matmul": speed * update_flops(trainer.agent) / peak_flops,
             "projected_hours": {gpus: projected_hours(its, gpus) for gpus in (1, 8)},
         }
-    summary |= {"seconds": seconds, "peak_gb": trainer.peaks, "free_gb_while_asleep": asleep, "gap_to_flat": flat_gap}
-    summary |= {"gap_after_sync": synced, "gap_if_stale": stale, "teacher_serving_error": trainer.serving_error}
+    summary |= {"seconds": seconds, "peak_gb": run.peaks, "free_gb_while_asleep": asleep, "gap_to_flat": flat_gap}
+    summary |= {"gap_after_sync": synced, "gap_if_stale": stale, "teacher_serving_error": serving_error}
     logged = ("logprob_gap", "rounding_clip_fraction", "overflows", "teacher_kl", "grad_norm")
     print(json.dumps(summary | {name: line.get(name) for name in logged}))
     if max(line["logprob_gap"], flat_gap) > GAP_LIMIT[trainer.agent.dtype] or synced > stale / 3:

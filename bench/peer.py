@@ -1,11 +1,11 @@
-"""TRL's GRPO, set up to do the same work as ours, and the tasks of bench/speed.py's comparisons."""
+"""TRL's GRPO, set up to do the same work as ours, and the task on which the two are compared."""
 
-import random
 from typing import Any
 
-from gtr_turbo.config import Config, seed_of
+from envs.common.task import Observation, Step
 from envs.points24 import Points24
-from envs.common.task import Observation, Step, Task
+from gtr_turbo.config import Config, seed_of
+from gtr_turbo.policy import decoder_linears
 
 
 def reward(reply: str) -> float:
@@ -28,30 +28,12 @@ class FirstMove(Points24):
         return Observation(""), reward(action or ""), True, False, {"success": False}
 
 
-class FortyTurns(Task):
-    """One conversation of 40 turns, in which the episodes share only the system prompt."""
-
-    conversation, max_turns, system = True, 40, "Count on."
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
-        self.rng = random.Random(seed)
-        return self.step(None)[0], {}
-
-    def step(self, action: str | None) -> tuple[Observation, float, bool, bool, dict]:
-        return Observation(f"{self.rng.random():.9f}"), 0.0, False, False, {}
-
-    def demonstrate(self) -> str:
-        return '{"action": "go"}'
-
-
 def trl_trainer(cfg: Config, banned: list[int], out: str) -> Any:
     """Its `delta` is our dual clip. Where it has a choice, it gets the faster one: no checkpointing, no logging."""
     import datasets
     import peft
     import transformers
     import trl
-
-    import model
 
     env = cfg.make_env(train=True)
     seen = [env.reset(seed=seed)[0] for seed in range(cfg.iterations * cfg.episodes // cfg.group_size)]
@@ -60,7 +42,7 @@ def trl_trainer(cfg: Config, banned: list[int], out: str) -> Any:
     language = {*net.get_decoder().parameters(), *net.get_output_embeddings().parameters()}
     for param in net.parameters():
         param.requires_grad_(param in language)
-    layers = list(model.decoder_linears(net))
+    layers = list(decoder_linears(net))
     lora = (
         peft.LoraConfig(r=cfg.lora_rank, lora_alpha=2 * cfg.lora_rank, target_modules=layers) if cfg.lora_rank else None
     )

@@ -23,21 +23,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from gtr_turbo import config
 import guidance
 import merge
-import model
-from gtr_turbo import parallel
 import ppo
 import rollout
-import sampler
 import sft
-from gtr_turbo.config import Config
-from envs.points24 import Points24
 from envs.common.task import Span, Step
-from gtr_turbo.records import Episode, mean, rows_of, turns_of
+from envs.points24 import Points24
+from gtr_turbo import config, deals, load, parallel, samplers, settings
+from gtr_turbo.config import Config
+from gtr_turbo.learner import Learner
 from gtr_turbo.policy import Policy
-from gtr_turbo.score import review
+from gtr_turbo.records import Episode, mean, rows_of, turns_of
+from gtr_turbo.score import score_rollouts
 from gtr_turbo.weights import Checkpoint
 
 
@@ -63,32 +61,32 @@ class MultiplyInFp32(TorchDispatchMode):
         return (result[0].to(args[0].dtype), *result[1:]) if isinstance(result, tuple) else result.to(args[0].dtype)
 
 
-def play(agent: Policy, cfg: Config, stream: int) -> list[Episode]:
-    engine = sampler.Transformers(agent, cfg)
-    with engine.serving(agent):
-        return rollout.rollout(engine, agent.chat, cfg.make_pool(train=True), cfg, stream)
+def play(agent: Policy, cfg: Config, iteration: int) -> list[Episode]:
+    pool = cfg.make_pool(train=True)
+    with samplers.Transformers(agent, cfg).serving(agent) as sampler:
+        return rollout.rollout(sampler, agent.chat, pool, deals.for_training(pool.rules, cfg, iteration), cfg)
 
 
 def one_iteration(cfg: Config, folder: Path) -> list[Episode]:
     """Write base/ and agent/, which is one update on from it. Returns new episodes of that agent."""
     sft.warm_start(cfg, folder / "base")
-    learner = ppo.Learner(model.load_trainable(folder / "base", cfg), cfg)
+    learner = Learner(load.trainable(folder / "base", cfg), cfg)
     played = play(learner.agent, cfg, 1)
-    review(learner.agent, learner.value_head, played, cfg)
-    ppo.update(learner, None, played, [], cfg)
+    score_rollouts(learner.agent, learner.value_head, played, cfg)
+    ppo.update(learner, played, [], cfg)
     learner.agent.save(folder / "agent")
     return play(learner.agent, cfg, 2)
 
 
 def measure(cfg: Config, folder: Path, episodes: list[Episode]) -> dict[str, float]:
-    agent = model.load_trainable(folder / "agent", cfg)
-    teacher = model.twin(agent, cfg)
-    review(agent, None, episodes, cfg)
-    found = {"outside_clip": ppo.rounding_clip_fraction(ppo.Learner(agent, cfg), episodes, cfg)}
+    agent = load.trainable(folder / "agent", cfg)
+    teacher = load.frozen_copy(agent, cfg)
+    score_rollouts(agent, None, episodes, cfg)
+    found = {"outside_clip": ppo.rounding_clip_fraction(Learner(agent, cfg), episodes, cfg)}
     found["k_to_base"] = guidance.kl_guidance(agent, teacher, episodes, cfg)
-    itself = merge.Stored(dataclasses.replace(cfg, density=1.0), [Checkpoint(folder / "agent")])
-    with itself.worn_by(teacher.net, teacher.dtype):  # the same function as the agent, so the true K is 0
-        found["k_floor"] = guidance.kl_guidance(agent, teacher, episodes, cfg)
+    itself = merge.Stored(dataclasses.replace(cfg, density=1.0), [folder / "agent"])
+    itself.apply_to(teacher.net)  # the same function as the agent, so the true K is 0
+    found["k_floor"] = guidance.kl_guidance(agent, teacher, episodes, cfg)
     return found
 
 
@@ -100,7 +98,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     given = vars(parser.parse_args())
     given |= {"task": f"{__file__}:FourTurns", "sft_steps": 0, "epochs": 1, "minibatches": 32, "token_budget": 2048}
-    cfg = config.resolve(given | {"dtype": "float32"})
+    cfg = settings.resolve("sft", given | {"dtype": "float32"})
     if "vision_config" in (Checkpoint(cfg.model).folder / "config.json").read_text():
         cfg.processor_option = {"do_image_splitting": "false"}
     else:

@@ -18,14 +18,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 from torch import Tensor
 
-from gtr_turbo import config
-import model
-import precision
+import merge
 import rollout
-import sampler
+from gtr_turbo import config, deals, load, samplers
 from gtr_turbo.records import rows_of
 from gtr_turbo.score import Sampling, Scores
-from teacher import Teacher
 
 ROWS = 16
 
@@ -43,32 +40,31 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path)
     run = parser.parse_args().run
-    stored = config.resolve({}, stored=json.loads((run / "config.json").read_text())["settings"])
+    stored = config.Config(**config.completed(json.loads((run / "config.json").read_text())["settings"]))
     cfg = dataclasses.replace(stored, dtype="float32", temperature=1.0, episodes=4)
     ways = {
-        "low-rank adapter": lambda base, delta: torch.mm(*precision.low_rank(delta, cfg.lora_rank)),
+        "low-rank adapter": lambda base, delta: torch.mm(*samplers.low_rank(delta, cfg.lora_rank)),
         "sum in float16": rounded_sum(torch.float16),
         "sum in bfloat16": rounded_sum(torch.bfloat16),
     }
-    agent = model.load_trainable(run / "base", cfg)
-    engine = sampler.Transformers(agent, cfg)
-    with Teacher(agent, sorted(run.glob("checkpoints/*")), cfg).at_work() as teacher, engine.serving(teacher):
-        rows = rows_of(rollout.rollout(engine, agent.chat, cfg.make_pool(train=True), cfg, "serving"))[:ROWS]
-        layers = {teacher.net.get_submodule(name): delta for name, delta in teacher.deltas().items()}
+    teacher, pool = load.frozen_copy(load.trainable(run / "base", cfg), cfg), cfg.make_pool(train=True)
+    merge.Stored(cfg, sorted(run.glob("checkpoints/*"))).apply_to(teacher.net)
+    dealt = deals.grouped([{}] * cfg.episodes, 1, cfg.seed, "serving")
+    with samplers.Transformers(teacher, cfg).serving(teacher) as sampler:
+        rows = rows_of(rollout.rollout(sampler, teacher.chat, pool, dealt, cfg))[:ROWS]
+    layers = {teacher.net.get_submodule(name): delta for name, delta in teacher.deltas().items()}
 
-        def under(way: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-            """All deltas, and all reply tokens' log-probs, if the teacher is served this way."""
-            for layer, delta in layers.items():
-                layer.delta = way(layer.base_layer.weight, delta)
-            return torch.cat([layer.delta.flatten() for layer in layers]), Scores(teacher, rows, Sampling()).logprobs()
+    def under(way: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """All deltas, and all reply tokens' log-probs, if the teacher is served this way."""
+        for layer, delta in layers.items():
+            layer.delta = way(layer.base_layer.weight, delta)
+        return torch.cat([layer.delta.flatten() for layer in layers]), Scores(teacher, rows, Sampling()).logprobs()
 
-        exact, nothing = under(lambda base, delta: delta), under(lambda base, delta: 0 * delta)
-        print(json.dumps({"turns": len(rows), "delta_rms": exact[0].square().mean().sqrt().item()}))
-        for name, way in ways.items():
-            errors = [
-                ((a - b).norm() / (a - c).norm()).item() for a, b, c in zip(exact, under(way), nothing, strict=True)
-            ]
-            print(json.dumps({"way": name, "error_in_deltas": errors[0], "error_in_logprobs": errors[1]}))
+    exact, nothing = under(lambda base, delta: delta), under(lambda base, delta: 0 * delta)
+    print(json.dumps({"turns": len(rows), "delta_rms": exact[0].square().mean().sqrt().item()}))
+    for name, way in ways.items():
+        errors = [((a - b).norm() / (a - c).norm()).item() for a, b, c in zip(exact, under(way), nothing, strict=True)]
+        print(json.dumps({"way": name, "error_in_deltas": errors[0], "error_in_logprobs": errors[1]}))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""The comparisons of bench/speed.py that concern shared prefixes and the LoRA merge. Most are against RELEASE."""
+"""The comparisons of bench/speed.py that concern shared prefixes and the LoRA merge."""
 
 import dataclasses
 import functools
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -17,26 +18,21 @@ import peer
 import torch
 import transformers
 
-from gtr_turbo import config
+import guidance
 import merge
-import model
-from gtr_turbo import nano
-from gtr_turbo import parallel
+import ppo
 import report
 import sft
 import train
-from gtr_turbo.weights import Checkpoint
+from envs.common import edge
+from gtr_turbo import config, load, nano, parallel, settings
+from gtr_turbo.chat import Chat
+from gtr_turbo.learner import Learner
+from gtr_turbo.records import Episode, rows_of, turns_of
+from gtr_turbo.score import Sampling, Scores, micro_batches, score_rollouts
 
-RELEASE = "870993b"  # the first release, whose rows are flat
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 Figures = Iterator[dict[str, float]]
-
-
-@functools.cache
-def release() -> Path:
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "-x"], cwd=(folder := new_folder()), input=archive, check=True)
-    return folder
 
 
 def output_of(*words: object) -> Any:
@@ -45,17 +41,36 @@ def output_of(*words: object) -> Any:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def passes(checkout: Path, **given: Any) -> dict[str, float]:
-    return output_of(ROOT / "bench" / "passes.py", checkout, json.dumps(given))
+def expert_episodes(chat: Chat, cfg: config.Config) -> list[Episode]:
+    """With random rewards. Hands that have no solution, and end at once, are left out."""
+    task, episodes, rng = cfg.make_env(train=True), list[Episode](), random.Random(0)
+    while len(episodes) < cfg.episodes:
+        turns, _ = edge.expert_episode(task, rng.randrange(2**30), {})
+        rows = sft.encoded(task, chat, turns, cfg)
+        for turn in turns_of(rows):
+            turn.thought, turn.action, turn.reward = (0, turn.tokens * 3 // 4), "any", rng.random()
+            turn.sampled = [0.0] * turn.tokens
+        if len(turns) > 1:
+            episodes.append(Episode(len(episodes), len(episodes), 0, 0, rows))
+    return episodes
 
 
-def against_release(**given: Any) -> dict[str, float]:
-    now, then = passes(ROOT, **given), passes(release(), **given)
-    figures = {"speed-up": then["seconds"] / now["seconds"], "our seconds": now["seconds"]}
-    return figures | {
-        "times fewer tokens": then["tokens"] / now["tokens"],
-        "memory ratio": now["peak_mb"] / then["peak_mb"],
-    }
+def passes(**given: Any) -> tuple[float, int]:
+    """The seconds and the decoder's tokens of score, guidance and update, on Points24 with LoRA."""
+    cfg = settings.resolve("sft", {"task": "points24", "minibatches": 1} | given)
+    agent, tokens = load.trainable(cfg.model, cfg), []
+    learner, teacher = Learner(agent, cfg), load.frozen_copy(agent, cfg)
+    learner.teacher, episodes = teacher, expert_episodes(agent.chat, cfg)
+    agent.save(adapter := new_folder() / "adapter")
+    merge.Stored(cfg, [adapter]).apply_to(teacher.net)
+    for policy in (agent, teacher):
+        policy.net.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+
+    start = time.process_time()
+    score_rollouts(agent, learner.value_head, episodes, cfg)
+    guidance.kl_guidance(agent, teacher, episodes, cfg)
+    ppo.update(learner, episodes, [], cfg)
+    return time.process_time() - start, sum(tokens)
 
 
 @functools.cache
@@ -81,45 +96,41 @@ def hollow_qwen() -> str:
 
 
 def bench_tokens(base: str) -> Figures:
-    """Tokens through the decoder by the 7B recipe, in one minibatch's worth of episodes and its four epochs."""
+    """Tokens through the decoder by the 7B recipe, in a pass over one minibatch: shared prefixes against flat rows."""
+    cfg = settings.resolve("sft", {"task": "points24", "model": hollow_qwen(), "episodes": 19})
+    policy = load.frozen(cfg.model, cfg)
+    rows, tokens = rows_of(expert_episodes(policy.chat, cfg)), []
+    policy.net.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+
+    def count(shared: bool) -> int:
+        policy.shares_prefixes = shared
+        tokens.clear()
+        for batch, _ in micro_batches(rows, cfg.token_budget, policy):
+            Scores(policy, batch, Sampling())
+        return sum(tokens)
+
     while True:
-        found = against_release(task="points24", model=hollow_qwen(), episodes=19, minibatches=1, lora_rank=1)
-        yield {"times fewer tokens": found["times fewer tokens"]}
-
-
-def bench_smolvlm(base: str) -> Figures:
-    """Score, guidance and two epochs on SmolVLM-256M with LoRA of rank 128, for two episodes of Points24."""
-    while True:
-        yield against_release(task="points24", model=smolvlm(), episodes=2, minibatches=1, epochs=2)
-
-
-def bench_nano(base: str) -> Figures:
-    """The same passes on nano, whose rows share too little: on Points24, and on conversations of 40 turns."""
-    given = {"model": base, "lora_rank": 4, "epochs": 2, "minibatches": 3, "placement": "advantage"}
-    while True:
-        cards = against_release(task="points24", episodes=64, **given)
-        talk = against_release(task=f"{ROOT}/bench/peer.py:FortyTurns", episodes=9, **given)
-        yield {"speed-up on Points24": cards["speed-up"], "speed-up on 40 turns": talk["speed-up"]}
+        yield {"times fewer tokens": count(shared=False) / count(shared=True)}
 
 
 def bench_growth(base: str) -> Figures:
-    """Those passes with prefixes shared, in one minibatch: 80 episodes against 8. Nano gets the 7B recipe's picture."""
-    given = {"task": "points24", "model": base, "lora_rank": 4, "epochs": 1, "minibatches": 1, "token_budget": 2**17}
+    """Score, guidance and an epoch with prefixes shared: 80 episodes against 8. Nano gets the 7B recipe's picture."""
+    given = {"model": base, "task_option": {"size": "300"}, "lora_rank": 4, "epochs": 1, "token_budget": 2**17}
     while True:
-        few, many = (passes(ROOT, **given, task_option={"size": "300"}, episodes=count) for count in (8, 80))
-        yield {"time ratio": many["seconds"] / few["seconds"], "token ratio": many["tokens"] / few["tokens"]}
+        (few_seconds, few_tokens), (seconds, tokens) = (passes(**given, episodes=count) for count in (8, 80))
+        yield {"time ratio": seconds / few_seconds, "token ratio": tokens / few_tokens}
 
 
 def bench_smolvlm_grpo(base: str) -> Figures:
     """A GRPO step of one picture x 8 replies of 16 tokens on SmolVLM-256M with LoRA, against TRL's."""
     given = {"task": f"{ROOT}/bench/peer.py:FirstMove", "model": smolvlm(), "algo": "grpo", "sampler": "transformers"}
     sizes = {"sft_steps": 0, "eval_episodes": 0, "episodes": 8, "iterations": 1, "minibatches": 1, "max_new_tokens": 16}
-    cfg = config.resolve(given | sizes)
+    cfg = settings.resolve("sft", given | sizes)
     while True:
         train.train(dataclasses.replace(cfg, out=str(out := new_folder())))
         seconds = report.read_run(out)["lines"][1]["seconds"]
         ours = sum(seconds.values()) - seconds["save"]
-        trainer = peer.trl_trainer(cfg, model.load_frozen(cfg.model, cfg).chat.banned, str(new_folder()))
+        trainer = peer.trl_trainer(cfg, load.frozen(cfg.model, cfg).chat.banned, str(new_folder()))
         start = time.perf_counter()
         trainer.train()
         theirs = time.perf_counter() - start
@@ -137,23 +148,23 @@ def bench_lora_merge(base: str) -> Figures:
 def time_merges() -> dict[str, float]:
     """On every rank: the seconds to merge 10 adapters afresh, and to add the 2nd and the 20th to kept sums."""
     cfg, folder = config.Config(lora_rank=16), tempfile.TemporaryDirectory()
-    agent = model.load(SMOLLM, cfg)
+    agent = load.from_files(SMOLLM, cfg)
     del agent.net.get_decoder().layers[8:]
-    teacher = model.twin(model.make_trainable(agent, cfg), cfg)
+    teacher = load.frozen_copy(load.make_trainable(agent, cfg), cfg)
     for param in agent.trainable().values():
         torch.nn.init.normal_(param, std=0.01)
-    agent.save_adapter(Path(folder.name))
-    adapter = Checkpoint(folder.name)
+    agent.save_adapter(adapter := Path(folder.name))
 
     def seconds(history: merge.Stored) -> float:
         parallel.barrier()
         start = time.perf_counter()
-        with history.worn_by(teacher.net, teacher.dtype):
-            return time.perf_counter() - start
+        teacher.drop_deltas()
+        history.apply_to(teacher.net)
+        return time.perf_counter() - start
 
     growing, steps = merge.Stored(cfg, [], room=2**40), []
     for _ in range(20):
-        growing.checkpoints.append(adapter)
+        growing.add(adapter)
         steps.append(seconds(growing))
     return {"afresh": seconds(merge.Stored(cfg, [adapter] * 10)), "early": steps[1], "late": steps[-1]}
 

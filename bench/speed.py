@@ -32,24 +32,31 @@ import torch
 import transformers
 import yaml
 
-from gtr_turbo import config
 import merge
-import model
 import ppo
 import report
 import rollout
-import sampler
 import sft
 import train
-from gtr_turbo.records import rows_of
-from gtr_turbo.score import review
+from gtr_turbo import config, deals, load, samplers, settings
+from gtr_turbo.learner import Learner
+from gtr_turbo.policy import Policy
+from gtr_turbo.records import Episode, rows_of
+from gtr_turbo.score import score_rollouts
+from gtr_turbo.weights import Checkpoint
 
 Figures = Iterator[dict[str, float]]  # one dict for each repeat
 
 
-def settings(base: str, **changes: Any) -> config.Config:
+def configured(base: str, **changes: Any) -> config.Config:
     given = {"task": "points24", "model": base, "sft_steps": 0, "eval_episodes": 0, "sampler": "transformers"}
-    return config.resolve(given | changes)
+    return settings.resolve("sft", given | changes)  # as train.py's, but that no stored run counts
+
+
+def play(policy: Policy, cfg: config.Config) -> list[Episode]:
+    pool = cfg.make_pool(train=True)
+    with samplers.Transformers(policy, cfg).serving(policy) as sampler:
+        return rollout.rollout(sampler, policy.chat, pool, deals.for_training(pool.rules, cfg, 0), cfg)
 
 
 def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
@@ -89,16 +96,16 @@ def last_iteration(out: str) -> tuple[float, float]:
 
 def seconds_a_turn(base: str, **changes: Any) -> float:
     with tempfile.TemporaryDirectory() as out:
-        train.train(settings(base, out=out, iterations=1, **changes))
+        train.train(configured(base, out=out, iterations=1, **changes))
         seconds, turns = last_iteration(out)
     return seconds / turns
 
 
 def bench_rollout(base: str) -> Figures:
     """256 episodes, against `generate` on one turn at a time. That side plays the first 16; both are timed a turn."""
-    cfg = settings(base, episodes=256)
-    policy, net = model.load_frozen(base, cfg), transformers.AutoModelForImageTextToText.from_pretrained(base)
-    engine, pool, processor = sampler.Transformers(policy, cfg), cfg.make_pool(True), policy.chat.processor
+    cfg = configured(base, episodes=256)
+    policy, net = load.frozen(base, cfg), transformers.AutoModelForImageTextToText.from_pretrained(base)
+    processor = policy.chat.processor
 
     def one_at_a_time(seeds: list[int]) -> int:
         env, turns = cfg.make_env(train=True), 0
@@ -123,8 +130,7 @@ def bench_rollout(base: str) -> Figures:
 
     while True:
         policy.features.clear()
-        with engine.serving(policy):
-            ours, episodes = timed(rollout.rollout, engine, policy.chat, pool, cfg, 0)
+        ours, episodes = timed(play, policy, cfg)
         theirs, turns = timed(one_at_a_time, [episode.seed for episode in episodes[:16]])
         ours, theirs = ours / len(rows_of(episodes)), theirs / turns
         yield {"speed-up": theirs / ours, "our ms a turn": 1e3 * ours, "generate's ms a turn": 1e3 * theirs}
@@ -140,7 +146,7 @@ def bench_iteration(base: str) -> Figures:
 
 def bench_guidance(base: str) -> Figures:
     """A guided iteration of 128 episodes and 4 epochs, merge included, against the same without guidance."""
-    forms = [{"placement": "advantage"}, {"placement": "loss"}, {"guidance": "none"}]
+    forms = [{"placement": "advantage", "beta": 10.0}, {"placement": "loss"}, {"guidance": "none"}]
     while True:
         paper, loss, plain = (seconds_a_turn(base, episodes=128, epochs=4, **form) for form in forms)
         yield {"the paper's form": paper / plain, "the loss form": loss / plain}
@@ -148,15 +154,14 @@ def bench_guidance(base: str) -> Figures:
 
 def bench_update(base: str) -> Figures:
     """The update's rate, at 6 FLOP a weight a token, against a 2048 x 2048 fp32 matmul."""
-    cfg, square = settings(base, episodes=128), torch.randn(2048, 2048)
-    learner = ppo.Learner(agent := model.load_trainable(base, cfg), cfg)
-    with (engine := sampler.Transformers(agent, cfg)).serving(agent):
-        episodes = rollout.rollout(engine, agent.chat, cfg.make_pool(True), cfg, 0)
-    review(agent, learner.value_head, episodes, cfg)
+    cfg, square = configured(base, episodes=128), torch.randn(2048, 2048)
+    learner = Learner(agent := load.trainable(base, cfg), cfg)
+    episodes = play(agent, cfg)
+    score_rollouts(agent, learner.value_head, episodes, cfg)
     layers = sum(p.numel() for p in agent.net.get_decoder().layers.parameters())
     flop = 6 * layers * sum(len(row.ids) for row in rows_of(episodes)) * cfg.epochs
     while True:
-        ours = flop / timed(ppo.update, learner, None, episodes, [], cfg)[0]
+        ours = flop / timed(ppo.update, learner, episodes, [], cfg)[0]
         peak = 2 * 2048**3 / min(timed(torch.mm, square, square)[0] for _ in range(5))
         yield {"share of matmul": ours / peak, "update GFLOP/s": ours / 1e9, "matmul GFLOP/s": peak / 1e9}
 
@@ -189,7 +194,7 @@ def bench_merge(base: str) -> Figures:
                 one = peak_mb(start(*ours, paths[1], "--out", f"{out}/one"))
                 seconds, ten = timed(peak_mb, start(*ours, *paths[1:], "--out", f"{out}/ten"))
                 peer_seconds, peer_mb = timed(peak_mb, start(*theirs))
-                a, b = (merge.Checkpoint(f"{out}/{name}") for name in ("ten", "peer"))
+                a, b = (Checkpoint(f"{out}/{name}") for name in ("ten", "peer"))
                 differing = sum(int(((a[name] - b[name]).abs() > 1e-6).sum()) for name in a.files)
             times = {"speed-up": peer_seconds / seconds, "our seconds": seconds, "mergekit's seconds": peer_seconds}
             memory = {"memory, ten over one": ten / one, "our MB": ten, "mergekit's MB": peer_mb}
@@ -204,9 +209,9 @@ def bench_history(base: str) -> Figures:
         for _ in range(100):
             checkpoint = [(name, p + 1e-3 * torch.randn_like(p)) for name, p in history.base.items()]
             begin = time.perf_counter()
-            history.add(checkpoint, Path())
-            with history.worn_by(layer, torch.float32):
-                seconds.append(time.perf_counter() - begin)
+            history.add(checkpoint)
+            history.apply_to(layer)
+            seconds.append(time.perf_counter() - begin)
             memory.append(psutil.Process().memory_info().rss)
         late, early = statistics.median(seconds[-5:]), statistics.median(seconds[1:6])
         yield {"time ratio": late / early, "memory ratio": max(memory[-5:]) / max(memory[1:6])}
@@ -238,13 +243,13 @@ def bench_ranks(base: str) -> Figures:
 def bench_grpo(base: str) -> Figures:
     """A GRPO step of 32 pictures x 8 replies in two minibatches, against TRL's. Each side plays four steps."""
     task = f"{ROOT}/bench/peer.py:FirstMove"
-    cfg = settings(base, task=task, algo="grpo", episodes=256, iterations=4, lr=1e-6)
+    cfg = configured(base, task=task, algo="grpo", episodes=256, iterations=4, lr=1e-6)
     while True:
         with tempfile.TemporaryDirectory() as out:
             train.train(dataclasses.replace(cfg, out=f"{out}/ours"))
             lines = report.read_run(Path(out, "ours"))["lines"][1:]
             ours = statistics.mean(sum(line["seconds"].values()) for line in lines)  # saving included
-            trainer = peer.trl_trainer(cfg, model.load_frozen(base, cfg).chat.banned, f"{out}/trl")
+            trainer = peer.trl_trainer(cfg, load.frozen(base, cfg).chat.banned, f"{out}/trl")
             trainer.log = lambda *_: None
             theirs = timed(trainer.train)[0] / cfg.iterations
         times = {"speed-up": theirs / ours, "our seconds": ours, "TRL's seconds": theirs}
@@ -292,7 +297,7 @@ def main() -> None:
     if unknown := set(args.names) - set(benches):
         parser.error(f"unknown comparison {unknown.pop()}")
     if not Path(args.model).exists():
-        sft.warm_start(config.resolve({"task": "points24", "model": "nano"}), Path(args.model))
+        sft.warm_start(settings.resolve("sft", {"task": "points24", "model": "nano"}), Path(args.model))
     for name in args.names or benches:
         torch.manual_seed(0)
         figures = benches[name](args.model)
