@@ -16,7 +16,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-import report
+from gtr_turbo import arms
 
 Result = dict[str, Any]
 Rows = Iterator[tuple[str, Callable[[], Result]]]  # each row's name, and how to measure it
@@ -102,7 +102,7 @@ def trained(given: dict[str, Any], changes: dict[str, Any], episodes: int, test_
     train.main({"eval_episodes": 0} | given | start | changes | {"out": str(out)})
     busy = (time.process_time() - cpu) / (time.perf_counter() - wall)  # so that other jobs do not count
 
-    lines = report.read_run(out)["lines"]
+    lines = arms.read(out).lines
     result = tested(out / "agent", given | changes, episodes)
     result["minutes"] = round(busy * lines[-1]["minutes"], 3)
     result["minutes with the warm start"] = round(result["minutes"] + timed_warm_start(json.dumps(given))[1], 3)

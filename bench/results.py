@@ -7,12 +7,15 @@
 The rows of a seed share its warm start, train on the same deals, and are tested greedily on the same fresh ones.
 """
 
-import math
 from functools import partial
-from statistics import mean, stdev
+from statistics import mean
 from typing import Any
 
+from matplotlib.figure import Figure
 from measure import ROOT, Rows, Table, measure, trained, untrained
+
+from gtr_turbo import arms, charts
+from gtr_turbo.arms import Arm, Trial
 
 SEEDS = [2, 3, 4]
 RATES = [1e-4, 2.5e-4, 3.5e-4, 5e-4, 1e-3]
@@ -64,65 +67,33 @@ def methods(seed: int) -> Rows:
         yield name, partial(trained, given, gentle | changes, 1000, "KL" in name)
 
 
-def success(table: Table, row: str) -> dict[int, float]:
-    """In percent, by seed."""
-    return {seed: 100 * result["success"] for seed, result in table.stored().get(row, {}).items()}
-
-
-def difference(table: Table, row: str, other: str) -> str:
-    """One row minus another, by seed. Over three seeds it has Student's 95% interval, which holds training's noise."""
-    ours, theirs = success(table, row), success(table, other)
-    gains = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
-    interval = f" ± {4.303 * stdev(gains) / math.sqrt(3):.1f}" if len(gains) == 3 else ""
-    return f"{row} minus {other}: {mean(gains):+.1f}{interval} ({', '.join(f'{gain:+.1f}' for gain in gains)})"
+def arm(table: Table, row: str) -> Arm:
+    """A row's stored results, in the form that report.py compares and draws."""
+    by_seed = table.stored()[row].items()
+    return Arm(row, [Trial(row, seed, {}, [{"eval_success": result["success"]}]) for seed, result in by_seed])
 
 
 def compare_at_best_rates(table: Table) -> None:
-    def best(name: str) -> str:
-        return max((f"{name} at {lr:g}" for lr in RATES), key=lambda row: mean(success(table, row).values()))
+    def best(name: str) -> Arm:
+        return max((arm(table, f"{name} at {lr:g}") for lr in RATES), key=lambda one: mean(one.successes().values()))
 
-    print()
-    for name, other in [
-        ("loss form", "PPO alone"),
-        ("the paper's KL", "PPO alone"),
-        ("loss form", "loss form, static teacher"),
-    ]:
-        print(difference(table, best(name), best(other)))
+    for names in (["PPO alone", "the paper's KL", "loss form"], ["loss form, static teacher", "loss form"]):
+        print("\n" + arms.markdown(arms.table([best(name) for name in names])))
 
 
 def draw(table: Table) -> None:
-    """Each method's mean, with a dot for each seed, on a logarithmic axis of rates."""
-
-    def at(lr: float, percent: float) -> tuple[float, float]:
-        return round(70 + 380 * math.log10(lr / RATES[0]), 1), round(270 - 2.9 * percent, 1)
-
-    def text(x: float, y: float, words: str, anchor: str = "start", colour: str = "#222") -> str:
-        return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
-
-    def line(points: list[tuple[float, float]], style: str) -> str:
-        return f'<polyline points="{" ".join(f"{x},{y}" for x, y in points)}" fill="none" {style}/>'
-
-    parts = [text(20, 20, "Greedy success on Points24 (ranks 1 to 5), %"), text(260, 312, "learning rate", "middle")]
-    parts += [text(at(lr, 0)[0], 292, f"{lr:.1e}".replace("-0", "-").replace(".0", ""), "middle") for lr in RATES]
-    for percent in range(0, 81, 20):
-        y = at(RATES[0], percent)[1]
-        parts += [line([(50, y), (470, y)], 'stroke="#e4e4e4"'), text(42, y + 4, str(percent), "end")]
-    y = at(RATES[0], mean(success(table, WARM).values()))[1]
-    parts += [
-        line([(50, y), (470, y)], 'stroke="#777" stroke-dasharray="5 4"'),
-        text(480, y + 4, "warm start", colour="#777"),
-    ]
-    for i, (name, colour) in enumerate(zip(METHODS, ["#d55e00", "#e69f00", "#0072b2", "#56b4e9"], strict=True)):
-        by_rate = {lr: success(table, f"{name} at {lr:g}").values() for lr in RATES}
-        parts.append(
-            line([at(lr, mean(wins)) for lr, wins in by_rate.items()], f'stroke="{colour}" stroke-width="2.5"')
-        )
-        dots = [at(lr, percent) for lr, wins in by_rate.items() for percent in wins]
-        parts += [f'<circle cx="{x + 4 * i - 6}" cy="{y}" r="2.2" fill="{colour}"/>' for x, y in dots]
-        parts.append(text(480, 44 + 18 * i, name, colour=colour))
-    svg = 'xmlns="http://www.w3.org/2000/svg" width="660" viewBox="0 0 660 324" font-size="13" font-family="sans-serif"'
-    page = f'<svg {svg}><rect width="660" height="324" fill="white"/>{"".join(parts)}</svg>\n'
-    (ROOT / "docs" / "points24.svg").write_text(page)
+    """Each method's mean, in a band over its seeds, on a logarithmic axis of rates."""
+    axes = (figure := Figure(figsize=(6, 3.2), layout="constrained")).add_subplot(xscale="log")
+    for index, name in enumerate(METHODS):
+        wins = ((lr, lr, x) for lr in RATES for x in arm(table, f"{name} at {lr:g}").successes().values())
+        charts.draw(axes, charts.banded(wins), index)
+    axes.axhline(start := mean(arm(table, WARM).successes().values()), color="0.5", linestyle=":")
+    axes.annotate("warm start", (RATES[-1], start), ha="right", va="bottom", color="0.4")
+    charts.label(axes, "Greedy success on Points24, ranks 1 to 5", "learning rate", percent=True)
+    axes.set_xticks(RATES, [f"{lr:.1e}".replace("-0", "-").replace(".0", "") for lr in RATES])
+    axes.minorticks_off()
+    charts.legend(figure, list(METHODS))
+    (ROOT / "docs" / "points24.svg").write_bytes(charts.rendered(figure, "svg"))
 
 
 if __name__ == "__main__":

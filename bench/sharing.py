@@ -21,11 +21,10 @@ import transformers
 import guidance
 import merge
 import ppo
-import report
 import sft
 import train
 from envs.common import edge
-from gtr_turbo import config, load, nano, parallel, settings
+from gtr_turbo import arms, config, load, nano, parallel, settings
 from gtr_turbo.chat import Chat
 from gtr_turbo.learner import Learner
 from gtr_turbo.records import Episode, rows_of, turns_of
@@ -128,8 +127,8 @@ def bench_smolvlm_grpo(base: str) -> Figures:
     cfg = settings.resolve("sft", given | sizes)
     while True:
         train.train(dataclasses.replace(cfg, out=str(out := new_folder())))
-        seconds = report.read_run(out)["lines"][1]["seconds"]
-        ours = sum(seconds.values()) - seconds["save"]
+        line = arms.read(out).lines[1]
+        ours = 60 * line["minutes"] - line["seconds/save"]
         trainer = peer.trl_trainer(cfg, load.frozen(cfg.model, cfg).chat.banned, str(new_folder()))
         start = time.perf_counter()
         trainer.train()

@@ -34,11 +34,10 @@ import yaml
 
 import merge
 import ppo
-import report
 import rollout
 import sft
 import train
-from gtr_turbo import config, deals, load, samplers, settings
+from gtr_turbo import arms, config, deals, load, samplers, settings
 from gtr_turbo.learner import Learner
 from gtr_turbo.policy import Policy
 from gtr_turbo.records import Episode, rows_of
@@ -247,8 +246,8 @@ def bench_grpo(base: str) -> Figures:
     while True:
         with tempfile.TemporaryDirectory() as out:
             train.train(dataclasses.replace(cfg, out=f"{out}/ours"))
-            lines = report.read_run(Path(out, "ours"))["lines"][1:]
-            ours = statistics.mean(sum(line["seconds"].values()) for line in lines)  # saving included
+            last = arms.read(Path(out, "ours")).lines[-1]
+            ours = 60 * last["minutes"] / last["iteration"]  # saving included
             trainer = peer.trl_trainer(cfg, load.frozen(base, cfg).chat.banned, f"{out}/trl")
             trainer.log = lambda *_: None
             theirs = timed(trainer.train)[0] / cfg.iterations
