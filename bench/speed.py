@@ -246,8 +246,8 @@ def bench_grpo(base: str) -> Figures:
     while True:
         with tempfile.TemporaryDirectory() as out:
             train.train(dataclasses.replace(cfg, out=f"{out}/ours"))
-            last = arms.read(Path(out, "ours")).lines[-1]
-            ours = 60 * last["minutes"] / last["iteration"]  # saving included
+            lines = arms.read(Path(out, "ours")).lines[1:]
+            ours = 60 * lines[-1]["minutes"] / len(lines)  # saving included
             trainer = peer.trl_trainer(cfg, load.frozen(base, cfg).chat.banned, f"{out}/trl")
             trainer.log = lambda *_: None
             theirs = timed(trainer.train)[0] / cfg.iterations
