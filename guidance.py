@@ -98,7 +98,7 @@ def kl_guidance(agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Co
             for turn, states in zip(theirs.turns, theirs.hidden[guided].cpu().split(counts), strict=True):
                 turn.teacher_states = states.clone()  # a view would take the whole batch along to other ranks
 
-    score.publish(rows, batches, "kl", "token_kl", "teacher_states")
+    score.publish(rows, batches, ["kl", "token_kl", "teacher_states"])
     return mean(turn.kl for turn in turns_of(rows))
 
 

@@ -226,7 +226,7 @@ def backward(learner: Learner, rows: list[Row], targets: list[Row], cfg: Config)
         for name, part in parts.items():
             stats[name] += part.detach()
     if cfg.distils:
-        score.publish(rows, batches, "kl", "token_kl")
+        score.publish(rows, batches, ["kl", "token_kl"])
 
     # SFT guidance and the corrector add a cross-entropy on their target thoughts.
     for part in score.cross_entropy(learner.agent, targets, cfg.token_budget):

@@ -77,16 +77,15 @@ class Game:
             episode.end = "done"
             return
         self.show(played.observation)
-        if played.truncated or self.turns == self.cap:
+        if (played.truncated or self.turns == self.cap) and episode.end != "error":
             self.cut_off()
 
     def cut_off(self) -> None:
         """End at a limit on turns. PPO takes the value of the unanswered prompt, if it fits, for the rest."""
-        if not self.over:
+        if self.episode.end != "overflow":
             self.episode.last = Row(self.prompt.ids, self.prompt.pictures)
             self.episode.last.reply([self.chat.stop])
-        if self.episode.end != "error":
-            self.episode.end = "truncated"
+        self.episode.end = "truncated"  # it had all its turns, so a lack of room for one more is no overflow
 
     def lose(self, cause: str) -> None:
         """Drop an episode that cannot be played."""

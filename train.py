@@ -91,6 +91,8 @@ class Teacher:
 class Trainer:
     """Everything that lives from one iteration to the next. Start reading at `iterate`."""
 
+    teacher: Teacher  # only where cfg.has_teacher
+
     def __init__(
         self, run: runs.Run, make_sampler: type[samplers.Sampler], endpoint: corrector.Endpoint | None, cfg: Config
     ) -> None:
@@ -288,6 +290,8 @@ def train(cfg: Config, given: Iterable[str] = ()) -> Metrics:
 
 def main(given: dict[str, Any]) -> Metrics:
     cfg = settings.resolve("train", given, parallel.GPU)
+    if kept := settings.kept(given, parallel.GPU):
+        say(f"keeping the run's own {', '.join(kept)}")
     if cfg.distils and not ("teacher" in given or cfg.outside_teacher):
         raise UserError("--algo opd needs --teacher: a stronger model with the same tokenizer")
     return train(cfg, given)

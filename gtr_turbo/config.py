@@ -35,6 +35,7 @@ NANO = {  # as in any recipe, what stands under an algorithm's name applies to t
 }  # fmt: skip
 
 GUIDING = ["clip", "token-clip", "abs", "k3", "forward", "raw", "exact"]  # the estimators of KL guidance
+DISTILLING = ["topk", "sampled", "exact"]  # and those of --algo opd
 DTYPES = ["float32", "float16", "bfloat16"]
 
 # Which stages take a flag, besides train.py, which takes all but those marked `alone`.
@@ -125,10 +126,13 @@ class Config:
 
     # Guidance
     guidance: str = flag("kl", "guidance", "how the teacher guides", "kl", "sft", "corrector", "none")
-    teacher: str = flag("merged", "guidance ppo", "merged (the run's checkpoints), static (the warm start), or a model")
+    teacher: str = flag("merged", "guidance ppo", "a model; in train.py also merged (its checkpoints) or static")
     scope: str = flag("thought", "guidance", "the part of a reply that is guided", "thought", "reply")
     estimator: str = flag(
-        "clip", "guidance ppo", "the KL estimator; opd takes the last three", *GUIDING, "topk", "sampled"
+        "clip",
+        "guidance ppo",
+        "the KL estimator; opd's are topk, sampled, exact",
+        *dict.fromkeys(GUIDING + DISTILLING),
     )
     beta: float = flag(1.0, "ppo", "weight of the KL penalty")
     placement: str = flag("reward", "ppo", "where the KL to the teacher acts", "reward", "advantage", "loss")

@@ -56,7 +56,7 @@ def check_settings(folder: Path, cfg: Config) -> None:
         for name in settings.fixed_in(folder):
             if not settings.same(stored[name], getattr(cfg, name)):
                 difference = f"{config.dashed(name)} {stored[name]}, not {getattr(cfg, name)}"
-                raise UserError(f"the run in {folder} has {difference}; a new run needs a new --out")
+                raise UserError(f"the run in {folder} has {difference}; repeat its flags, or give a new --out")
 
 
 @contextlib.contextmanager

@@ -207,7 +207,7 @@ def rows_that_fit(rows: list[Row], budget: int) -> int:
     return count
 
 
-def publish(rows: list[Row], batches: list[tuple[list[Row], float]], *names: str) -> None:
+def publish(rows: list[Row], batches: list[tuple[list[Row], float]], names: list[str]) -> None:
     """Copy the named fields, which each rank has written on the turns of its micro-batches, to all ranks."""
     if parallel.WORLD == 1:
         return
@@ -239,7 +239,7 @@ def score_rollouts(agent: Policy, value_head: nn.Module | None, episodes: list[E
             values = value_head(scores.hidden[scores.first].float())  # [turns]
             for turn, value in zip(scores.turns, values.tolist(), strict=True):
                 turn.value = value
-    publish(rows, batches, "logprobs", "entropy", "value")
+    publish(rows, batches, ["logprobs", "entropy", "value"])
 
     turns = turns_of(rows_of(episodes))
     check_range((logprob for turn in turns for logprob in turn.logprobs), agent.dtype)

@@ -78,6 +78,14 @@ def resolve(stage: str, given: Values, gpu: bool = False) -> Config:
     return cfg
 
 
+def kept(given: Values, gpu: bool) -> list[str]:
+    """The settings that a run which goes on has stored, and that the same command would not give a new run today."""
+    found = layers("train", given, gpu)
+    cfg, afresh = stack(found), stack(found | {STORED: {}})
+    names = [name for name in found[STORED] if getattr(cfg, name) != getattr(afresh, name) and name not in idle(cfg)]
+    return [] if cfg.from_ else [f"{dashed(name)} {getattr(cfg, name)}" for name in names]
+
+
 def for_algo(recipe: Values, algo: str) -> Values:
     """A recipe may keep settings under an algorithm's name. Those apply to that algorithm only."""
     return {name: value for name, value in recipe.items() if name not in ALGORITHMS} | recipe.get(algo, {})
@@ -217,15 +225,16 @@ def check(cfg: Config, given: Values) -> None:
         if name in given and not met:
             flag = dashed(f"no_{name}" if given[name] is False else name)
             raise UserError(f"{flag} needs {what}")
-    if "estimator" in given and cfg.guides_by_loss and "placement" not in given:
-        advice = "for the paper's form, give --placement reward or advantage, and its --beta"
+    if "estimator" in given and cfg.guides_by_loss and not given.keys() & {"placement", "rollouts"}:
+        advice = "for the paper's form, give --placement advantage and a --beta, such as 10"
         raise UserError(f"--estimator does not change training under this recipe's --placement loss; {advice}")
     for name, package in (("wandb", "wandb"), ("corrector", "openai")):
         if getattr(cfg, name) not in ("", "solver") and importlib.util.find_spec(package) is None:
             raise UserError(f"{dashed(name)} {getattr(cfg, name)} needs a package: pip install {package}")
-    for name in {"data", "split"} & set(cfg.task_option):  # evaluation must be able to change them
-        raise UserError(f"give {name} as --{name}, not as a --task-option")
-    if cfg.estimator != "exact" and (cfg.estimator in ("topk", "sampled")) != cfg.distils:
+    for name in ("data", "split"):  # evaluation must be able to change them
+        if name in cfg.task_option:
+            raise UserError(f"give {name} as --{name}, not as a --task-option")
+    if cfg.estimator not in (config.DISTILLING if cfg.distils else config.GUIDING):
         raise UserError(f"--estimator {cfg.estimator} does not go with --algo {cfg.algo}")
     if cfg.distils and cfg.guidance == "kl":
         raise UserError("--algo opd has no reward for --guidance kl to change; its loss is the KL already")
@@ -280,9 +289,10 @@ def table(stage: str, given: Values, gpu: bool) -> str:
     cfg = resolve(stage, given, gpu)
     unused = idle(cfg)
     source = {name: layer for layer, values in layers(stage, given, gpu).items() for name in values}
+    source |= dict.fromkeys(unused, "flag, but unused")
     lines = []
     for topic, names in config.topics(stage).items():
-        used = [name for name in names if name not in unused]
+        used = [name for name in names if name in given or name not in unused]
         lines += ["", f"{topic}:"] if used else []
         lines += [f"  {dashed(name):24} {getattr(cfg, name)!r:31}  {source.get(name, 'default')}" for name in used]
     return "\n".join(lines[1:])

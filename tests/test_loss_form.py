@@ -119,6 +119,14 @@ def test_nanos_default_on_points24_is_for_ppo_alone_and_a_flag_changes_only_its_
     assert (cfg.placement, cfg.beta, cfg.minibatches) == wanted
 
 
+def test_by_hand_an_estimator_is_chosen_before_the_placement(base, tmp_path):
+    stage("rollout", task=LEVER, model=base, train=True, out=tmp_path / "played")
+    header = tmp_path / "played" / "rollouts.json"
+    header.write_text(header.read_text().replace('"placement": "reward"', '"placement": "loss"'))
+    cfg = resolve("guidance", {"rollouts": str(tmp_path / "played"), "estimator": "k3"})
+    assert (cfg.placement, cfg.estimator) == ("loss", "k3")
+
+
 def test_an_estimator_alone_is_refused_where_the_recipe_has_the_loss_form():
     with pytest.raises(UserError, match="--estimator does not change training"):
         resolve("train", {"task": "points24", "estimator": "k3"})

@@ -97,7 +97,7 @@ def test_a_schedulers_signal_saves_what_is_finished(base, tmp_path, monkeypatch,
     assert_same_run(tmp_path / "calm", tmp_path / "run")
 
 
-def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch):
+def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch, capsys):
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "episodes": 4, "final_lr": 1.0}
     stage("train", **flags, out=tmp_path / "calm")
     stage("train", **flags, iterations=1, out=tmp_path / "run")
@@ -108,6 +108,7 @@ def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch
     monkeypatch.setitem(config.NANO, "cosine_share", 0.5)
     stage("train", **flags, out=tmp_path / "run")
     assert_same_run(tmp_path / "calm", tmp_path / "run")
+    assert "keeping the run's own --cosine-share 1.0, --gamma 1.0\n" in capsys.readouterr().err
 
 
 def test_a_run_does_not_keep_the_settings_that_are_free_to_change(base, tmp_path, monkeypatch):
