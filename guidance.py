@@ -28,7 +28,7 @@ from envs import Task, UserError
 from envs.common import edge
 from envs.common.pool import Fault, Pool
 from gtr_turbo import folders, load, parallel, records, samplers, score, settings, weights
-from gtr_turbo.chat import Chat, check_teacher
+from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress
 from gtr_turbo.corrector import Endpoint, by_solver, connect
@@ -149,11 +149,11 @@ def sft_guidance(
         sampling = dataclasses.replace(Sampling.of(cfg), temperature=temperature)
         seeds = [seed_of(cfg.seed, "teacher", iteration, i, attempt) for i in asked]
         for i, (ids, _) in zip(asked, sampler.generate([prompts[i] for i in asked], seeds, sampling), strict=True):
-            action, thought = edge.parse(task, chat.decode(ids))
+            action, thought = edge.parse(task, text := chat.read(prompts[i], ids))
             if action is None:
                 waiting.append(i)
             else:
-                answered.append((i, ids, chat.span(ids, thought)))
+                answered.append((i, ids, chat.span(ids, text, thought)))
     rows = [target(prompts[i], ids, thought, cfg.scope) for i, ids, thought in sorted(parallel.gather(answered))]
     return [row for row in rows if row]
 
@@ -163,7 +163,7 @@ def corrector_guidance(
 ) -> tuple[list[Row], dict[str, int]]:
     """GTR: an outside model, or else the task's solver, rewrites the thoughts it rejects. Returns those, and counts."""
     mine = parallel.share(episodes)
-    replies = [[chat.decode(ids) for ids in episode.replies] for episode in mine]
+    replies = [[chat.read(r.prompt(t), r.ids[t.start : t.end]) for r in e.rows for t in r.turns] for e in mine]
     prompts = [(episode.index, row.prompt(turn)) for episode in mine for row in episode.rows for turn in row.turns]
 
     # A correction for each turn, or None where the thought stands.
@@ -189,8 +189,7 @@ def corrector_guidance(
         if len(ids) > cfg.max_new_tokens:  # the agent could never say it
             counts["corrector_skipped"] += 1
             continue
-        start, end = (at + len(chat.lead) if at else 0 for at in thought)  # the template may open a reply with a space
-        found.append((index, target(prompt, ids, chat.span(ids, (start, end)), "thought")))
+        found.append((index, target(prompt, ids, chat.span(ids, reply, thought), "thought")))
 
     totals = {name: sum(parallel.gather([count])) for name, count in counts.items()}
     in_order = sorted(parallel.gather(found), key=lambda pair: pair[0])
@@ -206,8 +205,8 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     episodes, targets = records.load(cfg.rollouts, agent.chat.fingerprint)
     summary: dict[str, Any] = {"teacher_kl": None, "turns": len(turns_of(rows_of(episodes)))}
     if cfg.guided_by_teacher:
-        check_teacher(cfg, agent.chat)
-        teacher = load.teacher(cfg.teacher, cfg)
+        load.check_teacher(cfg, agent.chat)
+        teacher = load.unrounded(cfg.teacher, cfg)
 
     with contextlib.ExitStack() as until_saved:  # closing vLLM ends the ranks' process group, so that comes last
         if cfg.guidance == "kl":
@@ -215,7 +214,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
             score.warn_if_off_policy(summary["logprob_gap"], agent)
             summary["teacher_kl"] = kl_guidance(agent, teacher, episodes, cfg)
         elif cfg.guidance == "sft":
-            sampler = samplers.for_teacher(teacher, cfg)
+            sampler = samplers.for_policy(teacher, cfg)
             with sampler.serving(teacher):
                 targets += sft_guidance(sampler, agent.chat, cfg.make_env(train=True), episodes, cfg, "by hand")
                 summary["teacher_serving_error"] = sampler.error

@@ -13,7 +13,7 @@ from gtr_turbo import cli
 if __name__ == "__main__":
     cli.flags("merge", __doc__)
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -163,8 +163,9 @@ class Stored:
 class Running:
     """The checkpoints of a fully tuned run, kept only as sums, whose size does not grow. They are split over ranks."""
 
-    def __init__(self, cfg: Config, base: Tensors) -> None:
-        self.cfg = cfg
+    def __init__(self, cfg: Config, base: Tensors, pieces: Callable[[str], list[torch.Tensor]]) -> None:
+        """`pieces` gives the entries of each part of a tensor that files store in parts, as they do experts."""
+        self.cfg, self.pieces = cfg, pieces
         self.base = {}
         for name, tensor in base:
             self.base[name] = (parallel.split(tensor.detach()) if cfg.shard else tensor.detach()).clone()
@@ -173,7 +174,13 @@ class Running:
     def add(self, tensors: Tensors) -> None:
         for name, tensor in tensors:
             delta = parallel.placed_like(tensor.detach(), self.base[name]) - self.base[name]
-            self.sums[name].add(delta, trim_threshold(delta, self.cfg))
+            if pieces := self.pieces(name):  # each is trimmed by itself, as it is when files are merged
+                flat = parallel.whole(delta).flatten()
+                for piece in pieces:
+                    flat[piece] *= flat[piece].abs() >= trim_threshold(flat[piece], self.cfg)
+                self.sums[name].add(parallel.placed_like(flat.view(delta.shape), delta), 0.0)
+            else:
+                self.sums[name].add(delta, trim_threshold(delta, self.cfg))
 
     def apply_to(self, net: torch.nn.Module) -> None:
         """Turn a frozen copy of the base into the teacher, by overwriting its weights with the merged ones."""
@@ -193,8 +200,11 @@ def merge(cfg: Config) -> int:
     if base.lora is not None:
         raise UserError(f"--base {cfg.base} is an adapter; give the model that it was trained on")
     history = Stored(cfg, cfg.checkpoints)
+    newest = history.checkpoints[-1]  # the merge takes its tokenizer and template
     for checkpoint in history.checkpoints:
         checkpoint.check_against(base)
+        if newest.vocabulary and not checkpoint.vocabulary.items() <= newest.vocabulary.items():
+            raise UserError(f"{checkpoint.folder} has tokens that {newest.folder} lacks, or numbers otherwise")
 
     # Where an adapter changes the head or the embeddings of a base that ties them, the merge needs both.
     changed = {key.partition(".")[0] for one in history.checkpoints if one.lora for key in one.names}
@@ -212,7 +222,8 @@ def merge(cfg: Config) -> int:
 
     with weights.atomic(cfg.out, new=True) as folder:
         if folder:
-            weights.copy_side_files(base.folder, folder, "float32", **{"tie_word_embeddings": False} if untied else {})
+            files = weights.own_files(base.folder, newest.folder)
+            weights.copy_side_files(files, folder, "float32", **{"tie_word_embeddings": False} if untied else {})
             weights.write_shards(tensors(), folder)
     return len(sources)
 

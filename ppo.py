@@ -28,7 +28,6 @@ from torch import Tensor
 import guidance
 from envs import UserError
 from gtr_turbo import folders, load, parallel, records, score, settings, weights
-from gtr_turbo.chat import check_teacher
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
 from gtr_turbo.learner import Learner, nudged
@@ -307,8 +306,8 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     if cfg.reference_weight:
         learner.reference = load.frozen(cfg.reference or cfg.model, cfg)
     if cfg.distils or (cfg.guides_by_loss and cfg.outside_teacher):
-        check_teacher(cfg, agent.chat)
-        learner.teacher = load.teacher(cfg.teacher, cfg)
+        load.check_teacher(cfg, agent.chat)
+        learner.teacher = load.unrounded(cfg.teacher, cfg)
     if cfg.guides_by_loss and learner.teacher:  # its hidden states are not stored, so it computes them again
         stored = mean(turn.kl for turn in turns_of(rows_of(episodes)))
         now = guidance.kl_guidance(agent, learner.teacher, episodes, cfg)

@@ -66,10 +66,10 @@ class Game:
         """Write down a turn, and show what the env answered."""
         episode, (ids, logprobs) = self.episode, reply
         turn = self.prompt.reply(ids, prompt=self.written, text=text, sampled=logprobs)
-        turn.cut = ids[-1] != self.chat.stop
-        turn.thought = self.chat.span(ids, played.thought)
+        turn.cut = ids[-1] not in self.chat.stops
+        turn.thought = self.chat.span(ids, text, played.thought)
         turn.action, turn.reward, turn.checks = played.action, played.reward, played.checks
-        episode.rows = [self.prompt] if self.task.conversation else [*episode.rows, self.prompt]
+        episode.rows = records.joined(episode.rows, self.prompt)
         episode.info, episode.success = played.info, float(played.info.get("success", 0))
         self.turns += 1
 
@@ -106,7 +106,7 @@ def play(sampler: Sampler, chat: Chat, pool: Pool, games: list[Game], cfg: Confi
     while live := [game for game in games if not game.over]:
         # All live games answer in one call to the sampler, and then their envs take a step.
         replies = sampler.generate([game.prompt for game in live], [game.seed for game in live], Sampling.of(cfg))
-        texts = [chat.decode(ids) for ids, _ in replies]
+        texts = [chat.read(game.prompt, ids) for game, (ids, _) in zip(live, replies, strict=True)]
         steps = pool.run([(game.slot, edge.play, (text,)) for game, text in zip(live, texts, strict=True)])
 
         for game, reply, text, played in zip(live, replies, texts, steps, strict=True):
@@ -146,13 +146,12 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = settings.resolve("rollout", given)
     folders.check_new(cfg.out)
     pool = cfg.make_pool(cfg.train)
-    make_sampler = samplers.choose(cfg, lora=weights.Checkpoint(cfg.model).lora is not None)
     if not cfg.train and "temperature" not in given and cfg.temperature != cfg.eval_temperature:
         differs = f"this samples at temperature {cfg.temperature:g}, but train.py evaluates at {cfg.eval_temperature:g}"
         say(f"warning: {differs}; to compare the two, give --temperature {cfg.eval_temperature:g}")
 
-    policy = load.frozen(cfg.model, cfg)
-    sampler = make_sampler(policy, cfg)
+    policy = load.frozen(cfg.model, cfg) if cfg.train else load.unrounded(cfg.model, cfg)  # training rounds it too
+    sampler = samplers.for_policy(policy, cfg)
     with sampler.serving(policy):
         episodes = rollout(sampler, policy.chat, pool, deals.for_script(pool.rules, cfg), cfg)
     with weights.atomic(cfg.out, new=True) as folder:

@@ -32,11 +32,11 @@ from envs.common.demos import exchanges
 from envs.common.files import load_records
 from envs.common.pool import Fault, Pool, tolerate
 from gtr_turbo import folders, load, nano, parallel, settings, weights
-from gtr_turbo.chat import Chat, check_teacher
+from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
 from gtr_turbo.policy import Policy, compute_dtype, wide
-from gtr_turbo.records import Row, turns_of
+from gtr_turbo.records import Row, joined, turns_of
 from gtr_turbo.score import cross_entropy
 
 SHUFFLED_STEPS = 64  # demonstrations are made, and shuffled, this many batches at a time
@@ -107,10 +107,10 @@ def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: C
             row = chat.ask(task.system, observation, rows[-1] if task.conversation and rows else None)
         except UserError:  # a picture that the model cannot take
             break
-        row.reply(chat.answer(reply, bool(observation.prefill)))
+        row.reply(chat.answer(reply, observation.prefill))
         if len(row.ids) > cfg.context:
             break
-        rows = [row] if task.conversation else [*rows, row]
+        rows = joined(rows, row)
     return rows
 
 
@@ -118,26 +118,28 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
     """The items of --demos, in a new order each epoch. All are checked before the first is used."""
     path = Path(cfg.demos)
 
-    def row_of(place: str, demo: dict[str, Any]) -> Row:
+    def rows_in(place: str, demo: dict[str, Any]) -> list[Row]:
+        rows: list[Row] = []
         try:
-            row = Row([])
             for observation, reply in exchanges(demo, path.parent):
-                row = chat.ask(env.system, observation, row if row.turns else None)
+                row = chat.ask(env.system, observation, rows[-1] if rows else None)
                 row.reply(chat.answer(reply))
-            if len(row.ids) > cfg.context:
-                raise UserError(f"it takes {len(row.ids)} tokens, more than --context {cfg.context}")
+                if len(row.ids) > cfg.context:
+                    raise UserError(f"it takes {len(row.ids)} tokens, more than --context {cfg.context}")
+                rows = joined(rows, row)
         except (UserError, ValueError, TypeError) as error:
             raise UserError(f"{place}: {error}") from None
-        return row
+        return rows
 
     lines = list(load_records(path).items())
     if not lines:
         raise UserError(f"{path} holds no demonstrations")
     for line in progress("check demos", lines):
-        row_of(*line)
+        rows_in(*line)
     for epoch in itertools.count():
         random.Random(seed_of(cfg.seed, "demos", epoch)).shuffle(lines)
-        yield from itertools.starmap(row_of, lines)
+        for line in lines:
+            yield from rows_in(*line)
 
 
 def batches(rows: Iterator[Row], cfg: Config) -> Iterator[list[Row]]:
@@ -197,10 +199,10 @@ def rehearse(pool: Pool, chat: Chat, cfg: Config) -> None:
             if seed == 7:
                 raise
     pool.run([(0, edge.play, ("",))])
-    if special := chat.special.search(pool.rules.system or ""):
-        raise UserError(f"the task asks for {special[0]}, which is a special token of the model, and never sampled")
+    if special := chat.reserved.search(pool.rules.system or ""):
+        raise UserError(f"the task asks for {special[0]}, which the model keeps for its template, and never says")
     if cfg.outside_teacher:
-        check_teacher(cfg, chat, bool(first.pictures))
+        load.check_teacher(cfg, chat, bool(first.pictures))
 
 
 def warm_start(cfg: Config, out: Path) -> dict[str, Any]:

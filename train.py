@@ -32,7 +32,6 @@ import rollout
 import sft
 from envs import UserError
 from gtr_turbo import corrector, deals, load, metrics, parallel, runs, samplers, settings, turnopd
-from gtr_turbo.chat import check_teacher
 from gtr_turbo.config import Config
 from gtr_turbo.learner import Learner, rate
 from gtr_turbo.policy import Policy
@@ -51,8 +50,8 @@ class Teacher:
         self.agent, self.run, self.outside = agent, run, cfg.outside_teacher
         self.success: float | None = None  # in evaluation, if it has played since it last changed
         if self.outside:
-            check_teacher(cfg, agent.chat)
-            self.policy = load.teacher(cfg.teacher, cfg, "cpu")
+            load.check_teacher(cfg, agent.chat)
+            self.policy = load.unrounded(cfg.teacher, cfg, "cpu")
         else:
             self.policy = load.frozen_copy(agent, cfg)
 
@@ -61,7 +60,7 @@ class Teacher:
         if cfg.teacher == "merged" and agent.lora:
             self.history = merge.Stored(cfg, run.finished("checkpoints"), room=samplers.spare_memory(agent, cfg))
         elif cfg.teacher == "merged":
-            self.history = merge.Running(cfg, agent.trainable().items())
+            self.history = merge.Running(cfg, agent.trainable().items(), agent.pieces)
 
     def absorb(self, checkpoint: Path) -> None:
         """Add the agent, which was just saved as `checkpoint` if it is an adapter, to the history."""

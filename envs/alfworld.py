@@ -133,7 +133,7 @@ class Household(Task):
 class AlfworldText(Household):
     conversation = True
     recipe = {
-        "iterations": 20, "thought_weight": 0.2, "valid_reward": 5.0, "invalid_reward": -5.0, "context": 8192,
+        "iterations": 20, "thought_weight": 0.2, "valid_reward": 5.0, "invalid_reward": -5.0, "context": 32768,
         "sft_batch": 32, "sft_steps": 110, "eval_episodes": 4000,  # an epoch of the training games; all of any split
         "env_workers": 8, "live_episodes": 32,  # each env holds 32 MB of temporary disk for good
         "opd": {"iterations": 100},

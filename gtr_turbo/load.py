@@ -1,4 +1,4 @@
-"""Loading a policy: to play, to train or to teach. Each is checked against the model's own forward pass."""
+"""Loading a policy: to play, to train or to teach. Each is checked against its own template and forward pass."""
 
 import contextlib
 import copy
@@ -19,7 +19,7 @@ from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import say
 from gtr_turbo.parallel import DEVICE
 from gtr_turbo.policy import Policy, Shifted, compute_dtype, decoder_linears, wide
-from gtr_turbo.records import Row
+from gtr_turbo.records import Message, Row
 from gtr_turbo.score import Sampling, Scores
 
 REPLIES = ["Red, then blue.", "Blue.", "It is dark on the left.", "I cannot tell."]
@@ -29,7 +29,8 @@ KNOWN: dict[tuple, bool] = {}  # the kinds of model that have passed in this pro
 def from_files(model: str | Path, cfg: Config, dtype: torch.dtype | None = None) -> Policy:
     """Load a frozen policy from a model folder, a hub name or an adapter. Its weights stay on the CPU."""
     files, base = weights.verified(model)
-    chat = Chat(base.folder, cfg)
+    chat = Chat(base.folder, cfg, None if files is base else files.folder)
+    check_tokens(chat, files.folder)
     computes_in = compute_dtype(cfg, chat.config.model_type)
     loader: Any = transformers.AutoModelForImageTextToText if chat.sees else transformers.AutoModelForCausalLM
     net, report = loader.from_pretrained(
@@ -64,8 +65,11 @@ def frozen(model: str | Path, cfg: Config) -> Policy:
     return policy
 
 
-def teacher(model: str | Path, cfg: Config, device: torch.device | str = DEVICE) -> Policy:
-    """Load a frozen teacher. In 16 bits it keeps what rounding takes from an fp32 merge: often most of the delta."""
+def unrounded(model: str | Path, cfg: Config, device: torch.device | str = DEVICE) -> Policy:
+    """Load a policy to teach or to be evaluated. In 16 bits it keeps what rounding takes from weights stored in fp32.
+
+    Of a merge that is close to its base, that is most of the delta.
+    """
     policy = frozen(model, cfg)
     files = policy.base_files
     for name, layer in decoder_linears(policy.net).items():
@@ -90,7 +94,8 @@ def make_trainable(policy: Policy, cfg: Config) -> Policy:
     if cfg.lora_rank and not policy.lora:
         import peft
 
-        layers = decoder_linears(net)
+        if not (layers := decoder_linears(net)):
+            raise UserError(f"{type(net).__name__} has no linear layers for LoRA to adapt; give --lora-rank 0")
         pattern = "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in layers}))
         torch.manual_seed(seed_of(cfg.seed, "lora"))
         peft.inject_adapter_in_model(
@@ -138,8 +143,49 @@ def frozen_copy(agent: Policy, cfg: Config) -> Policy:
     return policy
 
 
-# The check. The scorer takes short cuts: it runs body and head apart, hands in the features of pictures and its own
-# positions, and shares prefixes. A model that does more in its forward would give wrong log-probs, and no other sign.
+def check_teacher(cfg: Config, chat: Chat, pictures: bool = False) -> None:
+    """Refuse a teacher from outside that would read the agent's ids or pictures differently."""
+    files, base = weights.verified(cfg.teacher)
+    other, sizes = Chat(base.folder, cfg, None if files is base else files.folder), [(56, 56), (1000, 700)]
+    if other.fingerprint != chat.fingerprint or other.vocab != chat.vocab:
+        raise UserError(f"the teacher {cfg.teacher} has another tokenizer than the model")
+    asked = [one.ask("Be brief.", Observation("Ready?")).ids + one.answer("Yes.")[-1:] for one in (chat, other)]
+    if asked[0] != asked[1] or other.banned != chat.banned:
+        raise UserError(f"the teacher {cfg.teacher} has another chat template than the model, whose rows it must read")
+    if other.limit < cfg.context:
+        raise UserError(f"--context {cfg.context} is past the teacher's limit of {other.limit} tokens")
+    if pictures and not other.sees:
+        raise UserError(f"the task shows pictures, but the teacher {cfg.teacher} reads only text")
+    if chat.sees and other.sees and any(other.layout(size) != chat.layout(size) for size in sizes):
+        raise UserError(f"the teacher {cfg.teacher} processes pictures differently from the model")
+
+
+# The check of tokens.
+
+
+def check_tokens(chat: Chat, folder: Path) -> None:
+    """Refuse a model for which a short conversation, as we build it, differs from what transformers makes of it."""
+    system = "Be brief." if chat.takes_system else ""
+    messages, row = [Message("system", (system,))] if system else [], None
+    picture = Image.new("RGB", (56, 56))
+    for turn, reply in enumerate(REPLIES[:3]):
+        pictures = [picture] if chat.sees and turn == 1 else []
+        row = chat.ask(system, Observation("What do you see?", pictures), row)
+        messages.append(Message("user", (*[None] * len(pictures), "What do you see?")))
+
+        dicts = chat.as_dicts(tuple(messages))
+        for part in (part for message in dicts if chat.sees for part in message["content"]):
+            part |= {"image": picture} if part["type"] == "image" else {}
+        made = chat.processor.apply_chat_template(dicts, add_generation_prompt=True, tokenize=True, return_dict=True)
+        if row.ids != torch.as_tensor(made["input_ids"]).flatten().tolist():
+            raise UserError(f"the model in {folder} is not supported: our ids differ from those of its chat template")
+
+        row.reply(ids := chat.answer(reply))
+        messages.append(Message("assistant", (chat.read(row.prompt(row.turns[-1]), ids).removeprefix(chat.lead),)))
+
+
+# The check of logits. The scorer takes short cuts: it runs body and head apart, hands in the features of pictures and
+# its own positions, and shares prefixes. A model that does more in its forward would give wrong log-probs unnoticed.
 
 
 def probes(policy: Policy) -> Iterator[list[Row]]:
@@ -156,7 +202,7 @@ def own_logits(policy: Policy, row: Row) -> Tensor:
     """[reply tokens, vocab], by the model's processor and forward, as any user of transformers would get them."""
     chat, inputs = policy.chat, {"input_ids": torch.tensor([row.ids])}
     if row.pictures:
-        text = chat.backend.decode(chat.collapsed(row.prompt(row.turns[0])), skip_special_tokens=False)
+        text = chat.spelt(chat.collapsed(row.prompt(row.turns[0])))
         images = [[picture.image for picture in row.pictures]]
         made = chat.processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt")
         inputs |= {name: x for name, x in made.items() if x.shape != made["input_ids"].shape}  # all about pictures

@@ -12,7 +12,6 @@ import inspect
 import itertools
 import json
 import math
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -99,7 +98,7 @@ class Policy:
         self.softcap = getattr(text, "final_logit_softcapping", None)  # Gemma's
         self.scale = getattr(text, "logit_scale", None) or 1  # Cohere's
         self.scale /= getattr(text, "logits_scaling", 1)  # Granite's
-        self.banned = torch.tensor([i for i in chat.banned if i < chat.vocab], dtype=torch.long, device=DEVICE)
+        self.banned = torch.tensor(chat.banned, dtype=torch.long, device=DEVICE)
         self.shares_prefixes = False  # see prefixes.py
         self.checkpointed: list[nn.Module] = []  # the layers that can recompute their activations in backward
         self.version = 0  # updates so far
@@ -243,9 +242,26 @@ class Policy:
                 continue
             tensor = parallel.whole(param.detach())
             named = {name.replace(".base_layer", ""): tensor.float() + deltas[name] if name in deltas else tensor}
-            if weights.canonical(*named) not in self.base_files.names and param is not self.head.weight:
-                named = revert_weight_conversion(self.net, named)  # such as experts, which files keep one by one
-            yield from named.items()
+            yield from (named if self.is_stored_whole(name) else revert_weight_conversion(self.net, named)).items()
+
+    def is_stored_whole(self, name: str) -> bool:
+        """Whether files hold a weight as the model does. They keep experts one by one, which the model stacks."""
+        in_files = weights.canonical(name.replace(".base_layer", "")) in self.base_files.names
+        return in_files or self.net.get_parameter(name) is self.head.weight
+
+    def pieces(self, name: str) -> list[Tensor]:
+        """For a weight that files store in parts, the flat indices of each part. For any other, none."""
+        if self.is_stored_whole(name):
+            return []
+        shape = self.net.get_parameter(name).shape
+        places = torch.arange(shape.numel(), device=DEVICE).view(shape)
+        return [part.flatten() for part in revert_weight_conversion(self.net, {name: places}).values()]
+
+    @property
+    def adapts_vision(self) -> bool:
+        """Whether its adapter has layers outside the language model, as ours never do."""
+        tower = set(self.vision())
+        return any(".lora_" in name and param in tower for name, param in self.net.named_parameters())
 
     def fold(self) -> None:
         """Add any adapter into the weights for good."""
@@ -273,13 +289,11 @@ class Policy:
             weights.write_shards(((names.get(weights.canonical(n), n), tensor) for n, tensor in self.dense()), folder)
         if folder and self.lora:
             self.save_adapter(folder)
-            for path in weights.side_files(self.base):  # the tokenizer and the processor
-                if path.name != "config.json":
-                    shutil.copyfile(path, folder / path.name)
+            weights.copy_files({name: path for name, path in self.chat.files.items() if name != "config.json"}, folder)
         elif folder:
             shifted = any(isinstance(layer, Shifted) for layer in self.net.modules())
             exact = shifted or any(p.dtype == torch.float32 for p in self.net.parameters())
-            weights.copy_side_files(self.base, folder, "float32" if exact else "bfloat16")
+            weights.copy_side_files(self.chat.files, folder, "float32" if exact else "bfloat16")
 
     def save(self, folder: str | Path) -> None:
         with weights.atomic(folder) as scratch:

@@ -1,7 +1,7 @@
 """The records that the stages pass on, and their files.
 
 A row is one token sequence with its pictures. A turn is a reply's span in a row. An episode is rows and how it ended:
-one row a turn if its task restates each turn, or one row in all if the task grows a conversation.
+one row a turn if its task restates each turn, or as a rule one row in all if the task grows a conversation.
 """
 
 import base64
@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -87,6 +87,11 @@ class Turn:
         return {name: value for name, value in vars(self).items() if name != "teacher_states"}
 
 
+class Message(NamedTuple):
+    role: str
+    parts: tuple[str | None, ...]  # texts, and None for each picture
+
+
 @dataclass
 class Row:
     """One sequence as the model reads it: a prompt and a reply, or a whole conversation."""
@@ -94,6 +99,12 @@ class Row:
     ids: list[int]
     pictures: list[Picture] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
+    # What its last prompt was made from, so that the conversation can go on. Files do not hold these.
+    messages: tuple[Message, ...] = field(default=(), repr=False, compare=False)
+    prefill: str = field(default="", repr=False, compare=False)
+
+    def stored(self) -> dict[str, Any]:
+        return {"ids": self.ids, "pictures": self.pictures, "turns": self.turns}
 
     def prompt(self, turn: Turn) -> "Row":
         """What the model saw before a turn."""
@@ -142,6 +153,11 @@ class Episode:
         return min(earned, 0.0) if self.cut else earned
 
 
+def joined(rows: list[Row], row: Row) -> list[Row]:
+    """An episode's rows after a turn. A row that holds earlier turns too has grown from the last one."""
+    return [*rows[:-1], row] if len(row.turns) > 1 else [*rows, row]
+
+
 def groups_of(episodes: list[Episode]) -> list[list[Episode]]:
     groups: dict[int, list[Episode]] = {}
     for episode in episodes:
@@ -180,7 +196,7 @@ def save(folder: Path | None, header: dict[str, Any], episodes: list[Episode], t
             if not (path := folder / "pictures" / f"{record.key}.png").exists():
                 record.image.save(path, compress_level=1)
             return record.key
-        if isinstance(record, Turn):
+        if isinstance(record, Turn | Row):
             return record.stored()
         return vars(record) if dataclasses.is_dataclass(record) else edge.jsonable(record)
 

@@ -7,7 +7,6 @@
 """
 
 import contextlib
-import dataclasses
 import gc
 import importlib.metadata
 import importlib.util
@@ -35,7 +34,7 @@ from gtr_turbo.console import say
 from gtr_turbo.parallel import DEVICE, GPU, free_memory
 from gtr_turbo.policy import BACKWARD_BYTES, Policy, check_range, decoder_linears
 from gtr_turbo.records import Picture, Row
-from gtr_turbo.score import BANNED, Sampling, first_seen, log_softmax
+from gtr_turbo.score import Sampling, first_seen, log_softmax
 
 Reply = tuple[list[int], list[float]]  # sampled ids, and their log-probs
 CACHE_FACTOR = 8  # generating keeps no activations, so its batches hold this many token budgets
@@ -95,6 +94,7 @@ class Transformers:
 
         tokens = torch.full((len(prompts), limit), policy.chat.stop, device=DEVICE)
         logprobs = torch.zeros(len(prompts), limit, device=DEVICE)
+        lengths, stops = torch.zeros_like(tokens[:, 0]), torch.tensor(policy.chat.stops, device=DEVICE)
         live = torch.arange(len(prompts), device=DEVICE)  # the rows still in the batch
         done = torch.zeros(len(prompts), dtype=torch.bool, device=DEVICE)
         cache = DynamicCache(config=policy.net.config)
@@ -127,7 +127,8 @@ class Transformers:
             tokens[live, step], logprobs[live, step] = ids[:, 0], logp.gather(-1, ids)[:, 0]
             if seen is not None:
                 seen[live, ids[:, 0]] = True
-            done |= ids[:, 0] == policy.chat.stop
+            lengths[live] += ~done
+            done |= torch.isin(ids[:, 0], stops)
             if (finished := int(done.sum())) == len(live):
                 break
             if finished > len(live) // 8:  # dropping rows copies the cache, so it waits for a few
@@ -135,8 +136,8 @@ class Transformers:
                 cache.reorder_cache(keep)
                 live, ids, done = live[keep], ids[keep], done[keep]
         check_range([logprobs.sum().item()], policy.dtype)
-        ends = [row.index(policy.chat.stop) + 1 if policy.chat.stop in row else limit for row in tokens.tolist()]
-        return [(a[:end], b[:end]) for a, b, end in zip(tokens.tolist(), logprobs.tolist(), ends, strict=True)]
+        replies = zip(tokens.tolist(), logprobs.tolist(), lengths.tolist(), strict=True)
+        return [(reply[:length], its_logprobs[:length]) for reply, its_logprobs, length in replies]
 
 
 class VLLM:
@@ -170,7 +171,19 @@ class VLLM:
                 generation_config="vllm", logprobs_mode="processed_logprobs", enable_prefix_caching=cfg.prefix_caching,
                 max_num_seqs=256, disable_log_stats=True, **options,
             )  # fmt: skip
+            self.llm.apply_model(self.ban)
             self.sleep()
+
+    def ban(self, net: Any) -> None:
+        """Make the engine's model ban the ids that the scorer does. A request's own `logit_bias` takes only 1,024."""
+        compute_logits, banned = net.compute_logits, self.agent.banned.clone()
+
+        def with_ban(*args: Any, **options: Any) -> Tensor:
+            logits = compute_logits(*args, **options).index_fill_(-1, banned, -math.inf)  # [tokens, padded vocab]
+            logits[..., self.chat.vocab :] = -math.inf
+            return logits
+
+        net.compute_logits = with_ban
 
     def sleep(self) -> None:
         if GPU:
@@ -205,6 +218,7 @@ class VLLM:
         on_base = shares_base(self.agent, policy) and not folded
         with tempfile.TemporaryDirectory() as folder:
             self.version, self.adapter, self.error = policy.version, None, 0.0
+            self.stops = policy.chat.stops
             if policy.lora:
                 policy.save_adapter(Path(folder))
             elif on_base and policy.deltas():  # a merged teacher
@@ -253,7 +267,7 @@ class VLLM:
             SamplingParams(
                 temperature=sampling.temperature, repetition_penalty=sampling.repetition_penalty, top_p=1.0, top_k=0,
                 min_p=0.0, max_tokens=sampling.max_new_tokens, seed=seed, logprobs=0, detokenize=False, ignore_eos=True,
-                stop_token_ids=[self.chat.stop], logit_bias=dict.fromkeys(self.chat.banned, BANNED),
+                stop_token_ids=self.stops,
             )
             for seed in seeds
         ]  # fmt: skip
@@ -303,9 +317,16 @@ def shares_base(agent: Policy, other: Policy) -> bool:
     return bool(agent.lora) and other.head.weight is agent.head.weight
 
 
+def what_vllm_loses(policy: Policy) -> str:
+    """The part of a policy that an engine of its own would not serve, if any."""
+    if policy.deltas():
+        return "vLLM would round this model's fp32 weights to 16 bits, unless it is given --dtype float32"
+    return "vLLM ignores this adapter's layers on the vision tower" if policy.adapts_vision else ""
+
+
 def can_share(agent: Policy, other: Policy) -> bool:
     """Whether an engine built for the agent can take another policy: the configs must match, and no delta be lost."""
-    if other.deltas() and not shares_base(agent, other):  # an fp32 model, of which 16 bits hold only a part
+    if what_vllm_loses(other) and not shares_base(agent, other):
         return False
     beside_the_point = r'.*"(dtype|torch_dtype|use_cache|_name_or_path|transformers_version)".*'
     ours, theirs = (re.sub(beside_the_point, "", p.chat.config.to_json_string()).split() for p in (agent, other))
@@ -332,9 +353,9 @@ def why_no_vllm(fp32_adapter: bool = False) -> str:
     return ""
 
 
-def choose(cfg: Config, lora: bool = False) -> type[Sampler]:
+def choose(cfg: Config, lora: bool = False, loses: str = "") -> type[Sampler]:
     """Decide on a sampler, and say which. Asking for vLLM never falls back."""
-    obstacle = "" if cfg.sampler == "transformers" else why_no_vllm(lora and cfg.dtype == "float32")
+    obstacle = "" if cfg.sampler == "transformers" else why_no_vllm(lora and cfg.dtype == "float32") or loses
     if obstacle and cfg.sampler == "vllm":
         raise UserError(f"--sampler vllm cannot start: {obstacle}")
     if obstacle or cfg.sampler == "transformers":
@@ -351,10 +372,6 @@ def choose(cfg: Config, lora: bool = False) -> type[Sampler]:
     return VLLM
 
 
-def for_teacher(teacher: Policy, cfg: Config) -> Sampler:
-    """Start a sampler for a teacher from a folder. vLLM would round an fp32 merge to 16 bits, so `auto` avoids it."""
-    if teacher.deltas() and cfg.sampler != "transformers":
-        say("warning: vLLM rounds this teacher to 16 bits, and loses a part of its delta; --dtype float32 keeps it")
-        if cfg.sampler == "auto":
-            cfg = dataclasses.replace(cfg, sampler="transformers")
-    return choose(cfg, bool(teacher.lora))(teacher, cfg)
+def for_policy(policy: Policy, cfg: Config) -> Sampler:
+    """Start a sampler that serves a policy from a folder just as it is."""
+    return choose(cfg, bool(policy.lora), what_vllm_loses(policy))(policy, cfg)

@@ -15,12 +15,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from tokenizers import Tokenizer
 
 from envs import UserError
 from envs.common.files import load_json
 from gtr_turbo import folders, parallel
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
+FLOATS = ["F16", "BF16", "F32", "F64"]
+MATRIX = re.compile(r"weight|_proj|_blocks")  # what quantisers name a matrix; other tensors may hold whole numbers
 SHARD_BYTES = 2**30
 SIDE_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]  # config, tokenizer, processor and remote code
 UNDERSTOOD = """task_type auto_mapping peft_version base_model_name_or_path revision inference_mode r lora_alpha
@@ -75,7 +78,11 @@ class Checkpoint:
                 with safe_open(path, "pt") as file:
                     self.trained_on = (file.metadata() or {}).get("base")  # our adapters hold their base's fingerprint
                     for name in file.keys():  # noqa: SIM118 (not a dict)
-                        self.files[name], self.shapes[name] = path, tuple(file.get_slice(name).get_shape())
+                        header = file.get_slice(name)
+                        self.files[name], self.shapes[name] = path, tuple(header.get_shape())
+                        if MATRIX.search(name) and header.get_dtype() not in FLOATS:
+                            kind = f"the tensor {name} is {header.get_dtype()}, to which no delta can be added"
+                            raise UserError(f"{path} is quantised: {kind}; use the model's 16-bit version")
             except SafetensorError as error:
                 raise UserError(f"{path} is cut off or damaged: {error}") from None
         self.names = {canonical(name): name for name in self.files}
@@ -150,6 +157,12 @@ class Checkpoint:
         trained_on = self.trained_on or (named.is_file() and Checkpoint(named.parent).fingerprint)
         if trained_on and trained_on != base.fingerprint:
             raise UserError(f"the adapter {self.folder} was trained on {named.parent}, not on the base {base.folder}")
+
+    @functools.cached_property
+    def vocabulary(self) -> dict[str, int]:
+        """Its tokenizer's ids by token. Empty if it brings none."""
+        path = self.folder / "tokenizer.json"
+        return Tokenizer.from_file(str(path)).get_vocab() if path.is_file() else {}
 
     @property
     def rank(self) -> int:
@@ -251,10 +264,27 @@ def side_files(folder: Path) -> list[Path]:
     return [path for pattern in SIDE_FILES for path in folder.glob(pattern) if ".index." not in path.name]
 
 
-def copy_side_files(source: Path, folder: Path, dtype: str, **changes: Any) -> None:
+def own_files(base: Path, checkpoint: Path | None = None) -> dict[str, Path]:
+    """A model's side files by name. A checkpoint's tokenizer, template and settings take the place of its base's."""
+    files = {str(path.relative_to(base)): path for path in side_files(base)}
+    if checkpoint:
+        own = {str(path.relative_to(checkpoint)): path for path in side_files(checkpoint)}
+        settings = load_json(own["tokenizer_config.json"]) if "tokenizer_config.json" in own else {}
+        if settings.get("chat_template") or any("chat_template" in name for name in own):  # it has three forms
+            files = {name: path for name, path in files.items() if "chat_template" not in name}
+        files |= {name: path for name, path in own.items() if name not in ("config.json", "adapter_config.json")}
+    return files
+
+
+def copy_files(files: dict[str, Path], folder: Path) -> None:
+    for name, path in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
+
+
+def copy_side_files(files: dict[str, Path], folder: Path, dtype: str, **changes: Any) -> None:
     """Copy all of a model but its weights, and record the dtype of the new ones, and any changes to its config."""
-    for path in side_files(source):
-        shutil.copyfile(path, folder / path.name)
+    copy_files(files, folder)
     settings = load_json(folder / "config.json")
     for part in (settings, *(part for part in settings.values() if isinstance(part, dict))):
         part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})

@@ -97,5 +97,14 @@ class Quiz(Lever):
     recipe = {"algo": "grpo", "group_size": 4}
 
 
+class Chatter(Glance):
+    """Three turns of one conversation, for random models."""
+
+    conversation, max_turns = True, 3
+
+    def step(self, action):
+        return Observation("Go on."), self.rng.random(), False, False, {"success": False}
+
+
 def call(env, function, argument):
     return function(argument)

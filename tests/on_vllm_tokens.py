@@ -1,0 +1,34 @@
+"""Run by test_vllm.py: a real template, many end tokens and 2,000 padded ids, through both samplers."""
+
+import json
+import sys
+from pathlib import Path
+
+import templates
+import transformers
+from helpers import ROOT
+
+import rollout
+from gtr_turbo import deals, load, nano, samplers
+from gtr_turbo.config import Config
+from gtr_turbo.records import rows_of
+from gtr_turbo.score import score_rollouts
+
+folder = templates.build("llama3_1", Path(sys.argv[1]))
+size = transformers.AutoConfig.from_pretrained(folder).vocab_size
+transformers.set_seed(0)
+shapes = transformers.LlamaConfig(**nano.TEXT, vocab_size=size + 2000, eos_token_id=list(range(60, 90)))
+transformers.LlamaForCausalLM(shapes).save_pretrained(folder)
+
+task = {"task": f"{ROOT}/tests/toy.py:Chatter", "episodes": 12, "max_new_tokens": 12, "context": 1024}
+cfg = Config(**task, temperature=1.0, sampler="vllm", dtype="float32")
+policy, pool = load.frozen(folder, cfg), cfg.make_pool(train=True)
+engine, found = samplers.for_policy(policy, cfg), {}
+for sampler in (engine, samplers.Transformers(policy, cfg)):
+    with sampler.serving(policy):
+        episodes = rollout.rollout(sampler, policy.chat, pool, deals.for_training(pool.rules, cfg, 1), cfg)
+    replies = [reply for episode in episodes for reply in episode.replies]
+    gap = score_rollouts(policy, None, episodes, cfg)
+    found[sampler.name] = {"gap": gap, "replies": replies, "rows": len(rows_of(episodes))}
+engine.close()
+print(json.dumps({"found": found, "vocab": size, "banned": policy.chat.banned, "stops": policy.chat.stops}))
