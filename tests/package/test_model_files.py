@@ -37,10 +37,10 @@ def greedy(policy, prompts, tokens):
 
 
 def generated(folder, prompt, tokens):
+    """By plain transformers, which is kept from opening a turn with nano's tokens 257 to 259."""
     net = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    return net.generate(torch.tensor([prompt.ids]), max_new_tokens=tokens, do_sample=False)[
-        0, len(prompt.ids) :
-    ].tolist()
+    ids = net.generate(torch.tensor([prompt.ids]), max_new_tokens=tokens, suppress_tokens=[257, 258, 259])
+    return ids[0, len(prompt.ids) :].tolist()
 
 
 def test_a_reply_ends_at_the_second_of_two_end_tokens(tmp_path):
@@ -75,8 +75,8 @@ def test_a_tokenizer_that_was_saved_with_truncation_and_padding_cuts_nothing(tmp
 
 
 def test_a_token_past_the_embeddings_stays_text(tmp_path):
-    folder = families.build("Qwen2", tmp_path, vocab_size=264)
-    assert add_tokens(folder, ["<soft>"]) == [264]
+    folder = families.build("Qwen2", tmp_path, vocab_size=265)
+    assert add_tokens(folder, ["<soft>"]) == [265]
     policy = load.frozen(folder, CFG)
     prompt = policy.chat.ask("", Observation("A <soft> token"))
     assert greedy(policy, [prompt], 2) == [generated(folder, prompt, 2)]
@@ -100,7 +100,7 @@ def test_an_adapters_own_template_and_tokens_count_when_it_plays_is_trained_or_i
     for name in ("adapter", "merged", "trained", "folded"):
         chat = load.frozen(tmp_path / name, CFG).chat
         assert chat.spelt(chat.ask("", Observation("Hi")).ids) == "Mine:<|user|>Hi<|assistant|>"
-        assert chat.encode("<|mine|>") == [264]
+        assert chat.encode("<|mine|>") == [265]
 
 
 def test_a_teacher_with_another_template_is_refused(adapter, tmp_path):
@@ -145,7 +145,7 @@ def test_a_row_scores_the_same_alone_and_in_any_batch(family, tmp_path):
     changes = {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 256} if family == "LongRoPE" else {}
     policy = load.frozen(families.build("Phi3" if changes else family, tmp_path, **changes), CFG)
     chat, pictures = policy.chat, [Image.effect_noise((56, 28), 60)] * policy.chat.sees
-    rows = [chat.ask("", Observation("ab" * n, pictures * (n > 1))) for n in (1, 100, 100, 101, 40)]
+    rows = [chat.ask("", Observation("ab" * n, pictures * (n > 1))) for n in (1, 80, 80, 81, 40)]
     for i, row in enumerate(rows):
         chat.check_room(row, Config(context=256, max_new_tokens=4))
         row.reply(chat.answer("xyz"[: i + 1]))

@@ -33,6 +33,17 @@ def test_vllm_and_the_trainer_agree_after_every_kind_of_update(base, env, lora_r
     assert not {i for reply in results["hot"]["replies"] for i in reply} & set(found["banned"])
 
 
+def test_both_samplers_follow_a_real_template_and_the_models_end_tokens(env, tmp_path):
+    said = python("tests/on_vllm_tokens.py", tmp_path, **env)
+    assert said["found"].keys() == {"vllm", "transformers"}
+    for found in said["found"].values():
+        replies, stops = found["replies"], set(said["stops"])
+        assert found["gap"] < 1e-3 and len(replies) == 36
+        assert all(i < said["vocab"] and i not in said["banned"] for reply in replies for i in reply)
+        assert all(not stops & set(reply[:-1]) and (reply[-1] in stops or len(reply) == 12) for reply in replies)
+        assert len({reply[-1] for reply in replies} & stops) > 2
+
+
 def test_two_ranks_with_an_engine_each_go_on_from_a_lora_run(base, env, tmp_path):
     flags = {
         "task": LEVER,
