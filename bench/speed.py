@@ -205,7 +205,7 @@ def bench_history(base: str) -> Figures:
     """The loop's merge under full tuning, on 4M weights: iterations 96 to 100 against 2 to 6."""
     layer = llama().model.layers[0]
     while True:
-        history, seconds, memory = merge.Running(config.Config(), layer.named_parameters()), [], []
+        history, seconds, memory = merge.Running(config.Config(), layer.named_parameters(), lambda name: []), [], []
         for _ in range(100):
             checkpoint = [(name, p + 1e-3 * torch.randn_like(p)) for name, p in history.base.items()]
             begin = time.perf_counter()

@@ -17,7 +17,7 @@ from gtr_turbo.score import score_rollouts
 folder = templates.build("llama3_1", Path(sys.argv[1]))
 size = transformers.AutoConfig.from_pretrained(folder).vocab_size
 transformers.set_seed(0)
-shapes = transformers.LlamaConfig(**nano.TEXT, vocab_size=size + 2000, eos_token_id=list(range(60, 90)))
+shapes = transformers.LlamaConfig(**nano.TEXT, vocab_size=size + 2000, eos_token_id=list(range(100, 130)))
 transformers.LlamaForCausalLM(shapes).save_pretrained(folder)
 
 task = {"task": f"{ROOT}/tests/toy.py:Chatter", "episodes": 12, "max_new_tokens": 12, "context": 1024}

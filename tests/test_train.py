@@ -94,7 +94,7 @@ def test_the_bf16_base_stays_bit_identical_as_agent_and_teacher_take_turns_and_a
 
     history.apply_to(teacher.net)
     teacher.save(tmp_path / "teacher")
-    reloaded = dict(load.teacher(tmp_path / "teacher", cfg).dense())[name]
+    reloaded = dict(load.unrounded(tmp_path / "teacher", cfg).dense())[name]
     assert (reloaded - merged[name]).norm() < 0.01 * (merged[name] - before[name]).norm()
 
 

@@ -44,11 +44,11 @@ def test_a_character_span_maps_onto_the_sampled_ids(chat):
     reply = '{"thoughts": "3 × 8 is 24 ✓", "action": "8"}'  # noqa: RUF001
     for ids in (chat.answer(reply), [i for character in reply for i in chat.encode(character)]):  # and a rare spelling
         text = chat.decode(ids)
-        start, end = chat.span(ids, envs.make("points24").parse(text)[1])
+        start, end = chat.span(ids, text, envs.make("points24").parse(text)[1])
         assert "3 × 8 is 24 ✓" in chat.decode(ids[start:end]) and "action" in chat.decode(ids[end:])  # noqa: RUF001
         assert chat.decode(ids[start:end]) in text[: text.index('"action"')]
     ids = chat.answer("no key")
-    assert chat.span(ids, (0, 99)) == (0, len(ids) - 1)
+    assert chat.span(ids, chat.decode(ids), (0, 99)) == (0, len(ids) - 1)
 
 
 def test_text_that_spells_a_special_token_stays_text(chat):
