@@ -247,7 +247,8 @@ class Chat:
         reply, prefill = self.inert(reply.removesuffix(self.spelt([self.stop]))), self.inert(prefill)
         asked = self.prompt_text((QUESTION,), prefill)
         said = reply if prefill else self.continuation(reply)
-        if reply and not prefill and (whole := self.render((QUESTION, Message("assistant", (reply,))))).startswith(asked):
+        whole = self.render((QUESTION, Message("assistant", (reply,)))) if reply and not prefill else ""
+        if whole.startswith(asked):
             templated = self.reserved.split(whole.removeprefix(asked))[0]  # up to where the template closes the turn
             whole_reply = "".join(reply.split()) in "".join((self.opened + templated).split())
             if whole_reply and not (self.opened and self.opened.strip() in templated):
