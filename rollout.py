@@ -23,8 +23,9 @@ from gtr_turbo import deals, folders, load, metrics, parallel, records, samplers
 from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
+from gtr_turbo.decoding import Reply
 from gtr_turbo.records import Episode, Row, mean
-from gtr_turbo.samplers import Reply, Sampler
+from gtr_turbo.samplers import Sampler
 from gtr_turbo.score import Sampling
 
 

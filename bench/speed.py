@@ -37,6 +37,8 @@ import ppo
 import rollout
 import sft
 import train
+from envs import Observation, Task
+from envs.common.pool import Pool
 from gtr_turbo import arms, config, deals, load, samplers, settings
 from gtr_turbo.learner import Learner
 from gtr_turbo.policy import Policy
@@ -98,6 +100,33 @@ def seconds_a_turn(base: str, **changes: Any) -> float:
         train.train(configured(base, out=out, iterations=1, **changes))
         seconds, turns = last_iteration(out)
     return seconds / turns
+
+
+class Talk(Task):
+    """A conversation of a fixed number of turns, whose replies the benchmark cuts off."""
+
+    conversation = True
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
+        return Observation(f"Hello, {seed}."), {}
+
+    def step(self, action: str | None) -> tuple[Observation, float, bool, bool, dict]:
+        return Observation("Say some more."), 0.0, False, False, {"success": False}
+
+
+def bench_turns(base: str) -> Figures:
+    """Eight conversations of 40 turns, against eight of 4. A turn is 16 tokens of prompt and 8 of reply."""
+    cfg = configured(base, episodes=8, max_new_tokens=8)
+    policy, pool = load.frozen(base, cfg), Pool(f"{__file__}:Talk", {}, cfg.env_timeout)
+
+    def talk(turns: int) -> None:
+        with samplers.Transformers(policy, cfg).serving(policy) as sampler:
+            rollout.rollout(sampler, policy.chat, pool, deals.for_training(pool.rules, cfg, 0), cfg, turns)
+
+    talk(4)
+    while True:
+        short, long = (timed(talk, turns)[0] for turns in (4, 40))
+        yield {"times as long": long / short, "seconds for 40 turns": long}
 
 
 def bench_rollout(base: str) -> Figures:

@@ -25,7 +25,8 @@ PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2}
 Formula = tuple[str, ...]
 
 
-def evaluate(formula: Sequence[str]) -> Fraction | None:
+@functools.lru_cache(maxsize=2**14)  # every turn of an episode is judged on its plan
+def evaluate(formula: Formula) -> Fraction | None:
     """The exact value of a sequence of symbols, or None if it is malformed or divides by zero."""
     rest = list(reversed(formula))
 
@@ -212,7 +213,8 @@ class Points24(Task):
         return self.observe(), reward, terminated, truncated, {"success": reward > 0, "kind": self.kind_of(self.ranks)}
 
     def wins(self, formula: Sequence[str]) -> bool:
-        return sorted(int(s) for s in formula if s in NUMBERS) == self.values and evaluate(formula) == self.target
+        uses_the_hand = sorted(int(symbol) for symbol in formula if symbol in NUMBERS) == self.values
+        return uses_the_hand and evaluate(tuple(formula)) == self.target
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
         action, thought = super().parse(reply)

@@ -95,7 +95,7 @@ class Chat:
         self.stops = [i for i in dict.fromkeys(closers + ends) if i is not None and i < self.vocab]
         if not self.stops:
             raise ValueError("no token ends a reply")
-        self.stop = self.stops[0]  # of a written reply
+        self.stop, self.stop_text = self.stops[0], self.spelt(self.stops[:1])  # of a written reply
 
         # Only the first token before a reply opens it. Those after it, and tags such as <think>, may be part of it.
         to_assistant = [i for i in markup_in(to_reply) if i not in self.stops and not TAG.fullmatch(added[i].content)]
@@ -150,7 +150,7 @@ class Chat:
         """The text of ids, without those that end a reply or are banned. A space at its start is kept."""
         spoken = [i for i in ids if i not in self.unspoken]
         text = self.spelt([self.stop, *spoken])  # SentencePiece would drop a space at the very start
-        return text[len(self.spelt([self.stop])) :].removeprefix(self.added_space)
+        return text.removeprefix(self.stop_text).removeprefix(self.added_space)
 
     def spelt(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
@@ -244,7 +244,7 @@ class Chat:
 
         They are the template's own, unless it would drop a part of the reply, or open its tag a second time.
         """
-        reply, prefill = self.inert(reply.removesuffix(self.spelt([self.stop]))), self.inert(prefill)
+        reply, prefill = self.inert(reply.removesuffix(self.stop_text)), self.inert(prefill)
         asked = self.prompt_text((QUESTION,), prefill)
         said = reply if prefill else self.continuation(reply)
         whole = self.render((QUESTION, Message("assistant", (reply,)))) if reply and not prefill else ""

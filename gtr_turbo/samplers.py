@@ -21,22 +21,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DynamicCache
 
 from envs import UserError
-from gtr_turbo import load, weights
+from gtr_turbo import load, prefixes, weights
 from gtr_turbo.config import Config
 from gtr_turbo.console import say
-from gtr_turbo.parallel import DEVICE, GPU, free_memory
+from gtr_turbo.decoding import Batch, Past, Reply, decode
+from gtr_turbo.parallel import GPU, free_memory
 from gtr_turbo.policy import BACKWARD_BYTES, Policy, check_range, decoder_linears
-from gtr_turbo.records import Picture, Row
-from gtr_turbo.score import Sampling, first_seen, log_softmax
+from gtr_turbo.records import Row
+from gtr_turbo.score import Sampling
 
-Reply = tuple[list[int], list[float]]  # sampled ids, and their log-probs
 CACHE_FACTOR = 8  # generating keeps no activations, so its batches hold this many token budgets
 SPARE = 0.05  # of a GPU's memory, for what vLLM uses beyond its share
 
@@ -54,90 +52,45 @@ class Transformers:
     @contextlib.contextmanager
     def serving(self, policy: Policy) -> Iterator["Sampler"]:
         self.policy, self.version = policy, policy.version
+        self.pasts: dict[tuple, Past] = {}
         if self.replica and policy.sharded:
             for name, tensor in policy.dense():
                 self.replica.net.get_parameter(name).copy_(tensor)
             self.replica.features.clear()
             self.policy = self.replica
         yield self
-        del self.policy
+        del self.policy, self.pasts
 
     def close(self) -> None:
         self.replica = None
 
     def generate(self, prompts: list[Row], seeds: list[int], sampling: Sampling) -> list[Reply]:
-        """Sample one reply to each prompt, in batches of similar length."""
+        """Sample one reply to each prompt, in batches of similar length.
+
+        The keys and values of conversations are kept until the next call, as far as they fit in half the free memory.
+        """
+        pasts = [self.pasts.get(read_in_last_turn(row), []) for row in prompts]
+        self.pasts, room = {}, free_memory() // 2 if prefixes.can_share(self.policy.net) else 0
         order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i].ids))
         replies: dict[int, Reply] = {}
         while order:
             size = max(1, CACHE_FACTOR * self.budget // (len(prompts[order[0]].ids) + sampling.max_new_tokens))
-            batch, order = order[:size], order[size:]
-            decoded = self.decode([prompts[i] for i in batch], [seeds[i] for i in batch], sampling)
-            replies.update(zip(batch, decoded, strict=True))
+            some, order = order[:size], order[size:]
+            batch = Batch(self.policy, [prompts[i] for i in some], [pasts[i] for i in some], sampling.max_new_tokens)
+            keeping = [bool(row.turns) and room > 0 for row in batch.prompts]  # only a conversation has earlier turns
+            for i, (reply, past) in zip(some, decode(batch, [seeds[i] for i in some], sampling, keeping), strict=True):
+                replies[i], pasts[i] = reply, []
+                if past:
+                    self.pasts[(*prompts[i].ids, *reply[0][:-1], *prompts[i].pictures)] = past
+                    room -= sum(part.nbytes for part in past)
         return [replies[i] for i in range(len(prompts))]
 
-    @torch.no_grad()
-    def decode(self, prompts: list[Row], seeds: list[int], sampling: Sampling) -> list[Reply]:
-        """Sample one batch, token by token. Each row draws from its own seed, so the others do not affect its reply."""
-        policy, limit = self.policy, sampling.max_new_tokens
 
-        # Pad on the left, so that all replies start in the same column.
-        length = max(len(row.ids) for row in prompts)
-        padding = torch.tensor([length - len(row.ids) for row in prompts])  # [rows]
-        ids = torch.tensor([[policy.chat.stop] * (length - len(row.ids)) + row.ids for row in prompts], device=DEVICE)
-        columns = torch.arange(length + limit) - padding[:, None]  # [rows, length + limit]; negative in the padding
-        positions = policy.positions(prompts, length + limit)
-        positions = positions.gather(-1, columns.clamp(min=0).expand_as(positions)).to(DEVICE)
-        mask = (columns >= 0).to(DEVICE) if padding.any() else None
-        draws = torch.from_numpy(1 - np.stack([np.random.default_rng(seed).random(limit) for seed in seeds])).to(DEVICE)
-        seen = first_seen(prompts, policy.chat.vocab) < length if sampling.repetition_penalty != 1 else None
-
-        tokens = torch.full((len(prompts), limit), policy.chat.stop, device=DEVICE)
-        logprobs = torch.zeros(len(prompts), limit, device=DEVICE)
-        lengths, stops = torch.zeros_like(tokens[:, 0]), torch.tensor(policy.chat.stops, device=DEVICE)
-        live = torch.arange(len(prompts), device=DEVICE)  # the rows still in the batch
-        done = torch.zeros(len(prompts), dtype=torch.bool, device=DEVICE)
-        cache = DynamicCache(config=policy.net.config)
-
-        def read(new: Tensor, rows: Tensor, end: int, pictures: list[Picture]) -> Tensor:
-            """Add ids that reach up to a column to the cache. Returns the last one's hidden state, [rows, width]."""
-            so_far = {"past_key_values": cache, "attention_mask": None if mask is None else mask[rows, :end]}
-            at = positions[..., rows, end - new.shape[1] : end]
-            return policy.hidden(new, at, pictures, use_cache=True, **so_far)[:, -1]
-
-        # Equal prompts, as in a GRPO group, are read once, and then their cache is copied.
-        first_of: dict[tuple, int] = {}
-        firsts = [first_of.setdefault((tuple(row.ids), *row.pictures), i) for i, row in enumerate(prompts)]
-        distinct, source = torch.tensor(firsts, device=DEVICE).unique(return_inverse=True)
-        pictures = [picture for i in distinct.tolist() for picture in prompts[i].pictures]
-        hidden = read(ids[distinct], distinct, length, pictures)[source]
-        if len(distinct) < len(prompts):
-            cache.reorder_cache(source)
-
-        for step in range(limit):
-            if step:
-                hidden = read(ids, live, length + step, [])
-            logp = log_softmax(policy, hidden, sampling, None if seen is None else seen[live])  # [live, vocab]
-            if sampling.temperature:  # take the first id whose cumulative probability reaches the row's uniform draw
-                cumulative = logp.exp().cumsum(-1, dtype=torch.float64)
-                ids = torch.searchsorted(cumulative, draws[live, step, None] * cumulative[:, -1:])  # [live, 1]
-                ids = ids.clamp(max=logp.shape[1] - 1)
-            else:
-                ids = logp.argmax(-1, keepdim=True)
-            tokens[live, step], logprobs[live, step] = ids[:, 0], logp.gather(-1, ids)[:, 0]
-            if seen is not None:
-                seen[live, ids[:, 0]] = True
-            lengths[live] += ~done
-            done |= torch.isin(ids[:, 0], stops)
-            if (finished := int(done.sum())) == len(live):
-                break
-            if finished > len(live) // 8:  # dropping rows copies the cache, so it waits for a few
-                keep = (~done).nonzero()[:, 0]
-                cache.reorder_cache(keep)
-                live, ids, done = live[keep], ids[keep], done[keep]
-        check_range([logprobs.sum().item()], policy.dtype)
-        replies = zip(tokens.tolist(), logprobs.tolist(), lengths.tolist(), strict=True)
-        return [(reply[:length], its_logprobs[:length]) for reply, its_logprobs, length in replies]
+def read_in_last_turn(prompt: Row) -> tuple:
+    """The ids and pictures that the model had read when it sampled the last token of the reply before this prompt."""
+    if not prompt.turns:
+        return ()
+    return (*prompt.ids[: prompt.turns[-1].end - 1], *prompt.pictures[: prompt.turns[-1].pictures])
 
 
 class VLLM:

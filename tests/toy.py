@@ -103,7 +103,7 @@ class Chatter(Glance):
     conversation, max_turns = True, 3
 
     def step(self, action):
-        return Observation("Go on."), self.rng.random(), False, False, {"success": False}
+        return self.reset(seed=self.rng.random())[0], self.rng.random(), False, False, {"success": False}
 
 
 def call(env, function, argument):

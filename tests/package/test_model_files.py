@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import ROOT, SMOLLM, SMOLVLM, stage, tensors
+from helpers import ROOT, SMOLLM, SMOLVLM, play, stage, tensors
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -156,6 +156,24 @@ def test_a_row_scores_the_same_alone_and_in_any_batch(family, tmp_path):
     if changes:  # a longer row would change the positions of all beside it
         with pytest.raises(UserError, match="past the model's limit of 256"):
             chat.check_room(Row([]), Config(context=257))
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Lfm2", "Qwen2_5_VL", "Qwen3VL", "Idefics3"])
+def test_a_conversation_is_read_once_and_sampled_as_the_scorer_scores_it(family, tmp_path):
+    """Replies end at different steps, and the batches regroup. Mistral's window and LFM2's state are read anew."""
+    folder = families.build(family, tmp_path)
+    options = {"pictures": str(family in families.WITH_PICTURES)}
+    cfg = Config(task=f"{ROOT}/tests/toy.py:Chatter", task_option=options, episodes=9, max_new_tokens=6, context=512)
+    cfg.temperature, cfg.token_budget = 1.0, 100
+    policy, read = load.frozen(folder, cfg), []
+    policy.banned = torch.tensor([i for i in range(policy.chat.vocab) if i not in (40, 41, 42, 256)])
+    policy.net.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].shape[1]))
+    episodes = play(policy, cfg, 1)
+    longest = max(episode.turns[1].start for episode in episodes)
+    assert (max(read) <= longest) == (family not in ("Mistral", "Lfm2"))  # no third prompt was read whole
+    assert all(len(episode.rows) == 1 for episode in episodes)
+    assert len({turn.tokens for episode in episodes for turn in episode.turns}) > 2
+    assert score.score_rollouts(policy, None, episodes, cfg) < 2e-4
 
 
 def test_the_loop_and_merge_py_trim_a_mixtures_experts_alike(tmp_path):
