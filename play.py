@@ -9,7 +9,6 @@ It needs no torch, and an error in the task comes with its whole traceback.
 """
 
 import json
-import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from envs import Observation, Task, UserError
 from envs.common import edge
 from gtr_turbo import cli, corrector, deals, folders, settings
 from gtr_turbo.config import Config
-from gtr_turbo.console import fail, say
+from gtr_turbo.console import fail, printable, say
 from gtr_turbo.metrics import summarise, verdicts, wilson
 from gtr_turbo.records import Episode, Row, Turn
 
@@ -29,9 +28,7 @@ Trace = list[tuple[Observation, float]]  # each observation, and the reward that
 
 
 def show(label: str, text: object) -> None:
-    """Print under a label. Control characters are spelt out, so that no reply can steer the terminal."""
-    safe = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
-    print(f"{label:9}" + safe.replace("\n", "\n" + " " * 9), flush=True)
+    print(f"{label:9}" + printable(str(text)).replace("\n", "\n" + " " * 9), flush=True)
 
 
 def show_prompt(seen: Observation, stem: Path) -> None:
@@ -90,8 +87,9 @@ def choose_player(task: Task, cfg: Config) -> Player:
 
 def play(task: Task, player: Player, episode: Episode, folder: Path) -> Trace:
     """Play one episode aloud, and fill it in. If the player stops, it has no `end`."""
-    trace = [(edge.start(task, episode.seed, episode.options), 0.0)]
-    if system := trace[0][0].system or task.system:
+    first, episode.info = edge.begin(task, episode.seed, episode.options)
+    trace = [(first, 0.0)]
+    if system := first.system or task.system:
         show("system", system)
     for depth in range(1, task.max_turns + 1):
         print(f"--- turn {depth}")
@@ -113,7 +111,7 @@ def play(task: Task, player: Player, episode: Episode, folder: Path) -> Trace:
         turn = Turn(0, 0, action=played.action, reward=played.reward, checks=played.checks, text=reply)
         episode.rows.append(Row([], [], [turn]))
         trace.append((played.observation, played.reward))
-        episode.info, episode.success = played.info, float(played.info.get("success", 0))
+        episode.note(played.info)
         if played.terminated or played.truncated or depth == task.max_turns:
             episode.end = "done" if played.terminated else "truncated"
             show(episode.end, f"success {episode.success:g}")
@@ -129,13 +127,22 @@ def repeats(task: Task, episode: Episode, trace: Trace) -> bool:
     return all((played.observation, played.reward) == step for played, step in zip(again, trace[1:], strict=True))
 
 
+def new_folder(out: str) -> Path:
+    try:
+        folder = Path(out or tempfile.mkdtemp(prefix="play-"))
+        folders.check_new(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:  # a task's own OSError keeps its traceback
+        raise UserError(f"cannot write to --out {out}: {error.strerror}") from None
+    return folder
+
+
 def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = settings.resolve("play", given)
     task, other = cfg.make_env(cfg.train), cfg.make_env(cfg.train)
     player = choose_player(task, cfg)
-    folder = Path(cfg.out or tempfile.mkdtemp(prefix="play-"))
-    folders.check_new(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = new_folder(cfg.out)
 
     episodes, fixed = [], True
     for episode in deals.for_script(task, cfg):  # what rollout.py plays with the same flags
@@ -153,7 +160,8 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         say("warning: the same seed and replies gave another episode; draw all that is random from reset's seed")
     if not episodes:
         return {"episodes": 0}
-    summary = {name: x for name, x in summarise(episodes).items() if name not in ("reply_tokens", "distinct_thoughts")}
+    of_tokens = ("reply_tokens", "thought_tokens", "distinct_thoughts")
+    summary = {name: x for name, x in summarise(episodes).items() if name not in of_tokens}
     say(verdicts(episodes)[0])
     return summary | {"interval": wilson(summary["success"], len(episodes)), "out": str(folder)}
 

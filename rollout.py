@@ -70,7 +70,7 @@ class Game:
         turn.thought = self.chat.span(ids, played.thought)
         turn.action, turn.reward, turn.checks = played.action, played.reward, played.checks
         episode.rows = [self.prompt] if self.task.conversation else [*episode.rows, self.prompt]
-        episode.info, episode.success = played.info, float(played.info.get("success", 0))
+        episode.note(played.info)
         self.turns += 1
 
         if played.terminated:
@@ -79,6 +79,8 @@ class Game:
         self.show(played.observation)
         if played.truncated or self.turns == self.cap:
             self.cut_off()
+        if episode.end == "overflow":
+            episode.success = 0.0
 
     def cut_off(self) -> None:
         """End at a limit on turns. PPO takes the value of the unanswered prompt, if it fits, for the rest."""
@@ -89,18 +91,20 @@ class Game:
             self.episode.end = "truncated"
 
     def lose(self, cause: str) -> None:
-        """Drop an episode that cannot be played."""
-        self.episode.rows, self.episode.end, self.episode.info = [], "error", {"error": cause}
+        """An episode that cannot be played teaches nothing, and counts as a failure."""
+        self.episode.rows, self.episode.end = [], "error"
+        self.episode.note({"error": cause})
 
 
 def play(sampler: Sampler, chat: Chat, pool: Pool, games: list[Game], cfg: Config) -> Iterator[Game]:
     """Play games to their ends, all at once. Yields each one as it ends."""
-    firsts = pool.run([(game.slot, edge.start, (game.episode.seed, game.episode.options)) for game in games])
+    firsts = pool.run([(game.slot, edge.begin, (game.episode.seed, game.episode.options)) for game in games])
     for game, first in zip(games, firsts, strict=True):
         if isinstance(first, Fault):
             game.lose(first.message)
         else:
-            game.show(first)
+            observation, game.episode.info = first
+            game.show(observation)
     yield from (game for game in games if game.over)
 
     while live := [game for game in games if not game.over]:

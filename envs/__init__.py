@@ -1,14 +1,15 @@
 """The tasks by name. A new task is one file here and one line in TASKS, or any file, given as path/to/file.py:Class."""
 
 import functools
-import importlib
+import importlib.util
 import inspect
-import runpy
 import sys
+import types
 from pathlib import Path
 from typing import Any
 
 from .common.edge import check_rules
+from .common.secrets import reveal
 from .common.task import Observation, Task, UserError
 
 __all__ = ["TASKS", "Observation", "Task", "UserError", "find", "make"]
@@ -35,12 +36,21 @@ def file_of(name: str) -> Path:
 
 
 def imported(source: str) -> dict[str, Any]:
-    """Run a user's file, which may import the files beside it. Returns its globals."""
-    if not Path(source).is_file():
+    """Run a user's file as a module, which may import the files beside it. Returns its globals.
+
+    A process pool finds a function by its module's name. That is the file's own, unless another module has it.
+    """
+    path = Path(source).resolve()
+    if not path.is_file():
         raise UserError(f"the file {source} does not exist")
-    sys.path.append(str(Path(source).resolve().parent))
+    sys.path.append(str(path.parent))
+    found = path.stem.isidentifier() and path.stem not in sys.modules and importlib.util.find_spec(path.stem)
+    name = path.stem if found and found.origin == str(path) else f"user_file_{len(sys.modules)}"
+    sys.modules[name] = module = types.ModuleType(name)
+    module.__file__ = source
     try:
-        return runpy.run_path(source)
+        exec(compile(path.read_bytes(), source, "exec"), vars(module))
+        return vars(module)
     except (ImportError, SyntaxError) as error:
         raise UserError(f"cannot load {source}: {error}") from None
     except SystemExit as error:
@@ -74,6 +84,7 @@ def make(name: str, train: bool = False, **options: Any) -> Task:
     An option given as text, as on the command line, is read as the type of its default.
     """
     task = find(name)
+    options = {key: reveal(key, given) for key, given in options.items()}
     known = inspect.signature(task).parameters
     for key, given in options.items():
         if key not in known:

@@ -165,7 +165,7 @@ class AlfworldText(Household):
         finally:
             sys.argv = argv  # loading a game overwrites it
         self.commands, self.plan = state["admissible_commands"], list[str]()
-        return self.observe(state.feedback.split("=-")[-1]), {}
+        return self.observe(state.feedback.split("=-")[-1]), {"kind": kind_of(self.game)}
 
     def observe(self, feedback: str) -> Observation:
         return Observation(f"{feedback.strip()}\nCommands: {'; '.join(self.commands)}")
@@ -221,7 +221,7 @@ class Alfworld(Household):
         self.read(infos)
         self.goal, self.history = texts[0].rpartition("Your task is to: ")[2].strip(), list[str]()
         self.actions: list[str | None] = []
-        return self.observe(), {}
+        return self.observe(), {"kind": kind_of(self.game)}
 
     @staticmethod
     def act_on_both_wordings(act: Callable[..., str], state: dict[str, Any], *rest: Any) -> str:

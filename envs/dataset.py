@@ -115,13 +115,14 @@ class Dataset(Task):
         train: bool = False,
         data: str = "",
         split: str = "",
-        reward: str = "",  # path/to/file.py:function, of the reply and the row
+        reward: str = "",  # path/to/file.py:function, or file.py:first,second
+        success: str = "",  # which of their scores means that the answer is right, if that is not plain
         system: str | None = None,  # for rows that have none. By default, the default reward asks for a boxed answer
         question: str = "",  # the names of columns
         answer: str = "",
         pictures: str = "",
     ) -> None:
-        self.reward = Reward(reward)
+        self.reward = Reward(reward, success)
         self.system = ("" if reward else SYSTEM) if system is None else system
         self.rows = load(data, split, train, (question, answer, pictures), not reward)
         self.problems, self.split = len(self.rows.table), self.rows.table.split
@@ -140,10 +141,10 @@ class Dataset(Task):
         return (reply if reply.strip() else None), (0, final_answer(reply)[1])
 
     def judge(self, reply: str) -> dict[str, bool]:
-        return {} if self.reward.function else {"answer_marked": final_answer(reply)[1] < len(reply)}
+        return {} if self.reward.functions else {"answer_marked": final_answer(reply)[1] < len(reply)}
 
     def step(self, action: str | None) -> Step:
-        reward, info = self.reward(action or "", self.rows.table[self.index], self.posed.answers)
+        reward, info = self.reward(action or "", self.rows.table[self.index], self.posed.answers, self.posed.question)
         return Observation(""), reward, True, False, info
 
     def has_expert(self) -> bool:

@@ -187,7 +187,7 @@ class Points24(Task):
         width, height = self.picture_size
         rows = [dealt] if width >= 2 * height or self.hand == 2 else [dealt[:2], dealt[2:]]
         self.pictures: list[Image.Image] = [] if self.text else [cards.table(rows, self.picture_size)]
-        return self.observe(), {}
+        return self.observe(), {"kind": self.kind_of(self.ranks)}
 
     def observe(self) -> Observation:
         hand = f"The cards: {' '.join(cards.NAMES[rank] for rank in self.ranks)}\n" if self.text else ""

@@ -29,9 +29,13 @@ class Question:
 
 
 def normalised(answer: str) -> list[str]:
-    """Its words, in lower case, without punctuation and articles."""
-    text = answer.lower().translate(str.maketrans("", "", string.punctuation))
-    return re.sub(r"\b(a|an|the)\b", " ", text).split()
+    """Its words, in lower case, without the punctuation and articles that mean nothing.
+
+    Unlike SQuAD's rule, it keeps 3.5 from 35, -5 from 5, C++ from C, and vitamin A from vitamin.
+    """
+    meaningful = r"(?<=\d)[./:-](?=\d)|(?<!\w)[-.](?=\d)|(?<=\w)[+#]+"
+    text = re.sub(rf"({meaningful})|[{re.escape(string.punctuation)}]", r"\1", answer.lower())
+    return re.sub(r"\b(a|an|the)\s+(?=\S)", " ", text).split() or answer.split()
 
 
 def f1(answer: str, gold: str) -> float:
@@ -158,7 +162,8 @@ class Search(Task):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         self.question = self.questions[self.problem(seed, options)]
         self.turn, self.read = 0, set[Passage]()
-        return Observation(f"Question: {self.question.text}"), {}
+        self.about = {"kind": self.question.kind} if self.question.kind else {}
+        return Observation(f"Question: {self.question.text}"), self.about
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
         action, thought = super().parse(reply)
@@ -179,7 +184,7 @@ class Search(Task):
         golds = self.question.answers if verb == "answer" else []
         match = any(normalised(text) == normalised(gold) for gold in golds)
         scores = {"exact_match": match, "f1": max([float(match), *(f1(text, gold) for gold in golds)])}
-        info = {"success": match, "scores": scores} | ({"kind": self.question.kind} if self.question.kind else {})
+        info = {"success": match, "scores": scores} | self.about
         return Observation(seen), float(match), verb == "answer", self.turn >= self.max_turns, info
 
     def has_expert(self) -> bool:

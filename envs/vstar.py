@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from . import dataset
 from .common import questions, scenes
-from .common.answers import normalised
+from .common.answers import same_answer
 from .common.files import load_picture
 from .common.questions import LETTERS, Question, names_option
 from .common.task import MARK, Observation, Span, Step, Task, UserError, read_json
@@ -123,12 +123,13 @@ class VStar(Task):
             raise UserError("vstar needs an offset from 1 to 4096, a crop from 28 to 4096, and pixels of at least 784")
         if scene % 56 or not 0 < scene <= 2016:
             raise UserError(f"the option scene={scene} must be a multiple of 56, up to 2016")
-        self.train, self.ablation, self.has_tool = train, ablation, ablation != "no123_rethink"
+        self.ablation, self.has_tool = ablation, ablation != "no123_rethink"
         self.offset, self.crop, self.dot, self.pixels, self.scene = offset, crop, dot, pixels, scene
         self.system = SYSTEM if self.has_tool else SYSTEM_WITHOUT_TOOL
         self.table = open_ended(data, train) if data and questions.open_ended(data) else None
         self.questions = questions.load(data) if data and not self.table else []
-        self.problems, self.prefill = len(self.table.table if self.table else self.questions), ""
+        self.problems = len(self.table.table if self.table else self.questions)
+        self.prefill: str | None = None  # outside an episode it is unknown
         for old, new in OPEN_ENDED.items() if self.table else []:
             self.system = self.system.replace(old, new)
 
@@ -152,14 +153,17 @@ class VStar(Task):
         self.kind, self.turn, self.prefill, self.well_formed, self.calls = question.kind, 0, "", True, list[Point]()
         listed = "".join(f"\n{LETTERS[i]}. {option}" for i, option in enumerate(self.options))
         size = "The picture is {} x {} pixels.\n".format(*self.overview.size)
-        return Observation(size + question.text + listed, [self.overview]), {}
+        return Observation(size + question.text + listed, [self.overview]), {"kind": self.kind} if self.kind else {}
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
         """The action is the whole reply, if it holds a call or an answer: its order is scored too."""
-        whole = (self.prefill + reply).strip()
+        prefill = self.prefill
+        if prefill is None:  # a teacher's reply. It was forced if it closes an answer that it did not open
+            prefill = FORCED if re.match(f"{INSIDE}</answer>", reply, re.DOTALL) else ""
+        whole = (prefill + reply).strip()
         usable = answer_in(whole) or (self.has_tool and point_in(whole))
         action = re.search(r"<tool_call>|<answer>|\Z", reply)
-        return (whole if usable else None), (0, action.start() if action and not self.prefill else 0)
+        return (whole if usable else None), (0, action.start() if action and not prefill else 0)
 
     def step(self, action: str | None) -> Step:
         self.turn += 1
@@ -168,13 +172,13 @@ class VStar(Task):
         over = self.turn > ROUNDS or (bool(answer) and self.has_tool)
         self.calls += [point] if point and self.has_tool and not over else []
         if self.table:
-            raw = aware = normalised(answer) in map(normalised, self.answers)
+            raw = aware = any(same_answer(answer, gold) for gold in self.answers)
         else:
             raw, aware = answer == LETTERS[self.right], names_option(answer, self.options, self.right)
         form = format_reward(self.well_formed and bool(answer), self.calls)
         scores = {"raw_accuracy": over and raw, "accuracy": over and aware, "format": over * form}
-        info: dict[str, Any] = {"success": scores["raw_accuracy" if self.train else "accuracy"]}
-        info |= {"scores": scores | {"tool_calls": len(self.calls)}} | ({"kind": self.kind} if self.kind else {})
+        info: dict[str, Any] = {"success": scores["accuracy"], "scores": scores | {"tool_calls": len(self.calls)}}
+        info |= {"kind": self.kind} if self.kind else {}
         if over:
             return Observation(""), 0.6 * raw + 0.4 * form, True, False, info
         note, pictures = self.look(point)

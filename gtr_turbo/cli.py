@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,9 +10,10 @@ import sys
 from typing import Any, NoReturn
 
 from envs import UserError
+from envs.common import secrets
 from gtr_turbo import settings
 from gtr_turbo.config import FIELDS, Config, complaint, dashed, topics
-from gtr_turbo.console import fail
+from gtr_turbo.console import fail, show_traceback
 
 DEFAULTS = Config()
 REQUIRED = {
@@ -76,11 +78,19 @@ def parser_for(stage: str, about: str | None, all_flags: bool) -> Parser:
     return parser
 
 
+def without_secret(word: str) -> str:
+    """A word of the command line. If it is an option that holds a secret, that goes no further than here."""
+    option = re.fullmatch(r"(--task-option=)?(\w[\w-]*)=(.*)", word, re.DOTALL)
+    return f"{option[1] or ''}{option[2]}={secrets.hide(option[2], option[3], replace=True)}" if option else word
+
+
 def flags(stage: str, about: str | None = None, argv: list[str] | None = None) -> dict[str, Any]:
     """Read the settings that the command line gives. Scripts call this before their slow imports, so help is quick."""
     if about:  # Ctrl-C during those imports needs no traceback
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    argv = sys.argv[1:] if argv is None else argv
+        sys.excepthook = show_traceback
+    sys.argv[1:] = map(without_secret, sys.argv[1:])  # Weights & Biases sends the command line too
+    argv = sys.argv[1:] if argv is None else list(map(without_secret, argv))
     parser = parser_for(stage, about, all_flags="--help-all" in argv)
     given = vars(parser.parse_args(argv))
     printing = given.pop("print_config", False)

@@ -11,6 +11,7 @@ from dataclasses import Field, dataclass
 from typing import Any
 
 import envs
+from envs.common import secrets
 from envs.common.pool import Pool
 
 PAPER_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"
@@ -256,9 +257,14 @@ def complaint(field: Field, value: Any) -> str:
 
 def completed(stored: dict[str, Any]) -> dict[str, Any]:
     """Migrate settings that a release stored: one that it lacked gets the value that does what that release did."""
-    settings = vars(Config()) | {"whole_episodes": False} | stored
+    settings: dict[str, Any] = vars(Config()) | {"whole_episodes": False} | stored
     settings["sft_clip"] = stored.get("sft_clip") or settings["grad_clip"]
+    settings["task_option"] = without_secrets(settings["task_option"])
     return settings
+
+
+def without_secrets(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: secrets.hide(name, value) for name, value in options.items()}
 
 
 def seed_of(*parts: object) -> int:

@@ -1,22 +1,36 @@
 """What reaches the terminal: messages and progress bars, once for all ranks."""
 
 import os
+import re
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Iterable
 from typing import NoReturn
 
 from tqdm import tqdm
 
+from envs.common.secrets import masked
+
 RANK = int(os.environ.get("RANK", 0))
+
+
+def printable(text: str) -> str:
+    """Secrets are masked. Control characters are spelt out, so that no reply or error can steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], masked(text))
+
+
+def show_traceback(_: type, error: BaseException, __: object) -> None:
+    """In place of sys.excepthook, since an error may quote anything."""
+    print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def say(text: str) -> None:
     """Tell the user. On a terminal the line takes the place of any progress bar."""
     if RANK == 0:
         clear_line = "\r\x1b[K" if sys.stderr.isatty() else ""
-        print(clear_line + text, file=sys.stderr, flush=True)
+        print(clear_line + printable(text), file=sys.stderr, flush=True)
 
 
 def fail(message: str) -> NoReturn:
@@ -26,7 +40,7 @@ def fail(message: str) -> NoReturn:
     if RANK == 0:
         sys.exit(1)
     time.sleep(5)
-    sys.exit(message)
+    sys.exit(printable(message))
 
 
 def progress(what: str, items: Iterable | None = None, total: int | None = None) -> tqdm:

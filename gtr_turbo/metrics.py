@@ -39,10 +39,16 @@ def means(records: list[dict[str, Any]]) -> dict[str, float]:
     return {name: mean(float(record[name]) for record in records if name in record) for name in names}
 
 
+def mean_scores(episodes: list[Episode]) -> dict[str, float]:
+    """The task's own scores. An episode that could not be played has 0 for each."""
+    scored = [episode.info.get("scores", {}) for episode in episodes if episode.rows]
+    zeros = {name: 0.0 for scores in scored for name in scores}
+    return means(scored + [zeros] * (len(episodes) - len(scored)))
+
+
 def summarise(episodes: list[Episode]) -> dict[str, Any]:
-    """The metrics of play, over the episodes that their env did not lose. A return holds only the task's rewards."""
+    """The metrics of play, over all that was dealt: a lost episode is a failure. A return is the task's rewards."""
     ends = Counter(episode.end for episode in episodes)
-    episodes = [episode for episode in episodes if episode.end != "error"]
     rows = rows_of(episodes)
     turns = turns_of(rows)
     parsed = [(row, turn) for row in rows for turn in row.turns if turn.action is not None]
@@ -58,12 +64,13 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
         "return": sum(turn.reward for turn in turns) / len(episodes),
         "turns": len(turns) / len(episodes),
         "reply_tokens": mean(turn.tokens for turn in turns),
+        "thought_tokens": mean(turn.thought[1] - turn.thought[0] for turn in turns),
         "format_rate": len(parsed) / len(turns),
         "distinct_thoughts": len(thoughts) / len(turns),
         "checks": means([turn.checks for turn in turns]),
-        "scores": means([episode.info.get("scores", {}) for episode in episodes]),
+        "scores": mean_scores(episodes),
         "by_kind": {kind: mean(e.success for e in some) for kind, some in kinds},
-        "scores_by_kind": {kind: means([e.info.get("scores", {}) for e in some]) for kind, some in kinds},
+        "scores_by_kind": {kind: mean_scores(some) for kind, some in kinds},
         "ends": dict(sorted(ends.items())),
     }
 
@@ -76,13 +83,13 @@ def outcomes(episodes: list[Episode]) -> dict[str, float]:
 
 def passed(episodes: list[Episode]) -> list[float]:
     """For each problem, its best success in any try. With k tries each, the mean of these is pass@k."""
-    return [max(e.success for e in group) for group in groups_of([e for e in episodes if e.end != "error"])]
+    return [max(e.success for e in group) for group in groups_of(episodes)]
 
 
 def verdicts(episodes: list[Episode]) -> list[str]:
     """Success, and any pass@k, in words. Tries at one problem are not independent, so the intervals count problems."""
     best, k = passed(episodes), max(map(len, groups_of(episodes)))
-    shares = {"success": mean(e.success for e in episodes if e.end != "error")}
+    shares = {"success": mean(e.success for e in episodes)}
     if k > 1:
         shares[f"pass@{k}"] = mean(best)
     lines = []
@@ -113,7 +120,7 @@ def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str
     line = metrics[-1]
     for ends in (line.get("eval_ends"), line["iteration"] and line.get("ends")):
         if ends and ends.get("error", 0) > sum(ends.values()) / 10:
-            yield f"{ends['error']} of {sum(ends.values())} episodes could not be played, and are left out"
+            yield f"{ends['error']} of {sum(ends.values())} episodes could not be played, and count as lost"
         if ends and ends.get("overflow", 0) > sum(ends.values()) / 10:
             yield f"{ends['overflow']} of {sum(ends.values())} episodes outgrew --context, and count as lost"
     if line["iteration"] == 0:
@@ -129,6 +136,11 @@ def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str
         yield f"the corrector gave no usable answer for {line['corrector_skipped']} turns"
     if line.get("masked", 0) > 0.5:
         yield f"{line['masked']:.0%} of episodes ran out of tokens, and teach nothing; see --max-new-tokens"
+    if line.get("flat_groups") == 1:
+        advice = "all were right" if line["success"] == 1 else "try other problems, or a higher --temperature"
+        yield f"within each group all episodes earned the same, so the reward taught nothing; {advice}"
+    if line.get("thought_tokens") == 0 and cfg.guidance != "none" and cfg.scope == "thought":
+        yield "every thought was empty: the agent acts at once, so there is no thought of its own to guide"
     if line.get("rounding_clip_fraction", 0) >= 0.1:
         advice = "use a finer --dtype (float16, then float32), or a higher --temperature"
         yield f"rounding alone puts {line['rounding_clip_fraction']:.0%} of the ratios outside the clip; {advice}"

@@ -12,7 +12,6 @@ import inspect
 import itertools
 import json
 import math
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -273,9 +272,7 @@ class Policy:
             weights.write_shards(((names.get(weights.canonical(n), n), tensor) for n, tensor in self.dense()), folder)
         if folder and self.lora:
             self.save_adapter(folder)
-            for path in weights.side_files(self.base):  # the tokenizer and the processor
-                if path.name != "config.json":
-                    shutil.copyfile(path, folder / path.name)
+            weights.copy_files(self.base, folder, set(weights.side_files(self.base)) - {Path("config.json")})
         elif folder:
             shifted = any(isinstance(layer, Shifted) for layer in self.net.modules())
             exact = shifted or any(p.dtype == torch.float32 for p in self.net.parameters())

@@ -122,6 +122,11 @@ class Episode:
     info: dict[str, Any] = field(default_factory=dict)  # the env's last
     last: Row | None = None  # after truncation: the unanswered observation, whose value stands for the future
 
+    def note(self, info: dict[str, Any]) -> None:
+        """Take the env's latest info. A kind that it has named before stays."""
+        kind = {"kind": self.info["kind"]} if "kind" in self.info else {}
+        self.info, self.success = kind | info, float(info.get("success", 0))
+
     @property
     def turns(self) -> list[Turn]:
         return turns_of(self.rows)

@@ -208,7 +208,8 @@ class Run:
 
     def remove(self, kind: str, iterations: list[int]) -> None:
         for iteration in iterations if parallel.RANK == 0 else []:
-            beside = [path.name for path in weights.side_files(self.base)] + ["adapter_config.json"]
+            files = [*weights.side_files(self.base), Path("adapter_config.json")]
+            beside = [str(path) for file in files for path in (file, *file.parents[:-1])]
             ours = {"state": folders.WEIGHTS, "checkpoints": folders.WEIGHTS + beside, "dagger": folders.ROLLOUTS}
             folders.remove(self.path(kind, iteration), ours[kind])
 

@@ -61,6 +61,7 @@ def stack(found: dict[str, Values]) -> Config:
             if isinstance(value, dict) and source != STORED:
                 value = getattr(cfg, name) | value
             setattr(cfg, name, value)
+    cfg.task_option = config.without_secrets(cfg.task_option)  # a recipe may hold one
     return cfg
 
 

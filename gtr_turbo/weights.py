@@ -22,7 +22,9 @@ from gtr_turbo import folders, parallel
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 2**30
-SIDE_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]  # config, tokenizer, processor and remote code
+SIDE_FILES = """config.json generation_config.json *processor_config.json *tokenizer_config.json tokenizer.json
+tokenizer.[0-9]*.json special_tokens_map.json added_tokens.json vocab.json vocab.txt merges.txt tekken.json *.model
+*.tiktoken chat_template.json chat_template.jinja additional_chat_templates/*.jinja"""  # all that transformers reads
 UNDERSTOOD = """task_type auto_mapping peft_version base_model_name_or_path revision inference_mode r lora_alpha
 use_rslora lora_dropout target_modules exclude_modules layers_to_transform layers_pattern modules_to_save eva_config
 init_lora_weights ensure_weight_tying"""  # of an adapter's settings. Any other must have PEFT's default
@@ -33,7 +35,8 @@ def download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=["*.safetensors", *SIDE_FILES], ignore_patterns="*/*"))
+        wanted = ["*.safetensors", "*.safetensors.index.json", "adapter_config.json", "*.py", *side_patterns()]
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*.safetensors", "*/*.py"]))
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"the model {name} is not a folder, and cannot be had from the hub: {cause}") from None
@@ -206,7 +209,10 @@ def verified(model: str | Path) -> tuple[Checkpoint, Checkpoint]:
 
 def write(tensors: dict[str, torch.Tensor], path: Path, **metadata: str) -> None:
     try:
+        path.touch()
+        mode = path.stat().st_mode  # the umask's. safetensors would leave the file to its owner alone
         save_file(tensors, path, {"format": "pt", **metadata})
+        path.chmod(mode)
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
 
@@ -246,15 +252,32 @@ def restore(tensors: dict[str, torch.Tensor], folder: Path) -> None:
         tensor.detach().copy_(parallel.placed_like(saved.finite(name), tensor))
 
 
+def side_patterns() -> list[str]:
+    """A processor with several tokenizers keeps the others in subfolders."""
+    return [place + pattern for place in ("", "*_tokenizer/") for pattern in SIDE_FILES.split()]
+
+
 def side_files(folder: Path) -> list[Path]:
-    """All of a model but its weights."""
-    return [path for pattern in SIDE_FILES for path in folder.glob(pattern) if ".index." not in path.name]
+    """What a model needs besides its weights, relative to its folder. Anything else there may be private."""
+    found = {path for pattern in side_patterns() for path in folder.glob(pattern) if path.is_file()}
+    configs = [load_json(path) for path in found if path.name.endswith("config.json")]
+    code = {folder / f"{name}.py" for c in configs for name in re.findall(r"'(\w+)\.\w+'", str(c.get("auto_map")))}
+    for module in filter(Path.is_file, code):
+        from transformers.dynamic_module_utils import get_relative_import_files
+
+        found |= {module, *map(Path, get_relative_import_files(module))}
+    return sorted(path.relative_to(folder) for path in found)
+
+
+def copy_files(source: Path, folder: Path, names: Iterable[Path]) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
 
 
 def copy_side_files(source: Path, folder: Path, dtype: str, **changes: Any) -> None:
     """Copy all of a model but its weights, and record the dtype of the new ones, and any changes to its config."""
-    for path in side_files(source):
-        shutil.copyfile(path, folder / path.name)
+    copy_files(source, folder, side_files(source))
     settings = load_json(folder / "config.json")
     for part in (settings, *(part for part in settings.values() if isinstance(part, dict))):
         part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
@@ -264,24 +287,26 @@ def copy_side_files(source: Path, folder: Path, dtype: str, **changes: Any) -> N
 
 
 def link(source: Path, folder: Path) -> None:
-    """Give a folder a model without copying its weights: by hard links, or across file systems by symbolic ones."""
-    for path in [*side_files(source), *source.glob("model.safetensors.index.json")]:
-        shutil.copyfile(path, folder / path.name)
+    """Give a folder a model that outlives its source: by hard links, which take no room, or else by copies."""
+    index = [Path(path.name) for path in source.glob("model.safetensors.index.json")]
+    copy_files(source, folder, side_files(source) + index)
     check_link(source)
     for path in set(Checkpoint(source).files.values()):
         try:
             (folder / path.name).hardlink_to(path.resolve())
         except OSError:
-            (folder / path.name).symlink_to(path.resolve())
+            shutil.copyfile(path, folder / path.name)
     (folder / ".linked").write_text(Checkpoint(source).fingerprint)
 
 
 def check_link(folder: Path) -> None:
     """Refuse linked weights that have been written over since, through the name that they had first."""
-    if (note := folder / ".linked").exists():
-        gone = any(not path.exists() for path in folder.iterdir())
-        if gone or Checkpoint(folder).fingerprint != note.read_text():
-            raise UserError(f"the weights in {folder} are links to another model's, which has changed or gone since")
+    for path in folder.glob("*.safetensors"):
+        if not path.exists():  # an earlier release made symbolic links
+            advice = f"if the model has moved, run: cp --remove-destination NEW_FOLDER/*.safetensors {folder}"
+            raise UserError(f"{path} is a link to {path.readlink()}, which is gone; {advice}")
+    if (note := folder / ".linked").exists() and Checkpoint(folder).fingerprint != note.read_text():
+        raise UserError(f"the weights in {folder} are links to another model's, which has changed since")
 
 
 @contextlib.contextmanager

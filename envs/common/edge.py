@@ -16,7 +16,9 @@ import numpy as np
 from PIL import Image
 
 from .files import flattened
+from .secrets import masked
 from .task import Observation, Span, Task, UserError
+from .watchdog import WATCHDOG
 
 DEPTH = 16  # of an info. Anything deeper is cut, so one that holds itself still ends
 Turns = list[tuple[Observation, str]]  # what an expert saw, and what it replied
@@ -62,7 +64,7 @@ def jsonable(value: Any, depth: int = DEPTH) -> Any:
         return {text(key): jsonable(item, depth - 1) for key, item in value.items()} if depth else "..."
     if isinstance(value, list | tuple):
         return [jsonable(item, depth - 1) for item in value] if depth else "..."
-    return text(value if isinstance(value, str) else repr(value))
+    return masked(text(value if isinstance(value, str) else repr(value)))
 
 
 def is_number(value: Any) -> bool:
@@ -137,18 +139,24 @@ def phrases(env: Task) -> list[str]:
     return [text(phrase) for phrase in env.phrases()]
 
 
-def start(env: Task, seed: int, options: dict[str, Any]) -> Observation:
+def begin(env: Task, seed: int, options: dict[str, Any]) -> tuple[Observation, dict[str, Any]]:
+    """Reset an env. Returns its first observation and its info, whose `kind` tells where a lost episode counts."""
     promised: dict[str, Any] = {"problem": env.problem(seed, {})} if env.problems else {}
     options = promised | ({"grid": {}} if env.points else {}) | options
-    first, _ = shaped(env, "reset", env.reset(seed=seed, options=options), "(Observation, dict)", Observation, dict)
-    return observed(env, "reset", first)
+    first, info = shaped(env, "reset", env.reset(seed=seed, options=options), "(Observation, dict)", Observation, dict)
+    WATCHDOG.lap()
+    return observed(env, "reset", first), jsonable(info)
+
+
+def start(env: Task, seed: int, options: dict[str, Any]) -> Observation:
+    return begin(env, seed, options)[0]
 
 
 def parse(env: Task, reply: str) -> tuple[str | None, Span]:
     action, thought = shaped(env, "parse", env.parse(reply), "(action or None, (start, end))", str | None, tuple)
     if not (len(thought) == 2 and all(isinstance(at, numbers.Integral) for at in thought)):
         refuse(env, "parse", "the thought's span must be two whole numbers", thought)
-    return jsonable(action), (operator.index(thought[0]), operator.index(thought[1]))
+    return None if action is None else text(action), (operator.index(thought[0]), operator.index(thought[1]))
 
 
 def play(env: Task, reply: str) -> Played:
@@ -157,6 +165,7 @@ def play(env: Task, reply: str) -> Played:
     checks = named_numbers(env, "judge", "its result", env.judge(reply))
     form, real = "(Observation, reward, terminated, truncated, dict)", numbers.Real | np.bool_
     seen, reward, *ends, info = shaped(env, "step", env.step(action), form, Observation, real, object, object, dict)
+    WATCHDOG.lap()
     if not is_number(jsonable(reward)):  # a simulator may blow up now and then, so this loses only the episode
         raise ValueError(f"{type(env).__name__}.step returned the reward {reward}")
     if not all(isinstance(jsonable(end), int | float | None) for end in ends):
@@ -173,7 +182,7 @@ def expert_reply(env: Task) -> str | None:
         refuse(env, "demonstrate", "it must return a text or None", reply)
     if reply is not None and parse(env, reply)[0] is None:
         raise UserError(f"{type(env).__name__}.demonstrate gave a reply that its parse rejects: {reply[:200]!r}")
-    return jsonable(reply)
+    return None if reply is None else text(reply)
 
 
 def expert_episode(env: Task, seed: int, options: dict[str, Any]) -> tuple[Turns, bool]:

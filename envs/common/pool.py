@@ -10,7 +10,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -20,8 +19,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import make
-from . import edge
+from . import edge, watchdog
+from .secrets import masked
 from .task import Task, UserError
+from .watchdog import WATCHDOG, Stalled
 
 Call = tuple[int, Callable[..., Any], tuple]  # a slot, a function of its env, and that function's other arguments
 TIMED_OUT = "TimeoutError: no answer within --env-timeout"
@@ -33,19 +34,12 @@ class Fault:
     message: str  # the cause in one line, and then any frames of the traceback
 
 
-class Stalled(BaseException):
-    """Raised inside an env that is out of time. It is no Exception, so that the env's own handlers let it pass."""
-
-
-def stalled(*_: object) -> None:
-    raise Stalled
-
-
 def fault_of(error: BaseException) -> Fault:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename not in (__file__, edge.__file__)]
+    ours = (__file__, edge.__file__, watchdog.__file__)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename not in ours]
     cause = TIMED_OUT if isinstance(error, Stalled) else f"{type(error).__name__}: {edge.text(error)}"
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return Fault(" ".join(cause.split()) + place + "\n" + "".join(traceback.format_list(frames)).rstrip())
+    return Fault(masked(" ".join(cause.split()) + place + "\n" + "".join(traceback.format_list(frames)).rstrip()))
 
 
 def tolerate(errors: list[str], total: int, what: str) -> str:
@@ -76,8 +70,8 @@ class Pool:
 
     def run(self, calls: list[Call]) -> list[Any]:
         if not self.workers:
-            signal.signal(signal.SIGALRM, stalled)
-            return [self.guarded(*call) for call in calls]
+            with WATCHDOG.on_duty():
+                return [self.guarded(*call) for call in calls]
         count = len(self.workers)
         for i, worker in enumerate(self.workers):
             worker.send([call for call in calls if call[0] % count == i])
@@ -86,13 +80,11 @@ class Pool:
 
     def guarded(self, slot: int, function: Callable[..., Any], arguments: tuple) -> Any:
         try:
-            deadline = time.monotonic() + self.timeout
-            signal.setitimer(signal.ITIMER_REAL, self.timeout, self.timeout)
+            WATCHDOG.start(self.timeout)
             if slot not in self.envs:
                 self.envs[slot] = make(self.task, **self.options)
             result = function(self.envs[slot], *arguments)
-            if time.monotonic() > deadline:  # a bare `except` has swallowed the alarm
-                raise Stalled
+            WATCHDOG.lap()
             return result
         except UserError:
             raise
@@ -101,14 +93,14 @@ class Pool:
                 self.envs.pop(slot).close()
             return fault_of(error)
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            WATCHDOG.stop()
 
 
 class Worker:
     """A process with a Pool of its own. It is a fresh Python that imports no torch, and starts when first needed."""
 
     def __init__(self, pool: Pool) -> None:
-        self.settings, self.timeout = (pool.task, pool.options, pool.timeout), pool.timeout
+        self.settings = (pool.task, pool.options, pool.timeout)
         self.pipe: Connection | None = None
         self.waiting = 0
 
@@ -118,8 +110,8 @@ class Worker:
             self.pipe, theirs = multiprocessing.Pipe()
             code = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import serve; serve(int(sys.argv[2]))"
             command = [sys.executable, "-c", code, str(Path(__file__).parents[2]), str(theirs.fileno())]
-            process = subprocess.Popen(command, stdout=2, pass_fds=[theirs.fileno()], start_new_session=True)
-            self.stop = weakref.finalize(self, end, process)
+            self.process = subprocess.Popen(command, stdout=2, pass_fds=[theirs.fileno()], start_new_session=True)
+            self.stop = weakref.finalize(self, end, self.process)
             theirs.close()
             self.pipe.send(self.settings)
         if calls and self.pipe:
@@ -130,7 +122,9 @@ class Worker:
         if not (self.waiting and self.pipe):
             return []
         with contextlib.suppress(EOFError, OSError):
-            if self.pipe.poll(self.timeout * (self.waiting + 1) + 10):  # its own alarm cannot reach native code
+            while not self.pipe.poll(1) and self.process.poll() is None:  # one that hangs ends itself
+                pass
+            if self.pipe.poll():
                 if isinstance(results := self.pipe.recv(), UserError):
                     raise results
                 return results
@@ -151,7 +145,12 @@ def serve(descriptor: int) -> None:
         signal.signal(stop, lambda *_: None)
     pipe = Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):  # the trainer has gone
-        pool = Pool(*pipe.recv())
+        task, options, timeout = pipe.recv()
+        WATCHDOG.fatal = True
+        with WATCHDOG.on_duty():
+            WATCHDOG.start(timeout + 60)  # for its imports too
+            pool = Pool(task, options, timeout)
+            WATCHDOG.stop()
         while True:
             try:
                 pipe.send(pool.run(pipe.recv()))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .answers import folded
 from .files import load_json, load_records, opened
 from .task import UserError
 
@@ -26,14 +27,10 @@ class Question:
 
 def names_option(answer: str, options: list[str], index: int) -> bool:
     """The letter-aware match: an option's letter, its whole text, or both. A part of the text never counts."""
-
-    def folded(text: str) -> str:
-        return " ".join(text.casefold().split()).rstrip(".")
-
     said, letter, text = folded(answer), LETTERS[index].lower(), re.escape(folded(options[index]))
     if said in list(LETTERS[: len(options)].lower()):  # a letter, even if it is also an option's text
         return said == letter
-    return bool(re.fullmatch(rf"{text}|\(?{letter}[).:]? {text}|\(?{letter}[).:]", said))
+    return bool(re.fullmatch(rf"{text}|\(?{letter}[).: ]{text}|\(?{letter}[).:]", said))
 
 
 def option_texts(given: Any) -> list[str]:

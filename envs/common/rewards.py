@@ -1,7 +1,19 @@
-"""The reward of a one-turn task: by the answer, or by the user's own function."""
+"""The reward of a one-turn task: by the answer, or by the user's own functions, which are summed.
 
+A function is known by the names of its arguments:
+
+    ours      f(reply, row)
+    TRL's     f(prompts, completions, **columns), where each is a list; here they hold one item
+    verl's    f(data_source, solution_str, ground_truth, extra_info)
+"""
+
+import asyncio
 import functools
-from collections.abc import Callable
+import inspect
+import os
+import re
+import signal
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import imported
@@ -9,30 +21,103 @@ from .answers import matches
 from .tables import Record
 from .task import UserError
 
+Function = Callable[..., Any]
 TOTALS = ["reward", "overall", "score"]  # the names under which a dict of scores may give the reward itself
+SUCCESSES = ["success", "accuracy", "acc", "correct", "correctness"]  # the words that plainly name success
+LOOP = asyncio.Runner()  # one for all calls, since an async function's client is bound to its first
 
 
 @functools.cache
-def reward_function(name: str) -> Callable[[str, Record], Any]:
-    source, _, attribute = name.rpartition(":")
-    if not source.endswith(".py"):
-        raise UserError(f"the option reward={name} must be path/to/file.py:function")
-    if not callable(function := imported(source).get(attribute)):
-        raise UserError(f"{source} has no function named {attribute}")
-    return function
+def functions_in(option: str) -> dict[str, Function]:
+    """The functions of "a.py:first,second,b.py:third", by name."""
+    if not re.fullmatch(r"(.+?\.py:\w+(,\w+)*,?)+", option):
+        raise UserError(f"the option reward={option} must be path/to/file.py:function, or file.py:first,second")
+    found = {}
+    for source, names in re.findall(r"(.+?\.py):(\w+(?:,\w+)*)(?:,|\Z)", option):
+        defined = imported(source)
+        for name in names.split(","):
+            if not callable(defined.get(name)):
+                raise UserError(f"{source} has no function named {name}")
+            found[f"{source}:{name}" if name in found else name] = defined[name]
+    # A process pool ends its children with SIGTERM, so they must not inherit our handler, which puts that off.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    return found
+
+
+def call(name: str, function: Function, reply: str, row: Record, question: str, answers: list[str]) -> Any:
+    """Call a function as the trainer that it was written for would."""
+    takes = inspect.signature(function).parameters
+    if "solution_str" in takes:
+        truth = (row.get("reward_model") or {}).get("ground_truth", answers[0] if answers else None)
+        about = {"data_source": row.get("data_source"), "extra_info": row.get("extra_info") or {}}
+        return with_keywords(name, function, about | {"solution_str": reply, "ground_truth": truth})
+    if takes.keys() & {"prompts", "completions", "completion_ids"}:
+        prompt = row.get("prompt", question)
+        completion = [{"role": "assistant", "content": reply}] if isinstance(prompt, list) else reply
+        lists = {key: [value] for key, value in (row | {"prompts": prompt, "completions": completion}).items()}
+        loggers = dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None)
+        (result,) = with_keywords(name, function, lists | loggers)
+        return result
+    return awaited(function(reply, row))
+
+
+def with_keywords(name: str, function: Function, offered: dict[str, Any]) -> Any:
+    signature = inspect.signature(function)
+    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        offered = {key: value for key, value in offered.items() if key in signature.parameters}
+    try:
+        signature.bind(**offered)
+    except TypeError as error:
+        raise UserError(f"the reward function {name} is {error}, which is no column of the data") from None
+    return awaited(function(**offered))
+
+
+def awaited(result: Any) -> Any:
+    return LOOP.run(result) if inspect.iscoroutine(result) else result
+
+
+def scored(name: str, result: Any) -> tuple[float, dict[str, float]]:
+    """A function's reward, and its scores by name. None pays nothing, and what is no number in a dict is left out."""
+    if result is None:
+        return 0.0, {name: 0.0}
+    given = result if isinstance(result, Mapping) else {name: result}
+    scores = {key: float(x or 0) for key, x in given.items() if x is None or is_scalar(x)}
+    if not scores or any(key in given and key not in scores for key in TOTALS):
+        raise UserError(f"the reward function {name} must return a number or a dict of numbers, not {result!r:.100}")
+    return next((scores[key] for key in TOTALS if key in scores), sum(scores.values())), scores
+
+
+def is_scalar(value: Any) -> bool:
+    return hasattr(value, "__float__") and not isinstance(value, str) and not getattr(value, "ndim", 0)
+
+
+def success_of(scores: dict[str, float], chosen: str) -> float:
+    """The score that says whether the problem was solved. A sum of several never does, as a format could fill it."""
+    by_word = [name for name in scores if set(re.split(r"[\W_]", name.lower())) & set(SUCCESSES)]
+    named = [name for name in SUCCESSES if name in scores]
+    total = [name for name in TOTALS if name in scores]
+    plain = [chosen] if chosen else named[:1] or by_word or total[:1] or list(scores)
+    if len(plain) != 1 or plain[0] not in scores:
+        asked = f"which score means that the answer is right: {' or '.join(scores)}?"
+        raise UserError(f'{asked} Name it with --task-option success=NAME, or return it as "success"')
+    score = scores[plain[0]]
+    return score if plain[0] in SUCCESSES and 0 <= score <= 1 else float(score >= 1)
 
 
 class Reward:
-    def __init__(self, name: str) -> None:
-        self.function = reward_function(name) if name else None
+    def __init__(self, option: str, success: str = "") -> None:
+        self.functions, self.success = functions_in(option) if option else {}, success
 
-    def __call__(self, reply: str, row: Record, answers: list[str]) -> tuple[float, dict[str, Any]]:
+    def __call__(self, reply: str, row: Record, answers: list[str], question: str) -> tuple[float, dict[str, Any]]:
         """A reply's reward, and the info of its step."""
-        result = self.function(reply, row) if self.function else any(matches(reply, gold) for gold in answers)
-        scores = result if isinstance(result, dict) else {"reward": result}
-        if not scores or not all(hasattr(score, "__float__") for score in scores.values()):
-            raise UserError(f"the reward function must return a number or a dict of numbers, not {result!r:.100}")
-        reward = float(next((scores[name] for name in TOTALS if name in scores), sum(map(float, scores.values()))))
-        success = scores.get("success", scores.get("accuracy", reward >= 1))
-        info = {"success": success, "scores": result if isinstance(result, dict) else {}}
-        return reward, info
+        if not self.functions:
+            right = any(matches(reply, gold, question) for gold in answers)
+            return float(right), {"success": right}
+
+        reward, scores = 0.0, dict[str, float]()
+        for name, function in self.functions.items():
+            part, its_scores = scored(name, call(name, function, reply, row, question, answers))
+            reward += part
+            shared = len(self.functions) > 1  # then a total is only this function's, and other names may clash
+            scores |= {f"{name}.{k}" if shared and k != name else k: x for k, x in its_scores.items()}
+        return reward, {"success": success_of(scores, self.success), "scores": scores}

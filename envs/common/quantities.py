@@ -1,0 +1,96 @@
+"""A number with its unit, as people write them. A sum that is left undone is no number."""
+
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+UNITS = [  # each unit, and then its other names
+    "$ dollar usd", "\u20ac euro eur", "\u00a3 gbp", "% percent", "\u00b0 degree deg", "c celsius", "f fahrenheit",
+    "mm millimeter millimetre", "cm centimeter centimetre", "m meter metre", "km kilometer kilometre",
+    "in inch inches", "ft foot feet", "yd yard", "mi mile", "mg milligram", "g gram", "kg kilogram", "lb pound",
+    "oz ounce", "ml milliliter millilitre", "l liter litre", "s sec second", "min minute", "h hr hour", "mi/h mph",
+    "n newton", "j joule", "w watt", "v volt", "hz hertz", "pa pascal", "kj", "kw", "ms", "gb", "mb", "/ per",
+]  # fmt: skip
+SYMBOLS = {name + plural: names.split()[0] for names in UNITS for name in names.split()[1:] for plural in ("", "s")}
+SYMBOLS |= {names.split()[0]: names.split()[0] for names in UNITS} | {"lbs": "lb"}
+SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+COUNTS = "zero one two three four five six seven eight nine ten eleven twelve"
+NO_UNITS = """or not no but if than more less fewer least most maybe wrong incorrect plus minus times divided over half
+halves thirds quarters fourths fifths tenths hundredths squared cubed factorial sqrt root sin cos tan log"""
+
+DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3}){1,99}|\d{1,400})(?:\.\d{1,400})?|\.\d{1,400}"
+NUMBER = re.compile(
+    rf"""(?P<sign>[+-]?)\ ?(?P<currency>[$\u20ac\u00a3]?)\ ?(?P<written>
+        (?:(?P<whole>\d{{1,9}})\ )? (?P<above>-?\d{{1,400}}) \ ?/\ ? (?P<below>[1-9]\d{{0,400}})
+        | (?P<decimal>{DECIMAL})
+          (?:(?:e|\ ?(?:\\times|\\cdot|x|\*)\ ?10\^\{{?) (?P<power>[+-]?\d{{1,3}}) \}}?)?
+    )(?:\ (?P<scale>{"|".join(SCALES)})\b)?(?P<rest>.*)""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+class Quantity(NamedTuple):
+    value: Fraction
+    unit: list[str]  # its words, with one spelling for each unit that we know
+    written: str  # the number as it stood
+    is_measure: bool  # False for "12 Angry Men" and "5 May", whose words are part of a name
+
+
+def unit_of(text: str) -> list[str] | None:
+    """The words after a number, or None if they could change its value, as those of "2 x" or "18 or more" do."""
+    text = re.sub(r"(?i)\b(?:square|sq) (\w+)", r"\1^2", re.sub(r"(?i)\bcubic (\w+)", r"\1^3", text))
+    text = re.sub(r" ?\^\{?([23])\}?", r"^\1", text.replace("\u00b2", "^2").replace("\u00b3", "^3"))
+    if not re.fullmatch(r"(?:[%\u00b0$\u20ac ']|[^\W\d]+(?:\^[23])?/?)*+", text):
+        return None
+    if re.match(r"[a-zA-Z]\b| [cfjnvw]\b", text):  # a variable
+        return None
+    words = re.findall(r"[^\W\d]+|\^\d|\S", text.casefold())
+    if set(words) & {*NO_UNITS.split(), *SCALES, *COUNTS.split()}:
+        return None
+    if words and words[0] not in (*SYMBOLS, "is", "of") and not re.match(r" [^\W\d]{3}", text):
+        return None
+    spelt = " ".join(SYMBOLS.get(word) or word.removesuffix("s") for word in words)
+    return re.sub(r" ?([/^]) ?", r"\1", spelt).split()
+
+
+def with_unit(formula: str) -> tuple[str, list[str]]:
+    """A formula, and any unit that follows it."""
+    found = re.fullmatch(r"(.*(?:[\d})]|\\pi))((?:\u00b0| [a-z]{2}| m\b).*)", formula)
+    unit = found and unit_of(found[2])
+    return (found[1], unit) if found and unit else (formula, [])
+
+
+def quantity(text: str) -> Quantity | None:
+    """The one number that a text is: a decimal, in scientific notation, a fraction, a mixed number or a short word."""
+    first, space, others = text.partition(" ")
+    if first.lower() in COUNTS.split():
+        text = f"{COUNTS.split().index(first.lower())}{space}{others}"
+    text = re.sub(r" ?\\frac ?(?:\{(-?\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))", r" \1\2/\3\4", text).strip()
+    found = NUMBER.fullmatch(text)
+    if not found or (unit := unit_of(found["rest"])) is None:
+        return None
+
+    if found["decimal"]:
+        value = Fraction(re.sub("[, ]", "", found["decimal"])) * Fraction(10) ** int(found["power"] or 0)
+    else:
+        value = Fraction(int(found["above"]), int(found["below"]))
+        if value.denominator == 1 or (found["whole"] and not 0 < value < 1):  # 36/3 is a division that is left undone
+            return None
+        value += int(found["whole"] or 0)
+    value *= SCALES.get((found["scale"] or "").lower(), 1) * (-1 if found["sign"] == "-" else 1)
+    is_name = re.search(r"[A-Z][a-z]{2}", found["rest"]) and unit[0] not in SYMBOLS
+    return Quantity(value, [found["currency"], *unit] if found["currency"] else unit, found["written"], not is_name)
+
+
+def same_quantity(given: Quantity, wanted: Quantity) -> bool:
+    """The values are equal, and so are the units if both have one. Words may follow the unit, as in "5 m long"."""
+    if given.unit and wanted.unit and given.unit[: len(wanted.unit)] != wanted.unit:
+        return False
+    if given.unit == ["%"] and not wanted.unit and abs(wanted.value) < 1:  # 25% for a share of 0.25
+        return given.value / 100 == wanted.value
+    if wanted.unit == ["%"] and not given.unit and given.value == wanted.value / 100:
+        return True
+    recurs = any(10**400 % number.value.denominator for number in (given, wanted))
+    if recurs and "." in given.written + wanted.written:  # six digits will do, as in 0.333333 for a third
+        return abs(given.value - wanted.value) <= abs(wanted.value) * Fraction(5, 10**6)
+    return given.value == wanted.value

@@ -1,0 +1,62 @@
+"""Secrets among a task's options, such as api_key=... . They live in the environment, and never in the settings.
+
+The settings hold HIDDEN in a secret's place, so nothing that stores or sends them can leak it.
+Only the task's __init__ is given the secret. Where a message would quote one, it is masked.
+"""
+
+import functools
+import os
+import re
+from typing import Any
+
+from .task import UserError
+
+HIDDEN = "<secret>"
+SURE = r"(?:api|access|secret|private)[_-]?(?:key|token)|passw(?:or)?d|passphrase"
+LIKELY = r"key|token|secret|credentials?|auth|authorization|cookie"  # if the value is long: key=red may be a game's
+NAMED = r"""(?:\A|[?&;"'])[\w-]*?(?:{})(?:_?\d+)?["']?\s*[=:]\s*["']?(?:bearer )?"""  # also in a URL or in JSON
+FORMS = [  # in each, the group is the secret
+    NAMED.format(SURE) + r"""([^"'&]+)""",
+    NAMED.format(LIKELY) + r"""([^"'&\s]{8,})""",
+    r"://[^/:@\s]*:([^/\s]+)@",  # a URL's password
+    r"\b((?:sk-|hf_|ghp_)[\w-]{16,})",
+]
+
+
+def secrets_in(name: str, value: Any) -> list[str]:
+    """What is secret in an option: all of its value, or a part of a URL or of JSON."""
+    found = [secret for form in FORMS for secret in re.findall(form, f"{name}={value}", re.IGNORECASE)]
+    return [secret for secret in found if secret != HIDDEN]
+
+
+def variable(name: str) -> str:
+    return f"TASK_OPTION_{name.upper()}"
+
+
+def hide(name: str, value: Any, replace: bool = False) -> Any:
+    """An option's value as the settings may hold it. A secret moves to the environment, unless one is there."""
+    if not secrets_in(name, value):
+        return value
+    if replace or variable(name) not in os.environ:
+        os.environ[variable(name)] = str(value)
+        known.cache_clear()
+    return HIDDEN
+
+
+def reveal(name: str, value: Any) -> Any:
+    if value == HIDDEN and variable(name) not in os.environ:
+        raise UserError(f"the option {name} is a secret, and was not stored; give it again, or set {variable(name)}")
+    return os.environ[variable(name)] if value == HIDDEN else value
+
+
+@functools.cache
+def known() -> list[str]:
+    """All secrets in the environment, such as OPENAI_API_KEY too. A very short one could be any word."""
+    found = {secret for name, value in os.environ.items() for secret in secrets_in(name, value) if len(secret) >= 6}
+    return sorted(found, key=len, reverse=True)
+
+
+def masked(text: str) -> str:
+    for secret in known():
+        text = text.replace(secret, HIDDEN)
+    return text
