@@ -6,7 +6,7 @@ Beyond that, the right answer's own kind decides what is the same:
     a number    the same value, written as one number. A unit may be added or left out, but not changed
     a letter    that letter, alone or before its option's text
     a list      the same items, in the same order and brackets
-    a formula   whatever math-verify finds equal
+    a formula   whatever math-verify finds equal, unless it leaves a sine, a sum or the like undone
     a text      the same text
 
 A number or formula that only repeats the question's own is no answer to it.
@@ -39,11 +39,12 @@ DRESS = {  # each pattern, and what takes its place
 NAME = r"\\?[a-zA-Z]+(?:_\{?\w+\}?)?"  # x, \theta or a_1
 ARITHMETIC = r"[\d.,()$ ]+(?:(?:[-+*/x^\u00f7]|\\times|\\cdot|\\div)[($ -]*\d[\d.,()$ ]*)+"
 FORMULA = r"[\\^=+(<>]|[a-z] ?[-*/]|\d[a-z]"  # what only mathematics has; a date, a time or a word does not
+OPERATION = r"\\(?:(?:arc)?(?:sin|cos|tan)|log|ln|sum|prod|int|lim|max|min|d?binom|lfloor|lceil|det|gcd)(?![a-z])|!"
 COMMA = r",? and |[,;](?![^()\[\]{}]*[)\]}])"  # between a list's items, and not inside their brackets
 
 # In prose, a number comes with all the mathematics that touches it, and with words that hedge or deny it.
 SYMBOL = r"\\[a-zA-Z]+|[-+*/^=<>(){}$\u00f7\u20ac\u00a3\u00b1\u221a\d]|[.:](?=\d)|\b[b-z]\b"
-HEDGE = r"\b(?:not|or|than|least|most|plus|minus|times|negative)\b|(?:(?<=\d),|(?<=\d )(?:and|to))(?= ?-?\d)"
+HEDGE = r"\b(?:not|or|and|than|least|most|over|under|plus|minus|times|negative)\b|(?<=\d),(?= ?-?\d)|(?<=\d )to\b"
 STRETCH = rf"(?<![\w.^])(?=[^^])(?:(?:{SYMBOL}|{HEDGE}) ?)+"
 
 
@@ -125,7 +126,7 @@ def same_answer(said: str, gold: str, question: str = "") -> bool:
 
 
 def same_letter(said: str, gold: str) -> bool:
-    chosen = re.fullmatch(r"(?i)(?:option |choice )?\(? ?([a-z]) ?(?:[).:] ?(.*))?", said)
+    chosen = re.fullmatch(r"(?i)(?:option |choice )?[(\[]? ?([a-z]) ?(?:[\]).:] ?(.*))?", said)
     another = r"\b[A-Z](?:[).:,]| or\b|\Z)|\Aor\b|\A[-+*/^(]"
     return bool(chosen and chosen[1].lower() == gold.lower() and not re.search(another, chosen[2] or ""))
 
@@ -146,6 +147,8 @@ def same_formula(said: str, gold: str, question: str) -> bool:
     if is_worded(said) or is_worded(gold) or not re.search(FORMULA, gold):
         return False
     if (unit and its_unit and unit != its_unit) or repeats(said, gold, question):
+        return False
+    if re.search(OPERATION, said) and not re.search(OPERATION, gold):  # it is left undone
         return False
     verifier = require("math_verify", "dataset")
     latex = verifier.LatexExtractionConfig()  # its other reader would hand the reply to eval

@@ -1,0 +1,152 @@
+"""No secret is in what a run writes or says, a model's folder holds only the model, and a run stands on its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+from helpers import LEVER, ROOT, environment, metrics, stage
+from toy import Lever
+
+from envs import UserError
+from envs.common import secrets
+from gtr_turbo import cli, weights
+
+SECRET, NEWER = "only-for-this-test-1", "only-for-this-test-2"
+TASK = f"{ROOT}/tests/package/test_leaks.py:Judged"
+
+
+class Judged(Lever):
+    """It needs its key, and is careless with it."""
+
+    def __init__(self, api_key=""):
+        assert api_key.startswith("only-for"), api_key
+        self.key, self.words = api_key, "xy"
+
+    def step(self, action):
+        if self.rng.random() < 0.15:
+            raise ConnectionError(f"the judge refused {self.key}")
+        *step, info = super().step(action)
+        return *step, info | {"kind": self.key}
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    yield
+    secrets.known.cache_clear()
+
+
+def holding(folder, text):
+    return [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("option", "hidden"),
+    [
+        ("api_key=abc", True), ("password=a b", True), ("judge_token=12345678", True), ("OPENAI_KEY=abcdefgh", True),
+        ("retriever=https://me:pw@host/x", True), ("url=https://host/?a=1&apikey=abc", True),
+        ('kwargs={"auth": "Bearer abcdefgh"}', True), ("judge=sk-" + "a" * 20, True),
+        ("key=red", False), ("max_tokens=10000000", False), ("retriever=http://127.0.0.1:8000", False),
+        ("system=Guess the password: one word.", False), ("api_key_file=/run/key", False),
+    ],
+)  # fmt: skip
+def test_a_secret_leaves_the_command_line(monkeypatch, option, hidden):
+    monkeypatch.setattr(sys, "argv", ["play.py", "--task", "points24", f"--task-option={option}"])
+    name, value = option.split("=", 1)
+    assert cli.flags("play")["task_option"] == {name: "<secret>" if hidden else value}
+    assert sys.argv[-1].endswith("<secret>") == hidden and secrets.reveal(name, "<secret>" if hidden else value) == value
+
+
+def test_a_run_holds_no_secret_and_goes_on_even_if_an_earlier_release_stored_it(base, tmp_path, capsys):
+    flags = {"task": TASK, "model": base, "sft_steps": 0, "out": tmp_path / "run"}
+    stage("train", **flags, task_option={"api_key": SECRET}, iterations=1)
+    assert not holding(tmp_path, SECRET)
+
+    (path := tmp_path / "run/config.json").write_text(path.read_text().replace("<secret>", SECRET))
+    stage("train", **flags, task_option={"api_key": NEWER}, iterations=2)
+    assert len(metrics(tmp_path / "run")) == 3 and os.environ["TASK_OPTION_API_KEY"] == NEWER
+    said = capsys.readouterr().err
+    assert "the judge refused <secret>" in said and "only-for" not in said and not holding(tmp_path, "only-for")
+
+
+def test_rollouts_hold_no_secret_and_a_later_stage_says_how_to_give_it(base, tmp_path):
+    stage("rollout", task=TASK, task_option={"api_key": SECRET}, model=base, train=True, out=tmp_path / "played")
+    assert holding(tmp_path, "the judge refused <secret>") and not holding(tmp_path, SECRET)
+    flags = {"rollouts": tmp_path / "played", "model": base, "guidance": "corrector", "out": tmp_path / "guided"}
+    os.environ.pop("TASK_OPTION_API_KEY")
+    with pytest.raises(UserError, match="set TASK_OPTION_API_KEY"):
+        stage("guidance", **flags)
+    os.environ["TASK_OPTION_API_KEY"] = SECRET
+    assert stage("guidance", **flags)["turns"] and not holding(tmp_path, SECRET)
+
+
+def play(*words):
+    command = [sys.executable, ROOT / "play.py", *words]
+    return subprocess.run(command, capture_output=True, text=True, env=environment()).stderr
+
+
+def test_a_traceback_shows_no_secret_and_no_escape_code(tmp_path):
+    code = "import toy\nclass Mine(toy.Lever):\n  def __init__(self, token=''): raise ValueError(chr(27) + token)"
+    (tmp_path / "mine.py").write_text(code)
+    said = play("--task", f"{tmp_path}/mine.py:Mine", "--task-option", f"token={SECRET}")
+    assert said.endswith("ValueError: \\x1b<secret>\n")
+
+
+def test_play_names_a_folder_that_it_cannot_write(tmp_path):
+    (tmp_path / "file").touch()
+    out = tmp_path / "file/out"
+    assert play("--task", LEVER, "--out", out) == f"error: cannot write to --out {out}: Not a directory\n"
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_only_what_the_model_needs_is_written_and_others_can_read_it(base, tmp_path, rank):
+    model = shutil.copytree(base, tmp_path / "model")
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/short.jinja").write_text("short")
+    for name in ("credentials.json", "notes.txt", "upload.py", "token.json"):
+        (model / name).write_text('"private words"')
+    before = os.umask(0o027)
+    try:
+        run = tmp_path / "out/run"
+        stage("train", task=LEVER, model=model, sft_steps=0, iterations=1, lora_rank=rank, keep_every=1, out=run)
+        stage("merge", base=model, checkpoints=[run / "agent"], out=tmp_path / "out/merged")
+    finally:
+        os.umask(before)
+    assert not holding(tmp_path / "out", "private words")
+    for folder in (run / "agent", run / "teacher", run / "checkpoints/0001", tmp_path / "out/merged"):
+        assert transformers.AutoTokenizer.from_pretrained(folder).chat_template["short"] == "short"
+        assert {path.stat().st_mode & 0o777 for path in folder.glob("*.safetensors")} == {0o640}
+
+
+def test_remote_code_is_kept_with_what_it_imports(tmp_path):
+    files = {"mine.py": "from .layers import A", "layers.py": "", "words.py": "", "upload.py": ""}
+    files["config.json"] = json.dumps({"auto_map": {"AutoModel": "mine.Mine"}})
+    files["tokenizer_config.json"] = json.dumps({"auto_map": {"AutoTokenizer": ["words.Words", None]}})
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert set(map(str, weights.side_files(tmp_path))) == files.keys() - {"upload.py"}
+
+
+def test_a_run_outlives_its_model_on_another_file_system(base, tmp_path, monkeypatch):
+    def across(*_):
+        raise OSError("Invalid cross-device link")
+
+    monkeypatch.setattr(Path, "hardlink_to", across)
+    model, run = shutil.copytree(base, tmp_path / "model"), tmp_path / "run"
+    flags = {"task": LEVER, "model": model, "sft_steps": 0, "out": run}
+    stage("train", **flags, iterations=1)
+    model.rename(tmp_path / "moved")
+    assert stage("train", **flags, iterations=2)["iteration"] == 2
+
+    (run / "base/model.safetensors").unlink()
+    (run / "base/model.safetensors").symlink_to(model / "model.safetensors")  # as an earlier release did
+    with pytest.raises(UserError, match="which is gone") as refusal:
+        stage("train", **flags, iterations=3)
+    advice = str(refusal.value).partition("run: ")[2].replace("NEW_FOLDER", str(tmp_path / "moved"))
+    subprocess.run(advice, shell=True, check=True)
+    assert stage("train", **flags, iterations=3)["iteration"] == 3
