@@ -39,7 +39,7 @@ class Flaky(Task):
 
 def test_a_lost_episode_counts_as_a_failure_in_every_figure(text_model, tmp_path, capsys):
     flags = {"task": f"{HERE}:Flaky", "model": text_model, "sampler": "transformers", "max_new_tokens": 1}
-    found = stage("rollout", **flags, group_size=2, out=tmp_path / "out")
+    found = stage("rollout", **flags, group_size=2, context=512, out=tmp_path / "out")
     assert [found[name] for name in ("episodes", "success", "return", "pass@2")] == [20, 0.5, 0.5, 0.5]
     assert (found["scores"], found["by_kind"]) == ({"accuracy": 0.5}, {"even": 0.6, "odd": 0.4})
     assert found["interval"] == pytest.approx([0.2366, 0.7634], abs=1e-4)  # Wilson's, for 5 of 10
