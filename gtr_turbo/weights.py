@@ -23,8 +23,8 @@ from gtr_turbo import folders, parallel
 Tensors = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 2**30
 SIDE_FILES = """config.json generation_config.json *processor_config.json *tokenizer_config.json tokenizer.json
-tokenizer.[0-9]*.json special_tokens_map.json added_tokens.json vocab.json vocab.txt merges.txt tekken.json *.model
-*.tiktoken chat_template.json chat_template.jinja additional_chat_templates/*.jinja"""  # all that transformers reads
+tokenizer.[0-9]*.json special_tokens_map.json added_tokens.json *vocab*.json *vocab*.txt merges.txt tekken.json
+emoji.json *.model *.tiktoken chat_template.json chat_template.jinja additional_chat_templates/*.jinja"""
 UNDERSTOOD = """task_type auto_mapping peft_version base_model_name_or_path revision inference_mode r lora_alpha
 use_rslora lora_dropout target_modules exclude_modules layers_to_transform layers_pattern modules_to_save eva_config
 init_lora_weights ensure_weight_tying"""  # of an adapter's settings. Any other must have PEFT's default
@@ -260,9 +260,9 @@ def side_patterns() -> list[str]:
 def side_files(folder: Path) -> list[Path]:
     """What a model needs besides its weights, relative to its folder. Anything else there may be private."""
     found = {path for pattern in side_patterns() for path in folder.glob(pattern) if path.is_file()}
-    configs = [load_json(path) for path in found if path.name.endswith("config.json")]
-    code = {folder / f"{name}.py" for c in configs for name in re.findall(r"'(\w+)\.\w+'", str(c.get("auto_map")))}
-    for module in filter(Path.is_file, code):
+    maps = [load_json(path).get("auto_map") for path in found if path.name.endswith("config.json")]
+    modules = {folder / f"{name}.py" for name in re.findall(r"'(\w+)\.\w+'", str(maps))}  # from 'module.Class'
+    for module in filter(Path.is_file, modules):
         from transformers.dynamic_module_utils import get_relative_import_files
 
         found |= {module, *map(Path, get_relative_import_files(module))}

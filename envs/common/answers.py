@@ -21,29 +21,29 @@ from .quantities import quantity, same_quantity, with_unit
 from .task import require
 
 DRESS = {  # each pattern, and what takes its place
-    r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boldsymbol)\s*\{([^{}]*)\}": r" \1 ",
-    r"\\(?:left|right|displaystyle)(?![a-z])|\\!|\\[()\[\]]|`": "",
-    r"(?<!\\)\\[,;: ]|\\q?quad|~": " ",
+    r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boldsymbol)\s*\{([^{}]*)\}": r" \1 ",  # fonts
+    r"\\(?:left|right|displaystyle)(?![a-z])|\\!|\\[()\[\]]|`": "",  # sizes and delimiters
+    r"(?<!\\)\\[,;: ]|\\q?quad|~": " ",  # TeX's spaces
     r"\\[dt]frac": r"\\frac",
     r"(?<![\\$])(\$\$?)([^$]*[^$\\])\1(?!\d)": r"\2",  # the dollars around a formula, but not those before a price
-    r"(?<!\w)\*\*(.+?)\*\*(?!\w)": r"\1",
-    r"\\([$%])|\{(,)\}": r"\1\2",
-    r"\^ ?(?:\\circ|\{\\circ\})|\\degree": "\u00b0",
-    "\u2212": "-",
-    "\u00d7": r"\\times ",
-    "\u03c0": r"\\pi ",
+    r"(?<!\w)\*\*(.+?)\*\*(?!\w)": r"\1",  # Markdown's bold
+    r"\\([$%])|\{(,)\}": r"\1\2",  # \$, \% and 1{,}000
+    r"\^ ?(?:\\circ|\{\\circ\})|\\degree": "°",
+    "\N{MINUS SIGN}": "-",
+    "\N{MULTIPLICATION SIGN}": r"\\times ",
+    "π": r"\\pi ",
     r"\s+": " ",
-    r"\A | ?\.? ?\Z": "",
-    r"\A[(\"]([^(),\"]+)[)\"]\Z": r"\1",
+    r"\A | ?\.? ?\Z": "",  # outer spaces, and a full stop
+    r"\A[(\"]([^(),\"]+)[)\"]\Z": r"\1",  # brackets or quotes around the whole
 }
 NAME = r"\\?[a-zA-Z]+(?:_\{?\w+\}?)?"  # x, \theta or a_1
-ARITHMETIC = r"[\d.,()$ ]+(?:(?:[-+*/x^\u00f7]|\\times|\\cdot|\\div)[($ -]*\d[\d.,()$ ]*)+"
+ARITHMETIC = r"[\d.,()$ ]+(?:(?:[-+*/x^÷]|\\times|\\cdot|\\div)[($ -]*\d[\d.,()$ ]*)+"  # 12 + 34
 FORMULA = r"[\\^=+(<>]|[a-z] ?[-*/]|\d[a-z]"  # what only mathematics has; a date, a time or a word does not
 OPERATION = r"\\(?:(?:arc)?(?:sin|cos|tan)|log|ln|sum|prod|int|lim|max|min|d?binom|lfloor|lceil|det|gcd)(?![a-z])|!"
 COMMA = r",? and |[,;](?![^()\[\]{}]*[)\]}])"  # between a list's items, and not inside their brackets
 
 # In prose, a number comes with all the mathematics that touches it, and with words that hedge or deny it.
-SYMBOL = r"\\[a-zA-Z]+|[-+*/^=<>(){}$\u00f7\u20ac\u00a3\u00b1\u221a\d]|[.:](?=\d)|\b[b-z]\b"
+SYMBOL = r"\\[a-zA-Z]+|[-+*/^=<>(){}$÷€£±√\d]|[.:](?=\d)|\b[b-z]\b"
 HEDGE = r"\b(?:not|or|and|than|least|most|over|under|plus|minus|times|negative)\b|(?<=\d),(?= ?-?\d)|(?<=\d )to\b"
 STRETCH = rf"(?<![\w.^])(?=[^^])(?:(?:{SYMBOL}|{HEDGE}) ?)+"
 
@@ -107,7 +107,7 @@ def matches(reply: str, gold: str, question: str = "") -> bool:
 
 def same_answer(said: str, gold: str, question: str = "") -> bool:
     said, gold = undressed(said), undressed(gold)
-    if "=" not in gold:
+    if "=" not in gold:  # "x = 46" and "12 + 34 = 46" say 46
         said = re.sub(rf"\A(?:{NAME} ?= ?)?(?:{ARITHMETIC}= ?)?(?=[^=]+\Z)", "", said)
     elif "=" not in said:
         gold = re.sub(rf"\A{NAME} ?= ?(?=[^=]+\Z)", "", gold)
@@ -126,6 +126,7 @@ def same_answer(said: str, gold: str, question: str = "") -> bool:
 
 
 def same_letter(said: str, gold: str) -> bool:
+    """The letter may have its option's text after it, unless that names another option."""
     chosen = re.fullmatch(r"(?i)(?:option |choice )?[(\[]? ?([a-z]) ?(?:[\]).:] ?(.*))?", said)
     another = r"\b[A-Z](?:[).:,]| or\b|\Z)|\Aor\b|\A[-+*/^(]"
     return bool(chosen and chosen[1].lower() == gold.lower() and not re.search(another, chosen[2] or ""))
@@ -143,6 +144,7 @@ def same_list(said: str, gold: str) -> bool:
 
 
 def same_formula(said: str, gold: str, question: str) -> bool:
+    """math-verify decides, once it is sure that both are mathematics, in the same unit."""
     (said, unit), (gold, its_unit) = with_unit(said), with_unit(gold)
     if is_worded(said) or is_worded(gold) or not re.search(FORMULA, gold):
         return False

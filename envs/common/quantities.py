@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 UNITS = [  # each unit, and then its other names
-    "$ dollar usd", "\u20ac euro eur", "\u00a3 gbp", "% percent", "\u00b0 degree deg", "c celsius", "f fahrenheit",
+    "$ dollar usd", "€ euro eur", "£ gbp", "% percent", "° degree deg", "c celsius", "f fahrenheit",
     "mm millimeter millimetre", "cm centimeter centimetre", "m meter metre", "km kilometer kilometre",
     "in inch inches", "ft foot feet", "yd yard", "mi mile", "mg milligram", "g gram", "kg kilogram", "lb pound",
     "oz ounce", "ml milliliter millilitre", "l liter litre", "s sec second", "min minute", "h hr hour", "mi/h mph",
@@ -17,14 +17,20 @@ SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "bil
 COUNTS = "zero one two three four five six seven eight nine ten eleven twelve"
 NO_UNITS = """or not no but if than more less fewer least most maybe wrong incorrect plus minus times divided over half
 halves thirds quarters fourths fifths tenths hundredths squared cubed factorial sqrt root sin cos tan log"""
+POWERS = {r"(?i)\b(?:square|sq) (\w+)": r"\1^2", r"(?i)\bcubic (\w+)": r"\1^3", "²": "^2", "³": "^3"}
+POWERS |= {r" ?\^\{?([23])\}?": r"^\1"}
 
-DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3}){1,99}|\d{1,400})(?:\.\d{1,400})?|\.\d{1,400}"
 NUMBER = re.compile(
-    rf"""(?P<sign>[+-]?)\ ?(?P<currency>[$\u20ac\u00a3]?)\ ?(?P<written>
-        (?:(?P<whole>\d{{1,9}})\ )? (?P<above>-?\d{{1,400}}) \ ?/\ ? (?P<below>[1-9]\d{{0,400}})
-        | (?P<decimal>{DECIMAL})
-          (?:(?:e|\ ?(?:\\times|\\cdot|x|\*)\ ?10\^\{{?) (?P<power>[+-]?\d{{1,3}}) \}}?)?
-    )(?:\ (?P<scale>{"|".join(SCALES)})\b)?(?P<rest>.*)""",
+    rf"""(?P<sign>[+-]?) \ ? (?P<currency>[$€£]?) \ ?
+    (?P<written>
+        (?:(?P<whole>\d{{1,9}})\ )? (?P<above>-?\d{{1,400}}) \ ?/\ ? (?P<below>[1-9]\d{{0,400}})  # 1/2 or 1 1/2
+      | (?P<decimal>
+            (?: [1-9]\d{{0,2}} (?:[, ]\d{{3}}){{1,99}} | \d{{1,400}} ) (?:\.\d{{1,400}})?  # 1,000.5
+          | \.\d{{1,400}}
+        )
+        (?: (?: e | \ ?(?:\\times|\\cdot|x|\*)\ ?10\^\{{? ) (?P<power>[+-]?\d{{1,3}}) \}}? )?  # 1e3 or 1 x 10^3
+    )
+    (?:\ (?P<scale>{"|".join(SCALES)})\b)? (?P<rest>.*)""",
     re.VERBOSE | re.IGNORECASE,
 )
 
@@ -38,16 +44,15 @@ class Quantity(NamedTuple):
 
 def unit_of(text: str) -> list[str] | None:
     """The words after a number, or None if they could change its value, as those of "2 x" or "18 or more" do."""
-    text = re.sub(r"(?i)\b(?:square|sq) (\w+)", r"\1^2", re.sub(r"(?i)\bcubic (\w+)", r"\1^3", text))
-    text = re.sub(r" ?\^\{?([23])\}?", r"^\1", text.replace("\u00b2", "^2").replace("\u00b3", "^3"))
-    if not re.fullmatch(r"(?:[%\u00b0$\u20ac ']|[^\W\d]+(?:\^[23])?/?)*+", text):
-        return None
-    if re.match(r"[a-zA-Z]\b| [cfjnvw]\b", text):  # a variable
-        return None
+    for pattern, replacement in POWERS.items():
+        text = re.sub(pattern, replacement, text)
     words = re.findall(r"[^\W\d]+|\^\d|\S", text.casefold())
-    if set(words) & {*NO_UNITS.split(), *SCALES, *COUNTS.split()}:
-        return None
-    if words and words[0] not in (*SYMBOLS, "is", "of") and not re.match(r" [^\W\d]{3}", text):
+
+    only_words = re.fullmatch(r"(?:[%°$€ ']|[^\W\d]+(?:\^[23])?/?)*+", text)
+    is_variable = re.match(r"[a-zA-Z]\b| [cfjnvw]\b", text)
+    opens_with_word = not words or words[0] in (*SYMBOLS, "is", "of") or re.match(r" [^\W\d]{3}", text)
+    changes_value = set(words) & {*NO_UNITS.split(), *SCALES, *COUNTS.split()}
+    if is_variable or changes_value or not (only_words and opens_with_word):
         return None
     spelt = " ".join(SYMBOLS.get(word) or word.removesuffix("s") for word in words)
     return re.sub(r" ?([/^]) ?", r"\1", spelt).split()
@@ -55,7 +60,7 @@ def unit_of(text: str) -> list[str] | None:
 
 def with_unit(formula: str) -> tuple[str, list[str]]:
     """A formula, and any unit that follows it."""
-    found = re.fullmatch(r"(.*(?:[\d})]|\\pi))((?:\u00b0| [a-z]{2}| m\b).*)", formula)
+    found = re.fullmatch(r"(.*(?:[\d})]|\\pi))((?:°| [a-z]{2}| m\b).*)", formula)
     unit = found and unit_of(found[2])
     return (found[1], unit) if found and unit else (formula, [])
 
@@ -90,7 +95,7 @@ def same_quantity(given: Quantity, wanted: Quantity) -> bool:
         return given.value / 100 == wanted.value
     if wanted.unit == ["%"] and not given.unit and given.value == wanted.value / 100:
         return True
-    recurs = any(10**400 % number.value.denominator for number in (given, wanted))
+    recurs = any(10**400 % number.value.denominator for number in (given, wanted))  # it has no exact decimal
     if recurs and "." in given.written + wanted.written:  # six digits will do, as in 0.333333 for a third
         return abs(given.value - wanted.value) <= abs(wanted.value) * Fraction(5, 10**6)
     return given.value == wanted.value

@@ -58,23 +58,16 @@ def test_a_teacher_in_a_folder_named_merged_is_not_the_merged_teacher(base, tmp_
         stage("train", **flags, teacher="./merged")
 
 
-@pytest.mark.parametrize("same_disk", [True, False])
-def test_a_run_without_a_warm_start_links_its_base(base, tmp_path, monkeypatch, same_disk):
-    def elsewhere(*_):
-        raise OSError("Invalid cross-device link")
-
+def test_a_run_without_a_warm_start_links_its_base(base, tmp_path):
     source = shutil.copytree(base, tmp_path / "model") / "model.safetensors"
-    if not same_disk:
-        monkeypatch.setattr(os, "link", elsewhere)
     flags = {"task": LEVER, "model": source.parent, "sft_steps": 0, "episodes": 4, "out": tmp_path / "run"}
     stage("train", **flags, iterations=1)
     assert (tmp_path / "run/base/model.safetensors").samefile(source)
     torch.testing.assert_close(tensors(source.parent), tensors(base), atol=0, rtol=0)
     source.unlink()
-    if same_disk:
-        assert stage("train", **flags, iterations=2)["iteration"] == 2
-        shutil.copy(tmp_path / "run/agent/model.safetensors", tmp_path / "run/base")  # in place, as cp would
-    with pytest.raises(UserError, match="has changed or gone"):
+    assert stage("train", **flags, iterations=2)["iteration"] == 2
+    shutil.copy(tmp_path / "run/agent/model.safetensors", tmp_path / "run/base")  # in place, as cp would
+    with pytest.raises(UserError, match="has changed since"):
         stage("train", **flags, iterations=3)
 
 

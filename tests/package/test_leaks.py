@@ -59,7 +59,9 @@ def test_a_secret_leaves_the_command_line(monkeypatch, option, hidden):
     monkeypatch.setattr(sys, "argv", ["play.py", "--task", "points24", f"--task-option={option}"])
     name, value = option.split("=", 1)
     assert cli.flags("play")["task_option"] == {name: "<secret>" if hidden else value}
-    assert sys.argv[-1].endswith("<secret>") == hidden and secrets.reveal(name, "<secret>" if hidden else value) == value
+    assert (
+        sys.argv[-1].endswith("<secret>") == hidden and secrets.reveal(name, "<secret>" if hidden else value) == value
+    )
 
 
 def test_a_run_holds_no_secret_and_goes_on_even_if_an_earlier_release_stored_it(base, tmp_path, capsys):

@@ -48,6 +48,17 @@ def test_a_lost_episode_counts_as_a_failure_in_every_figure(text_model, tmp_path
     assert "\\x1b[2Jbroken" in said and "\x1b" not in said
 
 
+class Wordy(Flaky):
+    def step(self, action):
+        return Observation("word " * 600), 0.0, False, False, {"success": True}
+
+
+def test_an_episode_that_outgrows_the_context_is_no_success(text_model, tmp_path):
+    flags = {"task": f"{HERE}:Wordy", "model": text_model, "sampler": "transformers", "max_new_tokens": 1}
+    found = stage("rollout", **flags, episodes=2, context=512, out=tmp_path / "out")
+    assert (found["ends"], found["success"]) == ({"overflow": 2}, 0)
+
+
 class Slow(Task):
     def __init__(self, how="steadily"):
         self.how = how

@@ -94,11 +94,11 @@ def test_the_letter_aware_match(said, right):
     assert not vstar.names_option("b", ["red", "dark red", "b"], 2)
 
 
-def test_training_scores_the_letter_and_evaluation_the_text_too():
+def test_only_the_letter_is_paid_but_the_text_is_a_success_in_training_as_in_evaluation():
     for train in (True, False):
         env = started(train=train)
         _, reward, _, _, info = env.step(answer(env.options[env.right]))
-        assert (info["success"], reward, info["scores"]["raw_accuracy"]) == (not train, 0.4, False)
+        assert (info["success"], reward, info["scores"]["raw_accuracy"]) == (True, 0.4, False)
 
 
 def test_an_answer_is_in_the_crop_and_not_in_the_overview(monkeypatch):
