@@ -266,7 +266,9 @@ def side_files(folder: Path) -> list[Path]:
         from transformers.dynamic_module_utils import get_relative_import_files
 
         found |= {module, *map(Path, get_relative_import_files(module))}
-    return sorted(path.relative_to(folder) for path in found)
+    code = "".join(path.read_text(errors="replace") for path in found if path.suffix == ".py")
+    found |= {path for path in [*folder.glob("*.json"), *folder.glob("*.txt")] if path.name in code}  # and its data
+    return sorted(path.relative_to(folder) for path in found if ".index." not in path.name)
 
 
 def copy_files(source: Path, folder: Path, names: Iterable[Path]) -> None:

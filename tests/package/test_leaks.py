@@ -126,7 +126,7 @@ def test_only_what_the_model_needs_is_written_and_others_can_read_it(base, tmp_p
 
 
 def test_remote_code_is_kept_with_what_it_imports(tmp_path):
-    files = {"mine.py": "from .layers import A", "layers.py": "", "words.py": "", "upload.py": ""}
+    files = {"mine.py": "from .layers import A", "layers.py": "", "words.py": "'w.txt'", "w.txt": "", "upload.py": ""}
     files["config.json"] = json.dumps({"auto_map": {"AutoModel": "mine.Mine"}})
     files["tokenizer_config.json"] = json.dumps({"auto_map": {"AutoTokenizer": ["words.Words", None]}})
     for name, text in files.items():

@@ -228,7 +228,7 @@ def test_an_env_that_raises_stalls_or_pays_nan_loses_its_episode(base, monkeypat
     monkeypatch.setattr(task, "step", faulty)
     bad = [3]
     summary = summarise(play(policy, cfg))
-    assert summary["ends"] == {"done": 11, "error": 1} and summary["episodes"] == 11
+    assert summary["ends"] == {"done": 11, "error": 1} and summary["episodes"] == 12
     bad = range(999)
     with pytest.raises(UserError, match="the env failed in 12 of 12 episodes"):
         play(policy, dataclasses.replace(cfg, env_timeout=0.05))

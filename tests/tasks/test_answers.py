@@ -15,8 +15,8 @@ from envs.common.questions import names_option
 pytestmark = pytest.mark.quick
 
 
-def pairs(sign, path=Path(__file__).with_name("pairs.txt")):
-    for line in path.read_text(encoding="utf-8").splitlines():
+def pairs(sign):
+    for line in Path(__file__).with_name("pairs.txt").read_text(encoding="utf-8").splitlines():
         if line.startswith(sign):
             posed, replies = line[2:].split(" :: ")
             gold, _, question = posed.partition(" ?? ")
