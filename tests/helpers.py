@@ -98,6 +98,12 @@ def metrics(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
+def page_of(folder):
+    import report  # matplotlib takes a while, and the scripts that import this file need none
+
+    return report.page(report.arms_of([report.read(Path(folder))]))
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
