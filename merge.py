@@ -145,6 +145,12 @@ class Stored:
             self.room -= needed
         return sums.merged()
 
+    @property
+    def unkept(self) -> float:
+        """The share of tensors whose sums found no room, so that each merge reads all their checkpoints."""
+        names = {name for _, name in self.thresholds}
+        return len(names - self.kept.keys()) / max(1, len(names))
+
     def apply_to(self, net: torch.nn.Module) -> None:
         """Turn a frozen copy of the base into the teacher, by giving each adapted layer its merged delta."""
         layers: list[Any] = [(name, layer) for name, layer in net.named_modules() if hasattr(layer, "delta")]

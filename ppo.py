@@ -13,6 +13,7 @@ from gtr_turbo import cli
 if __name__ == "__main__":
     cli.flags("ppo", __doc__)
 
+import dataclasses
 import functools
 import math
 import random
@@ -27,10 +28,10 @@ from torch import Tensor
 
 import guidance
 from envs import UserError
-from gtr_turbo import folders, load, parallel, records, score, settings, weights
+from gtr_turbo import folders, gauges, load, parallel, records, score, settings, weights
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
-from gtr_turbo.learner import Learner, nudged
+from gtr_turbo.learner import Learner
 from gtr_turbo.records import Episode, Row, groups_of, mean, rows_of, turns_of
 from gtr_turbo.score import Sampling, Scores, floats, micro_batches
 
@@ -185,13 +186,8 @@ def opd_loss(scores: Scores, teacher: Scores, cfg: Config) -> Parts:
 # The update, from the inside out: a micro-batch, a minibatch, an iteration.
 
 
-def losses(learner: Learner, rows: list[Row], cfg: Config) -> Parts:
-    """Run the agent on a micro-batch, and sum each part of its loss, weighted by `turn.weight`."""
-    frozen = learner.teacher if cfg.distils else learner.reference
-    with torch.no_grad():  # this comes first, so that its activations are gone before the agent's are kept
-        theirs: Any = Scores(frozen, rows, Sampling.of(cfg)) if frozen else None
-    scores = Scores(learner.agent, rows, Sampling.of(cfg))
-
+def terms(learner: Learner, scores: Scores, theirs: Any, cfg: Config) -> Parts:
+    """The algorithm's loss, with the teacher's term if it has one. `theirs` is the frozen model's pass, if any."""
     if cfg.algo == "ppo":
         parts = ppo_loss(scores, learner.value_head, cfg)
     elif cfg.algo == "grpo":
@@ -199,16 +195,25 @@ def losses(learner: Learner, rows: list[Row], cfg: Config) -> Parts:
     else:
         parts = opd_loss(scores, theirs, cfg)
 
-    def as_terms(per_turn: Tensor) -> Tensor:
-        """PPO's loss has a term for each turn, and the others one for each token."""
-        return per_turn if cfg.algo == "ppo" else per_turn[scores.turn]
-
     if cfg.guides_by_loss and learner.teacher:
-        parts["thought_kl"] = as_terms(guidance.thought_kl(scores, learner.teacher, cfg))
+        parts["thought_kl"] = as_terms(guidance.thought_kl(scores, learner.teacher, cfg), scores, cfg)
         parts["loss"] = parts["loss"] + cfg.beta * parts["thought_kl"]
+    return parts
 
-    weight = as_terms(floats(turn.weight for turn in scores.turns))
-    return {name: (weight * part).sum() for name, part in parts.items()}
+
+def as_terms(per_turn: Tensor, scores: Scores, cfg: Config) -> Tensor:
+    """[turns] -> the shape of the loss. PPO's has a term for each turn, and the others one for each token."""
+    return per_turn if cfg.algo == "ppo" else per_turn[scores.turn]
+
+
+def losses(learner: Learner, rows: list[Row], cfg: Config) -> Parts:
+    """Run the agent on a micro-batch, and sum each part of its loss, weighted by `turn.weight`."""
+    frozen = learner.teacher if cfg.distils else learner.reference
+    with torch.no_grad():  # this comes first, so that its activations are gone before the agent's are kept
+        theirs = Scores(frozen, rows, Sampling.of(cfg)) if frozen else None
+    scores = Scores(learner.agent, rows, Sampling.of(cfg))
+    weight = as_terms(floats(turn.weight for turn in scores.turns), scores, cfg)
+    return {name: (weight * part).sum() for name, part in terms(learner, scores, theirs, cfg).items()}
 
 
 def backward(learner: Learner, rows: list[Row], targets: list[Row], cfg: Config) -> dict[str, float]:
@@ -250,18 +255,33 @@ def minibatches(episodes: list[Episode], cfg: Config, rng: random.Random) -> Ite
             yield [row for unit in order[i::count] for row in unit]
 
 
+def advantages(learner: Learner, episodes: list[Episode], cfg: Config) -> dict[str, float]:
+    """Fill in the advantages. The metrics say how much of the signal is the teacher's, and how much is rounding."""
+    estimate, rows = ppo_advantages if cfg.algo == "ppo" else grpo_advantages, rows_of(episodes)
+    estimate(episodes, dataclasses.replace(cfg, beta=0.0))
+    unguided = [turn.advantage for turn in turns_of(rows)]
+    metrics = estimate(episodes, cfg)
+
+    def terms_of(scores: Scores) -> Parts:
+        return terms(learner, scores, None, cfg)
+
+    if cfg.guides_by_loss and learner.teacher:
+        metrics["teacher_share"] = gauges.share_of_gradient(learner.agent, rows, terms_of, cfg)
+    elif cfg.guidance == "kl":
+        metrics["teacher_share"] = gauges.share_of_advantages([turn.advantage for turn in turns_of(rows)], unguided)
+    if learner.agent.dtype != torch.float32:
+        metrics["rounding_clip_fraction"] = gauges.rounding_clip_fraction(learner.agent, rows, terms_of, cfg)
+    return metrics
+
+
 def update(
     learner: Learner, episodes: list[Episode], targets: list[Row], cfg: Config, share: float = 1
 ) -> dict[str, float]:
     """Train the agent on episodes that `score_rollouts` has seen, at a share of --lr. Returns the update's metrics."""
     episodes = [episode for episode in episodes if episode.rows]  # an env may have lost some
     metrics = {"entropy": mean(turn.entropy for turn in turns_of(rows_of(episodes))), "lr": cfg.lr * share}
-    if cfg.algo == "ppo":
-        metrics |= ppo_advantages(episodes, cfg)
-    elif cfg.algo == "grpo":
-        metrics |= grpo_advantages(episodes, cfg)
-    if learner.agent.dtype != torch.float32 and not cfg.distils:
-        metrics["rounding_clip_fraction"] = rounding_clip_fraction(learner, episodes, cfg)
+    if not cfg.distils:
+        metrics |= advantages(learner, episodes, cfg)
 
     learner.prepare(share)
     rng = random.Random(seed_of(cfg.seed, "minibatches", learner.agent.version))
@@ -270,19 +290,6 @@ def update(
         drawn = rng.choices(targets, k=len(rows)) if targets else []  # one target thought for each row
         steps.append(learner.step(functools.partial(backward, learner, rows, drawn, cfg)))
     return metrics | learner.finish(steps)
-
-
-@torch.no_grad()
-def rounding_clip_fraction(learner: Learner, episodes: list[Episode], cfg: Config) -> float:
-    """The share of ratios that leave the clip when the agent moves by next to nothing, on a sample of about 64 rows."""
-    rows, outside = rows_of(episodes), []
-    sample = rows[:: max(1, len(rows) // 64)]
-    with nudged(learner.agent.trainable().values()):
-        for batch, factor in micro_batches(sample, cfg.token_budget):
-            scores = Scores(learner.agent, batch, Sampling.of(cfg))
-            parts = ppo_loss(scores, learner.value_head, cfg) if cfg.algo == "ppo" else grpo_loss(scores, None, cfg)
-            outside += parts["clip_fraction"].tolist() if factor else []
-    return mean(parallel.gather(outside))
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:

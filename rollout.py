@@ -96,8 +96,8 @@ class Game:
         self.episode.note({"error": cause})
 
 
-def play(sampler: Sampler, chat: Chat, pool: Pool, games: list[Game], cfg: Config) -> Iterator[Game]:
-    """Play games to their ends, all at once. Yields each one as it ends."""
+def begin(pool: Pool, games: list[Game]) -> None:
+    """Reset the games' envs."""
     firsts = pool.run([(game.slot, edge.begin, (game.episode.seed, game.episode.options)) for game in games])
     for game, first in zip(games, firsts, strict=True):
         if isinstance(first, Fault):
@@ -105,6 +105,13 @@ def play(sampler: Sampler, chat: Chat, pool: Pool, games: list[Game], cfg: Confi
         else:
             observation, game.episode.info = first
             game.show(observation)
+
+
+def play(sampler: Sampler, chat: Chat, pool: Pool, games: list[Game], cfg: Config) -> Iterator[Game]:
+    """Play games to their ends, all at once. Yields each one as it ends."""
+    at_once = 8 * (len(pool.workers) or 1)  # a photo is large until `show` has shrunk it to what the model sees
+    for start in range(0, len(games), at_once):
+        begin(pool, games[start : start + at_once])
     yield from (game for game in games if game.over)
 
     while live := [game for game in games if not game.over]:

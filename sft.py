@@ -18,7 +18,9 @@ import itertools
 import json
 import math
 import random
+import statistics
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -152,10 +154,11 @@ def batches(rows: Iterator[Row], cfg: Config) -> Iterator[list[Row]]:
         yield from (window[i : i + cfg.sft_batch] for i in range(0, len(window), cfg.sft_batch))
 
 
-def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> list[float]:
-    """AdamW with 5% warm-up and a cosine to a tenth of the peak rate. Returns each step's loss."""
+def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> tuple[list[float], list[float]]:
+    """AdamW with 5% warm-up and a cosine to a tenth of the peak rate. Returns each step's loss, and its seconds."""
     optimiser = torch.optim.AdamW(parallel.groups(policy.trainable().values()), betas=(0.9, 0.98), fused=True)
     losses: list[float] = []
+    times = [time.perf_counter()]
     bar = progress("warm start", batches(rows, cfg), cfg.sft_steps)
     for step, batch in enumerate(bar):
         for group in optimiser.param_groups:
@@ -170,7 +173,8 @@ def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> list[float]:
         policy.features.clear()
         losses.append(parallel.total(loss).item() / parallel.WORLD)
         bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
-    return losses
+        times.append(time.perf_counter())
+    return losses, [end - start for start, end in itertools.pairwise(times)]
 
 
 def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
@@ -221,7 +225,7 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
 
         chat = policy.chat
         rows = user_demos(pool.rules, chat, cfg) if cfg.demos else demonstrations(pool, chat, cfg, counts)
-        losses = fit(policy, rows, cfg)
+        losses, seconds = fit(policy, rows, cfg)
         account_for(counts)
         if cfg.sft_steps and not losses:
             say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
@@ -236,7 +240,8 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
                 (folder / "preprocessor_config.json").unlink(missing_ok=True)
                 chat.processor.save_pretrained(folder)
     loss = sum(losses[-20:]) / len(losses[-20:]) if losses else None
-    return {"out": str(out), "steps": len(losses), "loss": loss, "demonstrations": dict(counts)}
+    summary = {"out": str(out), "steps": len(losses), "loss": loss, "demonstrations": dict(counts)}
+    return summary | {"seconds_a_step": statistics.median(seconds or [0.0])}
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ import ppo
 import rollout
 import sft
 from envs import UserError
-from gtr_turbo import corrector, deals, load, metrics, parallel, runs, samplers, settings, turnopd
+from gtr_turbo import corrector, deals, load, metrics, parallel, preflight, runs, samplers, settings, turnopd
 from gtr_turbo.config import Config
 from gtr_turbo.learner import Learner, rate
 from gtr_turbo.policy import Policy
@@ -122,10 +122,9 @@ class Trainer:
         self.learner.forget_pictures()
 
         # 1. Play episodes.
-        with run.timed("rollout"), self.sampler.serving(agent) as sampler:
+        with run.timed("rollout"):
             cap = self.depth.cap(cfg, iteration, self.pool.rules.max_turns)
-            dealt = deals.for_training(self.pool.rules, cfg, iteration)
-            episodes = rollout.rollout(sampler, agent.chat, self.pool, dealt, cfg, cap)
+            episodes = self.play(cfg, iteration, cap)
         self.stop_if_asked()
 
         # 2. The agent reads its own replies, for PPO's old log-probs and values.
@@ -165,6 +164,12 @@ class Trainer:
         with run.timed("save"):
             run.keep(episodes, targets)
         return line | {"targets": len(targets)}
+
+    def play(self, cfg: Config, iteration: int, cap: int) -> list[Episode]:
+        """An iteration's episodes, of at most `cap` turns."""
+        with self.sampler.serving(self.agent) as sampler:
+            dealt = deals.for_training(self.pool.rules, cfg, iteration)
+            return rollout.rollout(sampler, self.agent.chat, self.pool, dealt, cfg, cap)
 
     def distil(self, episodes: list[Episode], iteration: int) -> Metrics:
         """TurnOPD's update: weigh the turns, follow the teacher, and let the KL at each turn steer the depth."""
@@ -245,22 +250,31 @@ def check(cfg: Config) -> None:
         say(f"warning: a {cfg.teacher} teacher starts as the student, so there is only rounding noise to learn")
 
 
+def start(run: runs.Run) -> tuple[Trainer, float]:
+    """Make the warm start, unless the run has it. Returns the trainer, and the seconds of a warm-start step, if any."""
+    cfg, a_step = run.cfg, 0.0
+    make_sampler, endpoint = samplers.choose(cfg, cfg.lora_rank > 0), corrector.connect(cfg)
+    say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")
+
+    # The warm start's result, the base, is the first agent and the first teacher.
+    if not run.base.is_dir():
+        with run.timed("sft"):
+            if cfg.from_:
+                run.take_warm_start(Path(cfg.from_))
+            else:
+                a_step = sft.warm_start(cfg, run.base)["seconds_a_step"]
+        parallel.release_memory()
+    return Trainer(run, make_sampler, endpoint, cfg), a_step
+
+
 def train(cfg: Config, given: Iterable[str] = ()) -> Metrics:
     """Run the whole method in cfg.out, or go on with the run that is there. `given` names the flags of the command."""
     check(cfg)
-    make_sampler, endpoint = samplers.choose(cfg, cfg.lora_rank > 0), corrector.connect(cfg)
+    if cfg.preflight:
+        return preflight.check(cfg, start)
+
     with runs.claim(cfg, given) as run:
-        say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {run.folder}")
-
-        # The warm start. Its result, the base, is the first agent and the first teacher.
-        if not run.base.is_dir():
-            with run.timed("sft"):
-                if cfg.from_:
-                    run.take_warm_start(Path(cfg.from_))
-                else:
-                    sft.warm_start(cfg, run.base)
-
-        trainer = Trainer(run, make_sampler, endpoint, cfg)
+        trainer, _ = start(run)
         trainer.agent.save(run.folder / "agent")
         if run.iteration < 0:
             run.finish(0, trainer.first_line())

@@ -82,7 +82,7 @@ def measure(cfg: Config, folder: Path, episodes: list[Episode]) -> dict[str, flo
     agent = load.trainable(folder / "agent", cfg)
     teacher = load.frozen_copy(agent, cfg)
     score_rollouts(agent, None, episodes, cfg)
-    found = {"outside_clip": ppo.rounding_clip_fraction(Learner(agent, cfg), episodes, cfg)}
+    found = {"outside_clip": ppo.advantages(Learner(agent, cfg), episodes, cfg).get("rounding_clip_fraction", 0)}
     found["k_to_base"] = guidance.kl_guidance(agent, teacher, episodes, cfg)
     itself = merge.Stored(dataclasses.replace(cfg, density=1.0), [folder / "agent"])
     itself.apply_to(teacher.net)  # the same function as the agent, so the true K is 0

@@ -10,8 +10,8 @@ if [ "$1" = numberline ]; then  # each move earns its own reward, so there is no
         --temperature 0.5 --clip 0.2 --thought-weight 1 --gamma 0 --valid-reward 0
         --detach-value --value-lr 1e-4 --value-clip 100
         --max-new-tokens 40 --eval-episodes 200 --eval-every 8 --eval-temperature 0)
-else  # after so brief a warm start, the recipe's penalty would steer it away from the keys that the prompt names
-    sizes=(--sft-steps 12 --iterations 2 --episodes 4 --epochs 1 --minibatches 2 --repetition-penalty 1
+else
+    sizes=(--sft-steps 12 --iterations 2 --episodes 4 --epochs 1 --minibatches 2
         --max-new-tokens 80 --eval-episodes 0)
 fi
 torchrun --nproc_per_node=2 train.py --task "$1" --model HuggingFaceTB/SmolVLM-256M-Instruct --sampler vllm \

@@ -120,8 +120,6 @@ class Points24(Task):
         "sft_batch": 64,
         "episodes": 152,  # about 1,024 turns
         "placement": "advantage",
-        "cosine_share": 25 / 30,
-        "ppo": {"repetition_penalty": 1.2},
         "opd": {"episodes": 64},
     }
     nano_recipe = {
@@ -131,8 +129,6 @@ class Points24(Task):
         "eval_every": 10,
         "episodes": 512,
         "max_new_tokens": 48,
-        "repetition_penalty": 1.0,
-        "cosine_share": 1.0,
         "ppo": {  # docs/results.md says how these were chosen
             "temperature": 1.0, "epochs": 1, "minibatches": 4, "lr": 2.5e-4, "final_lr": 5e-5, "warm_up": 0.2,
             "placement": "loss", "beta": 3.0, "weighting": "ema", "ema_alpha": 0.3,

@@ -16,6 +16,7 @@ from typing import Any
 
 import jinja2
 from PIL import Image
+from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from envs import Observation, UserError
@@ -26,6 +27,7 @@ from gtr_turbo.records import Message, Picture, Row
 
 MARK = "@@text@@"  # stands for a message while we look at what the template puts around it
 QUESTION = Message("user", ("Ready?",))
+LARGE = 2**20  # pixels
 PLACEHOLDERS = re.compile(r"(image|video|audio|vision_start|vision_end|boi|eoi)_token_(id|index)")  # in a config
 TAG = re.compile(r"</?\w+>")
 
@@ -44,6 +46,7 @@ class Chat:
         self.fingerprint = hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
         self.render = functools.lru_cache(maxsize=1024)(self._render)
         self.layout = functools.cache(self._layout)
+        self.can_shrink: bool | None = None
 
         text = self.config.get_text_config()
         self.vocab = min(len(self.tokenizer), text.vocab_size)  # either may run past the other
@@ -179,9 +182,9 @@ class Chat:
 
         With `after`, it goes on with that row's conversation. The result holds that row's turns if it extends it.
         """
-        pictures = [Picture(image) for image in observation.pictures]
-        if pictures and not self.sees:
+        if observation.pictures and not self.sees:
             raise UserError("the task shows pictures, but the model reads only text; try --task-option text=true")
+        pictures = [Picture(self.shrunk(image)) for image in observation.pictures]
         parts = tuple(self.inert(part) if isinstance(part, str) else None for part in observation.parts()) or ("",)
         system = self.inert(observation.system or system)
 
@@ -293,6 +296,25 @@ class Chat:
         except ValueError as error:
             raise UserError(f"the model cannot take a picture of {size[0]} x {size[1]}: {error}") from None
         return {key: [int(n) for n in made[key][0]] for key in ("input_ids", "image_grid_thw") if key in made}
+
+    def shrunk(self, image: Image.Image) -> Image.Image:
+        """A large picture after the processor's own first resizing, so that an episode holds no more than is seen.
+
+        The first one is checked: if the processor then makes something else of it, pictures are kept whole.
+        """
+        pictures = self.processor.image_processor
+        if image.width * image.height <= LARGE or self.can_shrink is False:
+            return image
+        options = {"factor": self.grid["step"]} if self.grid else {}
+        try:
+            resized = pictures.resize(pil_to_tensor(image)[None], pictures.size, pictures.resample, **options)
+        except (AttributeError, TypeError, ValueError):  # this processor resizes in a way of its own
+            return image
+        small = to_pil_image(resized[0])
+        if self.can_shrink is None:
+            whole, ours = (pictures([one], return_tensors="pt")["pixel_values"] for one in (image, small))
+            self.can_shrink = whole.equal(ours)
+        return small if self.can_shrink and small.width < image.width else image
 
     def expanded(self, ids: list[int], pictures: list[Picture]) -> list[int]:
         """Give each picture as many tokens as it takes, in place of its one placeholder."""

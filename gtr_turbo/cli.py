@@ -26,7 +26,7 @@ REQUIRED = {
     "merge": ["base", "checkpoints", "out"],
 }
 MOST_USED = {  # --help shows these after the required flags, and --help-all the rest
-    "train": "model out task_option data algo guidance teacher iterations episodes lr seed",
+    "train": "model out task_option data algo guidance teacher iterations episodes lr seed preflight",
     "play": "player episodes task_option data train seed out",
     "sft": "model task_option data demos sft_steps sft_lr lora_rank seed",
     "rollout": "task_option data episodes temperature group_size train sampler seed",

@@ -16,7 +16,7 @@ from envs.common.pool import Pool
 
 PAPER_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"
 ALGORITHMS: dict[str, dict[str, Any]] = {
-    "ppo": {},
+    "ppo": {"dual_clip": 10.0},  # the authors leave out a turn whose ratio passes 10
     "grpo": {
         "guidance": "none", "group_size": 8, "temperature": 1.0, "epochs": 1, "minibatches": 2, "clip": 0.2,
         "clip_high": 0.28, "dual_clip": 3.0, "reference_weight": 0.01, "final_lr": 1.0, "warm_up": 0.05,
@@ -32,7 +32,7 @@ NANO = {  # as in any recipe, what stands under an algorithm's name applies to t
     "eval_temperature": 0.0, "eval_episodes": 500, "beta": 10.0, "placement": "advantage", "lr": 1e-4,
     "thought_weight": 1.0, "gamma": 1.0, "gae_lambda": 1.0, "valid_reward": 0.0, "value_lr": 2e-3, "value_clip": 100.0,
     "detach_value": True, "whole_episodes": False,
-    "ppo": {"temperature": 0.7, "epochs": 2, "minibatches": 3, "final_lr": 2e-5, "clip": 0.2},
+    "ppo": {"temperature": 0.7, "epochs": 2, "minibatches": 3, "final_lr": 2e-5, "clip": 0.2, "dual_clip": 0.0},
 }  # fmt: skip
 
 GUIDING = ["clip", "token-clip", "abs", "k3", "forward", "raw", "exact"]  # the estimators of KL guidance
@@ -70,6 +70,7 @@ class Config:
     out: str = flag("", MODEL + " merge play", "the folder to write (train.py's default: runs/TASK)", free=True)
     seed: int = flag(0, MODEL + " play", "fixes weights, deals, samples and minibatches")
     iterations: int = flag(30, "", "rounds of rollout, guidance and update", free=True)
+    preflight: bool = flag(False, "", "try each stage briefly, project the run's time, and leave no run", free=True)
     save_minutes: float = flag(10.0, "", "minutes between saves of the state; 0 saves every iteration", free=True)
     wandb: str = flag("", "", "also log to this Weights & Biases project", free=True)
     rollouts: str = flag("", "guidance ppo", "a folder that rollout.py or guidance.py wrote", alone=True)

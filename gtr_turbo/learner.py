@@ -1,8 +1,7 @@
 """What trains the agent: the optimiser, the value head and the schedule of the learning rate."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,6 @@ from gtr_turbo.policy import Policy
 from gtr_turbo.records import mean
 
 LOSS_SCALE = 2.0**16  # an fp16 loss is multiplied by this before backward, or small gradients would round to zero
-NUDGE = 1e-7  # a hundredth of one optimiser step at the paper's rate
 
 
 class Learner:
@@ -100,16 +98,3 @@ def rate(cfg: Config, iteration: int) -> float:
     angle = min(math.pi, math.pi * (iteration - 1) / (cfg.cosine_share * cfg.iterations))
     cosine = floor + (1 - floor) * (1 + math.cos(angle)) / 2
     return cosine * warm_up
-
-
-@contextlib.contextmanager
-def nudged(params: Iterable[Tensor]) -> Iterator[None]:
-    """Move weights at random, by too little to matter, and afterwards put them back exactly."""
-    tensors = [parallel.local(param.detach()) for param in params]
-    originals = [tensor.clone() for tensor in tensors]
-    generator = torch.Generator(parallel.DEVICE).manual_seed(0)
-    for tensor in tensors:
-        tensor.add_(torch.empty_like(tensor).normal_(std=NUDGE, generator=generator))
-    yield
-    for tensor, original in zip(tensors, originals, strict=True):
-        tensor.copy_(original)

@@ -15,11 +15,13 @@ from gtr_turbo.console import RANK
 from gtr_turbo.records import Episode, Row, Turn, groups_of, mean, png_base64, rows_of, turns_of
 
 Line = dict[str, Any]
+ROUNDING_LIMIT = 0.1  # of the ratios may leave the clip by rounding alone
 SHOWN = {
     "success": ".1%",
     "return": ".2f",
     "format_rate": ".0%",
     "teacher_kl": ".4f",
+    "teacher_share": ".0%",
     "logprob_gap": ".1e",
     "eval_success": ".1%",
     "teacher_success": ".1%",
@@ -141,9 +143,12 @@ def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str
         yield f"within each group all episodes earned the same, so the reward taught nothing; {advice}"
     if line.get("thought_tokens") == 0 and cfg.guidance != "none" and cfg.scope == "thought":
         yield "every thought was empty: the agent acts at once, so there is no thought of its own to guide"
-    if line.get("rounding_clip_fraction", 0) >= 0.1:
+    if line.get("rounding_clip_fraction", 0) >= ROUNDING_LIMIT:
         advice = "use a finer --dtype (float16, then float32), or a higher --temperature"
         yield f"rounding alone puts {line['rounding_clip_fraction']:.0%} of the ratios outside the clip; {advice}"
+    recent = [earlier.get("teacher_share", 1) for earlier in metrics[2:][-3:]]  # the first teacher is the agent
+    if len(recent) == 3 and max(recent) < 0.01:
+        yield "for three iterations the teacher has given under 1% of the learning signal; raise --beta, or it is idle"
     if line["skipped_steps"]:
         yield f"{line['skipped_steps']} optimiser steps were skipped, as their gradient was not finite"
     start = next(m for m in metrics[1:] if m.get("cap") == line.get("cap"))  # shallower episodes would not compare

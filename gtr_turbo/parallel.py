@@ -162,6 +162,12 @@ def free_memory() -> int:
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
+def release_memory() -> None:
+    """Free a model that nothing uses any more. It refers to itself, so it would wait for the collector."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def check_gpu() -> None:
     """Stop if the machine has a GPU that torch cannot use, where a run would quietly train nano on the CPU."""
     if GPU or not cli.has_gpu():
@@ -221,6 +227,8 @@ def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None
     os.dup2(2, 1)  # whatever libraries print is progress
     if GPU:
         torch.cuda.set_device(DEVICE)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # importing vLLM does this, so the warm start would differ from RL
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # sum in fp32
     if WORLD > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if GPU else "gloo", timeout=datetime.timedelta(minutes=60))
     again = " Run the same command to go on from the last saved iteration." if stage == "train" else ""

@@ -299,11 +299,14 @@ class Policy:
         with weights.atomic(folder) as scratch:
             self.write(scratch)
 
-    @contextlib.contextmanager
-    def offloaded(self) -> Iterator[None]:
-        """Move the model to the host for the block, to leave the GPU to vLLM. Shards are small, and stay."""
+    def offload(self) -> None:
+        """Move the model to the host, to leave the GPU to vLLM. Shards are small, and stay."""
         self.net.to(DEVICE if self.sharded else "cpu")
         if parallel.GPU:
             torch.cuda.empty_cache()
+
+    @contextlib.contextmanager
+    def offloaded(self) -> Iterator[None]:
+        self.offload()
         yield
         self.net.to(DEVICE)

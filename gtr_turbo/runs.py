@@ -278,22 +278,26 @@ class Run:
             self.saved, self.saved_at = self.agent.version, time.monotonic()
 
     def finish(self, iteration: int, line: dict[str, Any]) -> None:
-        """Commit an iteration, with its state if a save is due, and tell the user."""
+        """End an iteration, with its state if a save is due, and tell the user."""
         due = parallel.anyone(time.monotonic() - self.saved_at >= 60 * self.cfg.save_minutes)
         if due or iteration in (1, self.cfg.iterations):  # if saving fails, it fails early
             self.save()
-        line = {"iteration": iteration, **line, "seconds": self.seconds}
+        line = {"iteration": iteration, **line}
         line["warnings"] = list(metrics.warnings([*self.metrics, line], self.cfg, GAP_LIMIT[self.agent.dtype]))
-        self.seconds = {}
-
-        self.metrics.append(line)
-        self.write_metrics()
-        self.drop_old_states()  # only now that the newer one is committed
+        line = self.commit(iteration, line)
 
         say(metrics.status(self.metrics, self.cfg))
         for warning in line["warnings"]:
             say(f"warning: {warning}")
         self.dashboards.write(line)
+
+    def commit(self, iteration: int, line: dict[str, Any]) -> dict[str, Any]:
+        """Add a line to metrics.jsonl, with the iteration's seconds."""
+        self.metrics.append({"iteration": iteration, **line, "seconds": self.seconds})
+        self.seconds = {}
+        self.write_metrics()
+        self.drop_old_states()  # only now that the newer one is committed
+        return self.metrics[-1]
 
     def drop_old_states(self) -> None:
         self.remove("state", [i for i in self.on_disk("state") if i < self.saved])

@@ -111,6 +111,7 @@ class VLLM:
         options: dict[str, Any] = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31}
         options["enable_chunked_prefill"] = False  # on a CPU, a seeded request crashes if its prompt is split
         if GPU:
+            say("starting vLLM; the first time on a machine, it compiles for some minutes")
             options = {"enable_sleep_mode": True, "gpu_memory_utilization": cfg.vllm_memory}
         if agent.lora:
             self.rank = max(8, 1 << (agent.lora.r - 1).bit_length())  # vLLM takes powers of two
@@ -148,9 +149,9 @@ class VLLM:
 
     def close(self) -> None:
         """Shut the engine down, and the process group with it. One that is destroyed while asleep crashes."""
-        with self.agent.offloaded():
-            self.wake()
-            self.llm.llm_engine.engine_core.shutdown()
+        self.agent.offload()  # for good: the command is about to end
+        self.wake()
+        self.llm.llm_engine.engine_core.shutdown()
         gc.freeze()  # vLLM has just undone parallel.launch's
 
     def serving(self, policy: Policy) -> contextlib.AbstractContextManager["Sampler"]:
@@ -291,7 +292,7 @@ def spare_memory(agent: Policy, cfg: Config) -> int:
     deltas = sum(layer.weight.nbytes for name, layer in decoder_linears(agent.net).items() if "lora_" not in name)
     room = (1 - cfg.vllm_memory) * (free_memory() - deltas - BACKWARD_BYTES)
     if GPU:  # vLLM must still find room to wake, or the agent would go to the host for every rollout
-        room = min(room, free_memory() - (cfg.vllm_memory + SPARE) * torch.cuda.mem_get_info()[1])
+        room = min(room, free_memory() - (cfg.vllm_memory + 2 * SPARE) * torch.cuda.mem_get_info()[1])
     return int(room)
 
 

@@ -21,7 +21,7 @@ from gtr_turbo.prefixes import Tree
 from gtr_turbo.records import Episode, Row, mean, rows_of, turns_of
 
 BANNED = -1e9  # a banned id's logit. It is finite, so that p log p is 0 and not NaN
-CHUNK_LOGITS = 2**27
+CHUNK_LOGITS = 2**26
 # A larger gap to the sampler on one token is not rounding.
 GAP_LIMIT = {torch.float32: 0.01, torch.float16: 1.0, torch.bfloat16: 3.0}
 

@@ -17,6 +17,7 @@ from gtr_turbo import cli, config, deals, load, samplers
 from gtr_turbo.settings import layers, stack
 from gtr_turbo.weights import Checkpoint
 
+GPUS = os.environ.get("TEST_GPUS", "")  # those that the tests hide; see hide_gpus.py
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
 LEVER = f"{ROOT}/tests/toy.py:Lever"

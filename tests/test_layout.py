@@ -8,7 +8,7 @@ import pytest
 pytestmark = pytest.mark.quick
 ROOT = Path(__file__).parent.parent
 WITHOUT_TORCH = "console config folders records settings cli deals metrics corrector turnopd arms charts"
-WITH_TORCH = "parallel weights chat nano prefixes policy score load decoding samplers learner runs"
+WITH_TORCH = "parallel weights chat nano prefixes policy score load decoding samplers learner gauges runs preflight"
 LIGHT = [f"gtr_turbo.{name}" for name in WITHOUT_TORCH.split()]
 ORDER = LIGHT + [f"gtr_turbo.{name}" for name in WITH_TORCH.split()]  # lowest first
 SCRIPTS = {"train", "rollout", "guidance", "ppo", "merge", "sft", "play", "report"}

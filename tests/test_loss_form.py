@@ -1,6 +1,7 @@
 """--placement loss: the exact KL to the teacher, as a term of the loss."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ import guidance
 import ppo
 from envs import UserError
 from gtr_turbo import load, score
+from gtr_turbo.config import Config
 from gtr_turbo.learner import Learner
 from gtr_turbo.policy import Policy
-from gtr_turbo.records import rows_of, turns_of
+from gtr_turbo.records import Episode, Row, Turn, rows_of, turns_of
 from gtr_turbo.settings import resolve
 
 pytestmark = pytest.mark.quick
@@ -130,3 +132,21 @@ def test_by_hand_an_estimator_is_chosen_before_the_placement(base, tmp_path):
 def test_an_estimator_alone_is_refused_where_the_recipe_has_the_loss_form():
     with pytest.raises(UserError, match="--estimator does not change training"):
         resolve("train", {"task": "points24", "estimator": "k3"})
+
+
+def test_the_teachers_share_of_the_advantages_by_hand():
+    """Returns of 1 and 0 give A = +-0.7071. K moves them by 0.3 and 0.4: a norm of 0.5, against one of 1."""
+    turns = [Turn(0, 1, reward=1, kl=0.15), Turn(0, 1, reward=0, kl=0.2)]
+    episodes = [Episode(i, 0, 0, rows=[Row([0], [], [turn])]) for i, turn in enumerate(turns)]
+    cfg = Config(algo="grpo", placement="advantage", beta=2)
+    found = ppo.advantages(SimpleNamespace(agent=SimpleNamespace(dtype=torch.float32)), episodes, cfg)
+    assert found["teacher_share"] == pytest.approx(0.5 / 1.5, abs=1e-5)
+
+
+def test_the_teachers_share_of_the_gradient_starts_at_nothing_and_its_odds_grow_as_beta(base, tmp_path):
+    stage("rollout", task=LEVER, model=base, train=True, out=tmp_path / "played")
+    flags = {"rollouts": tmp_path / "played", "model": base, "placement": "loss"}
+    assert stage("ppo", **flags, teacher=base, out=tmp_path / "same")["teacher_share"] < 1e-4
+    teacher = nudged_copy(base, tmp_path / "teacher")
+    low, high = (stage("ppo", **flags, teacher=teacher, beta=b, out=tmp_path / str(b))["teacher_share"] for b in (1, 5))
+    assert low > 0.01 and high / (1 - high) == pytest.approx(5 * low / (1 - low), rel=1e-3)

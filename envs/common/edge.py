@@ -185,6 +185,11 @@ def expert_reply(env: Task) -> str | None:
     return None if reply is None else text(reply)
 
 
+def play_for_expert(env: Task, reply: str) -> Played:
+    """Play the expert's reply in place of this one, if it has any."""
+    return play(env, expert_reply(env) or reply)
+
+
 def expert_episode(env: Task, seed: int, options: dict[str, Any]) -> tuple[Turns, bool]:
     """The turns that the expert plays, of which there may be none, and whether it lost."""
     observation, turns = start(env, seed, options), Turns()

@@ -176,6 +176,16 @@ def test_a_conversation_is_read_once_and_sampled_as_the_scorer_scores_it(family,
     assert score.score_rollouts(policy, None, episodes, cfg) < 2e-4
 
 
+@pytest.mark.parametrize("family", families.WITH_PICTURES)
+def test_a_photo_is_held_at_the_size_that_is_seen_and_gives_the_same_pixels(family, tmp_path):
+    chat = load.frozen(families.build(family, tmp_path), CFG).chat
+    for size in [(1300, 1000), (900, 1400)]:  # only the first is checked as it comes
+        photo = Image.effect_noise(size, 80).convert("RGB")
+        (held,) = (picture.image for picture in chat.ask("", Observation("See.", [photo])).pictures)
+        whole, ours = (chat.processor.image_processor([one], return_tensors="pt") for one in (photo, held))
+        assert held.width * held.height <= 448 * 448 and torch.equal(whole["pixel_values"], ours["pixel_values"])
+
+
 def test_the_loop_and_merge_py_trim_a_mixtures_experts_alike(tmp_path):
     base, run = families.build("Qwen3Moe", tmp_path / "base"), tmp_path / "run"
     stage("train", task=TASK, model=base, sft_steps=0, lora_rank=0, density=0.3, keep_every=1, out=run)

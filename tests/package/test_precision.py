@@ -8,7 +8,8 @@ from helpers import LEVER, nudge, play, settings, stage
 import ppo
 from envs import UserError
 from gtr_turbo import load, parallel, samplers
-from gtr_turbo.learner import Learner, nudged
+from gtr_turbo.gauges import nudged
+from gtr_turbo.learner import Learner
 from gtr_turbo.policy import compute_dtype
 from gtr_turbo.score import score_rollouts
 

@@ -1,10 +1,9 @@
-"""Real vLLM: on a GPU, or on the CPU build that `./run.sh test` installs. Each test starts its own engine."""
+"""Real vLLM: on the CPU build that `./run.sh test` installs. Each test starts its own engine."""
 
 import ast
 import os
 
 import pytest
-import torch
 import transformers
 from helpers import LEVER, ROOT, SMOLVLM, argv, metrics, python, stage, tensors, torchrun
 
@@ -13,7 +12,7 @@ from gtr_turbo import nano, samplers
 
 @pytest.fixture
 def env():
-    if not torch.cuda.is_available() and (ROOT / ".vllm-cpu").is_dir():
+    if (ROOT / ".vllm-cpu").is_dir():
         return {"PYTHONPATH": ROOT / ".vllm-cpu", "VLLM_TARGET_DEVICE": "cpu"}
     if obstacle := samplers.why_no_vllm():
         (pytest.fail if os.environ.get("REQUIRE_VLLM") else pytest.skip)(obstacle)

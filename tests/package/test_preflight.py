@@ -1,0 +1,73 @@
+"""--preflight passes on a sound run, names each fault, and leaves nothing behind. test_vllm.py runs it on two ranks."""
+
+import contextlib
+import copy
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from helpers import LEVER, stage
+
+from envs import UserError
+from gtr_turbo import preflight, runs, samplers
+from gtr_turbo.config import Config
+
+
+def flags(folder, **more):
+    return {"task": LEVER, "model": "nano", "preflight": True, "eval_episodes": 4, "out": folder / "runs/new"} | more
+
+
+@pytest.mark.parametrize("more", [{}, {"lora_rank": 4, "guidance": "sft"}, {"algo": "grpo", "group_size": 4}])
+def test_a_sound_run_passes_and_leaves_nothing(tmp_path, capsys, more):
+    found = stage("train", **flags(tmp_path, **more))
+    said = capsys.readouterr().err
+    assert all(f"| {check:9} ok" in said for check in ("ranks", "sync", "log-probs", "going on", "host", "disk"))
+    assert found["projected_seconds"] == sum(found["seconds"].values()) > 0 and not list(tmp_path.iterdir())
+
+
+def test_a_run_that_has_begun_lends_its_warm_start_and_is_not_touched(base, tmp_path):
+    given = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 1, "out": tmp_path / "run"}
+    stage("train", **given)
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    assert stage("train", **given, preflight=True)["seconds"]["sft"] == 0
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+
+
+def test_a_sampler_with_stale_weights_is_found(tmp_path, monkeypatch):
+    serving, first = samplers.Transformers.serving, []
+
+    @contextlib.contextmanager
+    def stale(self, policy):
+        first.append(first[0] if first else copy.deepcopy(policy.net.state_dict()))
+        now = copy.deepcopy(policy.net.state_dict())
+        policy.net.load_state_dict(first[0])
+        with serving(self, policy) as sampler:
+            yield sampler
+        policy.net.load_state_dict(now)
+
+    monkeypatch.setattr(samplers.Transformers, "serving", stale)
+    with pytest.raises(UserError, match="preflight, sync: the sampler has stale weights"):
+        stage("train", **flags(tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
+def test_too_little_disk_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**6))
+    with pytest.raises(UserError, match="preflight, disk: too little room"):
+        stage("train", **flags(tmp_path))
+
+
+def test_a_state_that_is_not_read_back_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs.weights, "restore", lambda tensors, folder: None)
+    with pytest.raises(UserError, match="preflight, going on"):
+        stage("train", **flags(tmp_path))
+
+
+def test_the_projection_by_hand():
+    cfg = Config(sft_steps=100, iterations=10, epochs=4, episodes=50, eval_episodes=100, eval_every=4, save_minutes=5)
+    trial = {"rollout": 10, "score": 1, "guidance": 2, "update": 3, "merge": 1, "save": 6}
+    whole = preflight.projected(cfg, 0.5, trial, merges=3)
+    assert whole == {"sft": 50, "rollout": 100, "score": 10, "guidance": 20, "update": 120, "merge": 30} | {
+        "evaluate": 20 * (1 + 2 * 3),  # the warm start, and then agent and teacher at 4, 8 and 10
+        "save": 6 * (2 + 470 / 300),
+    }
