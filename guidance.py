@@ -205,8 +205,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     episodes, targets = records.load(cfg.rollouts, agent.chat.fingerprint)
     summary: dict[str, Any] = {"teacher_kl": None, "turns": len(turns_of(rows_of(episodes)))}
     if cfg.guided_by_teacher:
-        load.check_teacher(cfg, agent.chat)
-        teacher = load.unrounded(cfg.teacher, cfg)
+        teacher = load.teacher(agent, cfg)
 
     with contextlib.ExitStack() as until_saved:  # closing vLLM ends the ranks' process group, so that comes last
         if cfg.guidance == "kl":

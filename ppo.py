@@ -313,8 +313,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     if cfg.reference_weight:
         learner.reference = load.frozen(cfg.reference or cfg.model, cfg)
     if cfg.distils or (cfg.guides_by_loss and cfg.outside_teacher):
-        load.check_teacher(cfg, agent.chat)
-        learner.teacher = load.unrounded(cfg.teacher, cfg)
+        learner.teacher = load.teacher(agent, cfg)
     if cfg.guides_by_loss and learner.teacher:  # its hidden states are not stored, so it computes them again
         stored = mean(turn.kl for turn in turns_of(rows_of(episodes)))
         now = guidance.kl_guidance(agent, learner.teacher, episodes, cfg)

@@ -50,8 +50,8 @@ class Teacher:
         self.agent, self.run, self.outside = agent, run, cfg.outside_teacher
         self.success: float | None = None  # in evaluation, if it has played since it last changed
         if self.outside:
-            load.check_teacher(cfg, agent.chat)
-            self.policy = load.unrounded(cfg.teacher, cfg, "cpu")
+            self.policy = load.teacher(agent, cfg)
+            self.policy.offload()
         else:
             self.policy = load.frozen_copy(agent, cfg)
 
@@ -82,7 +82,7 @@ class Teacher:
                 self.policy.features.clear()
         yield self.policy
         if self.outside:
-            self.policy.net.to("cpu")
+            self.policy.offload()
         else:
             self.policy.drop_deltas()
 

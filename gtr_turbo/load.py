@@ -65,7 +65,7 @@ def frozen(model: str | Path, cfg: Config) -> Policy:
     return policy
 
 
-def unrounded(model: str | Path, cfg: Config, device: torch.device | str = DEVICE) -> Policy:
+def unrounded(model: str | Path, cfg: Config) -> Policy:
     """Load a policy to teach or to be evaluated. In 16 bits it keeps what rounding takes from weights stored in fp32.
 
     Of a merge that is close to its base, that is most of the delta.
@@ -77,7 +77,14 @@ def unrounded(model: str | Path, cfg: Config, device: torch.device | str = DEVIC
         if stored and files[stored].itemsize > layer.weight.itemsize:
             policy.net.set_submodule(name, shifted := Shifted(layer))
             shifted.delta = (files[stored].to(DEVICE) - layer.weight).to(policy.dtype)
-    policy.net.to(device)
+    return policy
+
+
+def teacher(agent: Policy, cfg: Config) -> Policy:
+    """Load the model that --teacher names. Its distributions are over the ids that the agent may say."""
+    check_teacher(cfg, agent.chat)
+    policy = unrounded(cfg.teacher, cfg)
+    policy.banned = agent.banned
     return policy
 
 
@@ -150,7 +157,7 @@ def check_teacher(cfg: Config, chat: Chat, pictures: bool = False) -> None:
     if other.fingerprint != chat.fingerprint or other.vocab != chat.vocab:
         raise UserError(f"the teacher {cfg.teacher} has another tokenizer than the model")
     asked = [one.ask("Be brief.", Observation("Ready?")).ids + one.answer("Yes.")[-1:] for one in (chat, other)]
-    if asked[0] != asked[1] or other.banned != chat.banned:
+    if asked[0] != asked[1]:
         raise UserError(f"the teacher {cfg.teacher} has another chat template than the model, whose rows it must read")
     if other.limit < cfg.context:
         raise UserError(f"--context {cfg.context} is past the teacher's limit of {other.limit} tokens")

@@ -73,6 +73,7 @@ def pretend():
     CPUWorker.sleep, CPUWorker.wake_up, CPUWorker.shutdown = sleep, wake_up, shutdown_awake
     torch.distributed.init_process_group = lambda backend, **options: join("gloo", **options)
     torch.cuda.set_device, torch.cuda.synchronize = mock.Mock(), mock.Mock()
+    torch.cuda.get_device_name, torch.cuda.max_memory_reserved = lambda: "a pretended GPU", lambda: 0
     readings = itertools.cycle([(2**36, 2**36), (0, 2**36), (0, 2**36)])  # free and total bytes: room, and none
     torch.cuda.mem_get_info = lambda: next(readings)
     parallel.GPU = Yes()

@@ -176,7 +176,7 @@ def test_a_teacher_must_be_named_and_end_its_replies_alike_but_need_not_see(text
     template.write_text(template.read_text().replace("<|end|>", "<|video_pad|>"))
     shutil.rmtree(tmp_path / "run/state")
     (tmp_path / "run/metrics.jsonl").unlink()  # as if it had stopped just after the warm start
-    with pytest.raises(UserError, match="ends a reply with another token"):
+    with pytest.raises(UserError, match="has another chat template"):
         stage("train", **flags, teacher=template.parent)
 
 

@@ -57,7 +57,8 @@ def test_cross_entropy_equals_the_models_own_labelled_loss(base, tmp_path, famil
     inputs = policy.chat.processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
     labels = inputs["input_ids"].clone()
     labels[:, : turn.start] = -100
-    net.lm_head.register_forward_hook(lambda _, __, out: out.index_fill(-1, torch.tensor(policy.chat.banned), -1e9))
+    unsaid = torch.tensor([*policy.chat.banned, *range(policy.chat.vocab, net.lm_head.out_features)])
+    net.lm_head.register_forward_hook(lambda _, __, out: out.index_fill(-1, unsaid, -1e9))
     assert sum(score.cross_entropy(policy, [row], 4096)).item() == pytest.approx(
         net(**inputs, labels=labels).loss.item(), abs=2e-6
     )

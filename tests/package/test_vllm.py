@@ -67,22 +67,17 @@ def conditions_on_gpu():
                     yield f"{path.name}:{part.lineno}"
 
 
-def test_two_ranks_take_every_gpu_branch_in_fp16_and_go_on_from_a_lora_run(base, env, tmp_path):
+def test_two_ranks_take_every_gpu_branch_in_fp16_pass_the_preflight_and_go_on_from_a_lora_run(base, env, tmp_path):
     run, asked = tmp_path / "run", tmp_path / "asked"
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "lora_rank": 4, "lr": 3e-3, "guidance": "sft", "out": run}
     stage("train", **flags, iterations=1, sampler="transformers")
-    command = [
-        *torchrun(2),
-        "tests/as_gpu.py",
-        "train.py",
-        *argv(**flags, iterations=3, eval_episodes=2, sampler="vllm"),
-    ]
-    assert python(*command, **env, **({"GPU_CONDITIONS": asked} if env else {}))["sampler"] == "vllm"
+    command = ["tests/as_gpu.py", "train.py", *argv(**flags, iterations=3, eval_episodes=2, sampler="vllm")]
+    assert python(*torchrun(2), *command, "--preflight", **env, GPU_CONDITIONS=str(asked))["projected_seconds"] > 0
+    assert python(*torchrun(2), *command, **env, GPU_CONDITIONS=str(asked))["sampler"] == "vllm"
     for line in metrics(run)[2:]:
         assert 0 < line["logprob_gap"] < 0.05 and line["loss_scale"] > 1 and line["skipped_steps"] == 0
         assert line["targets"] > 0 and 0 < line["teacher_serving_error"] < 0.5
-    if env:
-        assert len(set(conditions_on_gpu())) > 10 and set(conditions_on_gpu()) <= set(asked.read_text().split())
+    assert len(set(conditions_on_gpu())) > 10 and set(conditions_on_gpu()) <= set(asked.read_text().split())
 
 
 @pytest.fixture
