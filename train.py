@@ -303,7 +303,8 @@ def train(cfg: Config, given: Iterable[str] = ()) -> Metrics:
 
 def main(given: dict[str, Any]) -> Metrics:
     cfg = settings.resolve("train", given, parallel.GPU)
-    if kept := settings.kept(given, parallel.GPU):
+    kept = settings.kept(given, parallel.GPU)
+    if kept:
         say(f"keeping the run's own {', '.join(kept)}")
     if cfg.distils and not ("teacher" in given or cfg.outside_teacher):
         raise UserError("--algo opd needs --teacher: a stronger model with the same tokenizer")
