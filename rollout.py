@@ -23,8 +23,9 @@ from gtr_turbo import deals, folders, load, metrics, parallel, records, samplers
 from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
+from gtr_turbo.decoding import Reply
 from gtr_turbo.records import Episode, Row, mean
-from gtr_turbo.samplers import Reply, Sampler
+from gtr_turbo.samplers import Sampler
 from gtr_turbo.score import Sampling
 
 
@@ -66,11 +67,11 @@ class Game:
         """Write down a turn, and show what the env answered."""
         episode, (ids, logprobs) = self.episode, reply
         turn = self.prompt.reply(ids, prompt=self.written, text=text, sampled=logprobs)
-        turn.cut = ids[-1] != self.chat.stop
-        turn.thought = self.chat.span(ids, played.thought)
+        turn.cut = ids[-1] not in self.chat.stops
+        turn.thought = self.chat.span(ids, text, played.thought)
         turn.action, turn.reward, turn.checks = played.action, played.reward, played.checks
-        episode.rows = [self.prompt] if self.task.conversation else [*episode.rows, self.prompt]
-        episode.info, episode.success = played.info, float(played.info.get("success", 0))
+        episode.rows = records.joined(episode.rows, self.prompt)
+        episode.note(played.info)
         self.turns += 1
 
         if played.terminated:
@@ -79,6 +80,8 @@ class Game:
         self.show(played.observation)
         if (played.truncated or self.turns == self.cap) and episode.end != "error":
             self.cut_off()
+        if episode.end == "overflow":
+            episode.success = 0.0
 
     def cut_off(self) -> None:
         """End at a limit on turns. PPO takes the value of the unanswered prompt, if it fits, for the rest."""
@@ -88,24 +91,33 @@ class Game:
         self.episode.end = "truncated"  # it had all its turns, so a lack of room for one more is no overflow
 
     def lose(self, cause: str) -> None:
-        """Drop an episode that cannot be played."""
-        self.episode.rows, self.episode.end, self.episode.info = [], "error", {"error": cause}
+        """An episode that cannot be played teaches nothing, and counts as a failure."""
+        self.episode.rows, self.episode.end = [], "error"
+        self.episode.note({"error": cause})
 
 
-def play(sampler: Sampler, chat: Chat, pool: Pool, games: list[Game], cfg: Config) -> Iterator[Game]:
-    """Play games to their ends, all at once. Yields each one as it ends."""
-    firsts = pool.run([(game.slot, edge.start, (game.episode.seed, game.episode.options)) for game in games])
+def begin(pool: Pool, games: list[Game]) -> None:
+    """Reset the games' envs."""
+    firsts = pool.run([(game.slot, edge.begin, (game.episode.seed, game.episode.options)) for game in games])
     for game, first in zip(games, firsts, strict=True):
         if isinstance(first, Fault):
             game.lose(first.message)
         else:
-            game.show(first)
+            observation, game.episode.info = first
+            game.show(observation)
+
+
+def play(sampler: Sampler, chat: Chat, pool: Pool, games: list[Game], cfg: Config) -> Iterator[Game]:
+    """Play games to their ends, all at once. Yields each one as it ends."""
+    at_once = 8 * (len(pool.workers) or 1)  # a photo is large until `show` has shrunk it to what the model sees
+    for start in range(0, len(games), at_once):
+        begin(pool, games[start : start + at_once])
     yield from (game for game in games if game.over)
 
     while live := [game for game in games if not game.over]:
         # All live games answer in one call to the sampler, and then their envs take a step.
         replies = sampler.generate([game.prompt for game in live], [game.seed for game in live], Sampling.of(cfg))
-        texts = [chat.decode(ids) for ids, _ in replies]
+        texts = [chat.read(game.prompt, ids) for game, (ids, _) in zip(live, replies, strict=True)]
         steps = pool.run([(game.slot, edge.play, (text,)) for game, text in zip(live, texts, strict=True)])
 
         for game, reply, text, played in zip(live, replies, texts, steps, strict=True):
@@ -145,13 +157,12 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = settings.resolve("rollout", given)
     folders.check_new(cfg.out)
     pool = cfg.make_pool(cfg.train)
-    make_sampler = samplers.choose(cfg, lora=weights.Checkpoint(cfg.model).lora is not None)
     if not cfg.train and "temperature" not in given and cfg.temperature != cfg.eval_temperature:
         differs = f"this samples at temperature {cfg.temperature:g}, but train.py evaluates at {cfg.eval_temperature:g}"
         say(f"warning: {differs}; to compare the two, give --temperature {cfg.eval_temperature:g}")
 
-    policy = load.frozen(cfg.model, cfg)
-    sampler = make_sampler(policy, cfg)
+    policy = load.frozen(cfg.model, cfg) if cfg.train else load.unrounded(cfg.model, cfg)  # training rounds it too
+    sampler = samplers.for_policy(policy, cfg)
     with sampler.serving(policy):
         episodes = rollout(sampler, policy.chat, pool, deals.for_script(pool.rules, cfg), cfg)
     with weights.atomic(cfg.out, new=True) as folder:

@@ -18,7 +18,9 @@ import itertools
 import json
 import math
 import random
+import statistics
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,11 +34,11 @@ from envs.common.demos import exchanges
 from envs.common.files import load_records
 from envs.common.pool import Fault, Pool, tolerate
 from gtr_turbo import folders, load, nano, parallel, settings, weights
-from gtr_turbo.chat import Chat, check_teacher
+from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
 from gtr_turbo.policy import Policy, compute_dtype, wide
-from gtr_turbo.records import Row, turns_of
+from gtr_turbo.records import Row, joined, turns_of
 from gtr_turbo.score import cross_entropy
 
 SHUFFLED_STEPS = 64  # demonstrations are made, and shuffled, this many batches at a time
@@ -107,10 +109,10 @@ def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: C
             row = chat.ask(task.system, observation, rows[-1] if task.conversation and rows else None)
         except UserError:  # a picture that the model cannot take
             break
-        row.reply(chat.answer(reply, bool(observation.prefill)))
+        row.reply(chat.answer(reply, observation.prefill))
         if len(row.ids) > cfg.context:
             break
-        rows = [row] if task.conversation else [*rows, row]
+        rows = joined(rows, row)
     return rows
 
 
@@ -118,26 +120,28 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
     """The items of --demos, in a new order each epoch. All are checked before the first is used."""
     path = Path(cfg.demos)
 
-    def row_of(place: str, demo: dict[str, Any]) -> Row:
+    def rows_in(place: str, demo: dict[str, Any]) -> list[Row]:
+        rows: list[Row] = []
         try:
-            row = Row([])
             for observation, reply in exchanges(demo, path.parent):
-                row = chat.ask(env.system, observation, row if row.turns else None)
+                row = chat.ask(env.system, observation, rows[-1] if rows else None)
                 row.reply(chat.answer(reply))
-            if len(row.ids) > cfg.context:
-                raise UserError(f"it takes {len(row.ids)} tokens, more than --context {cfg.context}")
+                if len(row.ids) > cfg.context:
+                    raise UserError(f"it takes {len(row.ids)} tokens, more than --context {cfg.context}")
+                rows = joined(rows, row)
         except (UserError, ValueError, TypeError) as error:
             raise UserError(f"{place}: {error}") from None
-        return row
+        return rows
 
     lines = list(load_records(path).items())
     if not lines:
         raise UserError(f"{path} holds no demonstrations")
     for line in progress("check demos", lines):
-        row_of(*line)
+        rows_in(*line)
     for epoch in itertools.count():
         random.Random(seed_of(cfg.seed, "demos", epoch)).shuffle(lines)
-        yield from itertools.starmap(row_of, lines)
+        for line in lines:
+            yield from rows_in(*line)
 
 
 def batches(rows: Iterator[Row], cfg: Config) -> Iterator[list[Row]]:
@@ -150,10 +154,11 @@ def batches(rows: Iterator[Row], cfg: Config) -> Iterator[list[Row]]:
         yield from (window[i : i + cfg.sft_batch] for i in range(0, len(window), cfg.sft_batch))
 
 
-def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> list[float]:
-    """AdamW with 5% warm-up and a cosine to a tenth of the peak rate. Returns each step's loss."""
+def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> tuple[list[float], list[float]]:
+    """AdamW with 5% warm-up and a cosine to a tenth of the peak rate. Returns each step's loss, and its seconds."""
     optimiser = torch.optim.AdamW(parallel.groups(policy.trainable().values()), betas=(0.9, 0.98), fused=True)
     losses: list[float] = []
+    times = [time.perf_counter()]
     bar = progress("warm start", batches(rows, cfg), cfg.sft_steps)
     for step, batch in enumerate(bar):
         for group in optimiser.param_groups:
@@ -168,7 +173,8 @@ def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> list[float]:
         policy.features.clear()
         losses.append(parallel.total(loss).item() / parallel.WORLD)
         bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
-    return losses
+        times.append(time.perf_counter())
+    return losses, [end - start for start, end in itertools.pairwise(times)]
 
 
 def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
@@ -197,10 +203,10 @@ def rehearse(pool: Pool, chat: Chat, cfg: Config) -> None:
             if seed == 7:
                 raise
     pool.run([(0, edge.play, ("",))])
-    if special := chat.special.search(pool.rules.system or ""):
-        raise UserError(f"the task asks for {special[0]}, which is a special token of the model, and never sampled")
+    if special := chat.reserved.search(pool.rules.system or ""):
+        raise UserError(f"the task asks for {special[0]}, which the model keeps for its template, and never says")
     if cfg.outside_teacher:
-        check_teacher(cfg, chat, bool(first.pictures))
+        load.check_teacher(cfg, chat, bool(first.pictures))
 
 
 def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
@@ -219,7 +225,7 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
 
         chat = policy.chat
         rows = user_demos(pool.rules, chat, cfg) if cfg.demos else demonstrations(pool, chat, cfg, counts)
-        losses = fit(policy, rows, cfg)
+        losses, seconds = fit(policy, rows, cfg)
         account_for(counts)
         if cfg.sft_steps and not losses:
             say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
@@ -234,7 +240,8 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
                 (folder / "preprocessor_config.json").unlink(missing_ok=True)
                 chat.processor.save_pretrained(folder)
     loss = sum(losses[-20:]) / len(losses[-20:]) if losses else None
-    return {"out": str(out), "steps": len(losses), "loss": loss, "demonstrations": dict(counts)}
+    summary = {"out": str(out), "steps": len(losses), "loss": loss, "demonstrations": dict(counts)}
+    return summary | {"seconds_a_step": statistics.median(seconds or [0.0])}
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:

@@ -133,7 +133,7 @@ class Household(Task):
 class AlfworldText(Household):
     conversation = True
     recipe = {
-        "iterations": 20, "thought_weight": 0.2, "valid_reward": 5.0, "invalid_reward": -5.0, "context": 8192,
+        "iterations": 20, "thought_weight": 0.2, "valid_reward": 5.0, "invalid_reward": -5.0, "context": 32768,
         "sft_batch": 32, "sft_steps": 110, "eval_episodes": 4000,  # an epoch of the training games; all of any split
         "env_workers": 8, "live_episodes": 32,  # each env holds 32 MB of temporary disk for good
         "opd": {"iterations": 100},
@@ -165,7 +165,7 @@ class AlfworldText(Household):
         finally:
             sys.argv = argv  # loading a game overwrites it
         self.commands, self.plan = state["admissible_commands"], list[str]()
-        return self.observe(state.feedback.split("=-")[-1]), {}
+        return self.observe(state.feedback.split("=-")[-1]), {"kind": kind_of(self.game)}
 
     def observe(self, feedback: str) -> Observation:
         return Observation(f"{feedback.strip()}\nCommands: {'; '.join(self.commands)}")
@@ -221,7 +221,7 @@ class Alfworld(Household):
         self.read(infos)
         self.goal, self.history = texts[0].rpartition("Your task is to: ")[2].strip(), list[str]()
         self.actions: list[str | None] = []
-        return self.observe(), {}
+        return self.observe(), {"kind": kind_of(self.game)}
 
     @staticmethod
     def act_on_both_wordings(act: Callable[..., str], state: dict[str, Any], *rest: Any) -> str:

@@ -25,7 +25,8 @@ PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2}
 Formula = tuple[str, ...]
 
 
-def evaluate(formula: Sequence[str]) -> Fraction | None:
+@functools.lru_cache(maxsize=2**14)  # every turn of an episode is judged on its plan
+def evaluate(formula: Formula) -> Fraction | None:
     """The exact value of a sequence of symbols, or None if it is malformed or divides by zero."""
     rest = list(reversed(formula))
 
@@ -119,8 +120,6 @@ class Points24(Task):
         "sft_batch": 64,
         "episodes": 152,  # about 1,024 turns
         "placement": "advantage",
-        "cosine_share": 25 / 30,
-        "ppo": {"repetition_penalty": 1.2},
         "opd": {"episodes": 64},
     }
     nano_recipe = {
@@ -130,8 +129,6 @@ class Points24(Task):
         "eval_every": 10,
         "episodes": 512,
         "max_new_tokens": 48,
-        "repetition_penalty": 1.0,
-        "cosine_share": 1.0,
         "ppo": {  # docs/results.md says how these were chosen
             "temperature": 1.0, "epochs": 1, "minibatches": 4, "lr": 2.5e-4, "final_lr": 5e-5, "warm_up": 0.2,
             "placement": "loss", "beta": 3.0, "weighting": "ema", "ema_alpha": 0.3,
@@ -187,7 +184,7 @@ class Points24(Task):
         width, height = self.picture_size
         rows = [dealt] if width >= 2 * height or self.hand == 2 else [dealt[:2], dealt[2:]]
         self.pictures: list[Image.Image] = [] if self.text else [cards.table(rows, self.picture_size)]
-        return self.observe(), {}
+        return self.observe(), {"kind": self.kind_of(self.ranks)}
 
     def observe(self) -> Observation:
         hand = f"The cards: {' '.join(cards.NAMES[rank] for rank in self.ranks)}\n" if self.text else ""
@@ -212,7 +209,8 @@ class Points24(Task):
         return self.observe(), reward, terminated, truncated, {"success": reward > 0, "kind": self.kind_of(self.ranks)}
 
     def wins(self, formula: Sequence[str]) -> bool:
-        return sorted(int(s) for s in formula if s in NUMBERS) == self.values and evaluate(formula) == self.target
+        uses_the_hand = sorted(int(symbol) for symbol in formula if symbol in NUMBERS) == self.values
+        return uses_the_hand and evaluate(tuple(formula)) == self.target
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
         action, thought = super().parse(reply)

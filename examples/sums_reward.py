@@ -4,6 +4,6 @@ import reasoning_gym
 
 
 def score(reply: str, row: dict) -> float:
-    """reasoning-gym's scorer, on the reply's last number. So the reward asks for no format."""
+    """reasoning-gym's scorer, on the reply's last number, so no format is asked for. Partial credit is not paid."""
     numbers = re.findall(r"-?\d+(?:\.\d+)?", reply)
-    return reasoning_gym.get_score_answer_fn("chain_sum")(numbers[-1] if numbers else None, row)
+    return float(reasoning_gym.get_score_answer_fn("chain_sum")(numbers[-1] if numbers else None, row) == 1)

@@ -7,7 +7,6 @@
 """
 
 import contextlib
-import dataclasses
 import gc
 import importlib.metadata
 import importlib.util
@@ -22,22 +21,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DynamicCache
 
 from envs import UserError
-from gtr_turbo import load, weights
+from gtr_turbo import load, prefixes, weights
 from gtr_turbo.config import Config
 from gtr_turbo.console import say
-from gtr_turbo.parallel import DEVICE, GPU, free_memory
+from gtr_turbo.decoding import Batch, Past, Reply, decode
+from gtr_turbo.parallel import GPU, free_memory
 from gtr_turbo.policy import BACKWARD_BYTES, Policy, check_range, decoder_linears
-from gtr_turbo.records import Picture, Row
-from gtr_turbo.score import BANNED, Sampling, first_seen, log_softmax
+from gtr_turbo.records import Row
+from gtr_turbo.score import Sampling
 
-Reply = tuple[list[int], list[float]]  # sampled ids, and their log-probs
 CACHE_FACTOR = 8  # generating keeps no activations, so its batches hold this many token budgets
 SPARE = 0.05  # of a GPU's memory, for what vLLM uses beyond its share
 
@@ -55,88 +52,45 @@ class Transformers:
     @contextlib.contextmanager
     def serving(self, policy: Policy) -> Iterator["Sampler"]:
         self.policy, self.version = policy, policy.version
+        self.pasts: dict[tuple, Past] = {}
         if self.replica and policy.sharded:
             for name, tensor in policy.dense():
                 self.replica.net.get_parameter(name).copy_(tensor)
             self.replica.features.clear()
             self.policy = self.replica
         yield self
-        del self.policy
+        del self.policy, self.pasts
 
     def close(self) -> None:
         self.replica = None
 
     def generate(self, prompts: list[Row], seeds: list[int], sampling: Sampling) -> list[Reply]:
-        """Sample one reply to each prompt, in batches of similar length."""
+        """Sample one reply to each prompt, in batches of similar length.
+
+        The keys and values of conversations are kept until the next call, as far as they fit in half the free memory.
+        """
+        pasts = [self.pasts.get(read_in_last_turn(row), []) for row in prompts]
+        self.pasts, room = {}, free_memory() // 2 if prefixes.can_share(self.policy.net) else 0
         order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i].ids))
         replies: dict[int, Reply] = {}
         while order:
             size = max(1, CACHE_FACTOR * self.budget // (len(prompts[order[0]].ids) + sampling.max_new_tokens))
-            batch, order = order[:size], order[size:]
-            decoded = self.decode([prompts[i] for i in batch], [seeds[i] for i in batch], sampling)
-            replies.update(zip(batch, decoded, strict=True))
+            some, order = order[:size], order[size:]
+            batch = Batch(self.policy, [prompts[i] for i in some], [pasts[i] for i in some], sampling.max_new_tokens)
+            keeping = [bool(row.turns) and room > 0 for row in batch.prompts]  # only a conversation has earlier turns
+            for i, (reply, past) in zip(some, decode(batch, [seeds[i] for i in some], sampling, keeping), strict=True):
+                replies[i], pasts[i] = reply, []
+                if past:
+                    self.pasts[(*prompts[i].ids, *reply[0][:-1], *prompts[i].pictures)] = past
+                    room -= sum(part.nbytes for part in past)
         return [replies[i] for i in range(len(prompts))]
 
-    @torch.no_grad()
-    def decode(self, prompts: list[Row], seeds: list[int], sampling: Sampling) -> list[Reply]:
-        """Sample one batch, token by token. Each row draws from its own seed, so the others do not affect its reply."""
-        policy, limit = self.policy, sampling.max_new_tokens
 
-        # Pad on the left, so that all replies start in the same column.
-        length = max(len(row.ids) for row in prompts)
-        padding = torch.tensor([length - len(row.ids) for row in prompts])  # [rows]
-        ids = torch.tensor([[policy.chat.stop] * (length - len(row.ids)) + row.ids for row in prompts], device=DEVICE)
-        columns = torch.arange(length + limit) - padding[:, None]  # [rows, length + limit]; negative in the padding
-        positions = policy.positions(prompts, length + limit)
-        positions = positions.gather(-1, columns.clamp(min=0).expand_as(positions)).to(DEVICE)
-        mask = (columns >= 0).to(DEVICE) if padding.any() else None
-        draws = torch.from_numpy(1 - np.stack([np.random.default_rng(seed).random(limit) for seed in seeds])).to(DEVICE)
-        seen = first_seen(prompts, policy.chat.vocab) < length if sampling.repetition_penalty != 1 else None
-
-        tokens = torch.full((len(prompts), limit), policy.chat.stop, device=DEVICE)
-        logprobs = torch.zeros(len(prompts), limit, device=DEVICE)
-        live = torch.arange(len(prompts), device=DEVICE)  # the rows still in the batch
-        done = torch.zeros(len(prompts), dtype=torch.bool, device=DEVICE)
-        cache = DynamicCache(config=policy.net.config)
-
-        def read(new: Tensor, rows: Tensor, end: int, pictures: list[Picture]) -> Tensor:
-            """Add ids that reach up to a column to the cache. Returns the last one's hidden state, [rows, width]."""
-            so_far = {"past_key_values": cache, "attention_mask": None if mask is None else mask[rows, :end]}
-            at = positions[..., rows, end - new.shape[1] : end]
-            return policy.hidden(new, at, pictures, use_cache=True, **so_far)[:, -1]
-
-        # Equal prompts, as in a GRPO group, are read once, and then their cache is copied.
-        first_of: dict[tuple, int] = {}
-        firsts = [first_of.setdefault((tuple(row.ids), *row.pictures), i) for i, row in enumerate(prompts)]
-        distinct, source = torch.tensor(firsts, device=DEVICE).unique(return_inverse=True)
-        pictures = [picture for i in distinct.tolist() for picture in prompts[i].pictures]
-        hidden = read(ids[distinct], distinct, length, pictures)[source]
-        if len(distinct) < len(prompts):
-            cache.reorder_cache(source)
-
-        for step in range(limit):
-            if step:
-                hidden = read(ids, live, length + step, [])
-            logp = log_softmax(policy, hidden, sampling, None if seen is None else seen[live])  # [live, vocab]
-            if sampling.temperature:  # take the first id whose cumulative probability reaches the row's uniform draw
-                cumulative = logp.exp().cumsum(-1, dtype=torch.float64)
-                ids = torch.searchsorted(cumulative, draws[live, step, None] * cumulative[:, -1:])  # [live, 1]
-                ids = ids.clamp(max=logp.shape[1] - 1)
-            else:
-                ids = logp.argmax(-1, keepdim=True)
-            tokens[live, step], logprobs[live, step] = ids[:, 0], logp.gather(-1, ids)[:, 0]
-            if seen is not None:
-                seen[live, ids[:, 0]] = True
-            done |= ids[:, 0] == policy.chat.stop
-            if (finished := int(done.sum())) == len(live):
-                break
-            if finished > len(live) // 8:  # dropping rows copies the cache, so it waits for a few
-                keep = (~done).nonzero()[:, 0]
-                cache.reorder_cache(keep)
-                live, ids, done = live[keep], ids[keep], done[keep]
-        check_range([logprobs.sum().item()], policy.dtype)
-        ends = [row.index(policy.chat.stop) + 1 if policy.chat.stop in row else limit for row in tokens.tolist()]
-        return [(a[:end], b[:end]) for a, b, end in zip(tokens.tolist(), logprobs.tolist(), ends, strict=True)]
+def read_in_last_turn(prompt: Row) -> tuple:
+    """The ids and pictures that the model had read when it sampled the last token of the reply before this prompt."""
+    if not prompt.turns:
+        return ()
+    return (*prompt.ids[: prompt.turns[-1].end - 1], *prompt.pictures[: prompt.turns[-1].pictures])
 
 
 class VLLM:
@@ -157,6 +111,7 @@ class VLLM:
         options: dict[str, Any] = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31}
         options["enable_chunked_prefill"] = False  # on a CPU, a seeded request crashes if its prompt is split
         if GPU:
+            say("starting vLLM; the first time on a machine, it compiles for some minutes")
             options = {"enable_sleep_mode": True, "gpu_memory_utilization": cfg.vllm_memory}
         if agent.lora:
             self.rank = max(8, 1 << (agent.lora.r - 1).bit_length())  # vLLM takes powers of two
@@ -170,7 +125,19 @@ class VLLM:
                 generation_config="vllm", logprobs_mode="processed_logprobs", enable_prefix_caching=cfg.prefix_caching,
                 max_num_seqs=256, disable_log_stats=True, **options,
             )  # fmt: skip
+            self.llm.apply_model(self.ban)
             self.sleep()
+
+    def ban(self, net: Any) -> None:
+        """Make the engine's model ban the ids that the scorer does. A request's own `logit_bias` takes only 1,024."""
+        compute_logits, banned = net.compute_logits, self.agent.banned.clone()
+
+        def with_ban(*args: Any, **options: Any) -> Tensor:
+            logits = compute_logits(*args, **options).index_fill_(-1, banned, -math.inf)  # [tokens, padded vocab]
+            logits[..., self.chat.vocab :] = -math.inf
+            return logits
+
+        net.compute_logits = with_ban
 
     def sleep(self) -> None:
         if GPU:
@@ -182,9 +149,9 @@ class VLLM:
 
     def close(self) -> None:
         """Shut the engine down, and the process group with it. One that is destroyed while asleep crashes."""
-        with self.agent.offloaded():
-            self.wake()
-            self.llm.llm_engine.engine_core.shutdown()
+        self.agent.offload()  # for good: the command is about to end
+        self.wake()
+        self.llm.llm_engine.engine_core.shutdown()
         gc.freeze()  # vLLM has just undone parallel.launch's
 
     def serving(self, policy: Policy) -> contextlib.AbstractContextManager["Sampler"]:
@@ -205,6 +172,7 @@ class VLLM:
         on_base = shares_base(self.agent, policy) and not folded
         with tempfile.TemporaryDirectory() as folder:
             self.version, self.adapter, self.error = policy.version, None, 0.0
+            self.stops = policy.chat.stops
             if policy.lora:
                 policy.save_adapter(Path(folder))
             elif on_base and policy.deltas():  # a merged teacher
@@ -253,7 +221,7 @@ class VLLM:
             SamplingParams(
                 temperature=sampling.temperature, repetition_penalty=sampling.repetition_penalty, top_p=1.0, top_k=0,
                 min_p=0.0, max_tokens=sampling.max_new_tokens, seed=seed, logprobs=0, detokenize=False, ignore_eos=True,
-                stop_token_ids=[self.chat.stop], logit_bias=dict.fromkeys(self.chat.banned, BANNED),
+                stop_token_ids=self.stops,
             )
             for seed in seeds
         ]  # fmt: skip
@@ -303,9 +271,16 @@ def shares_base(agent: Policy, other: Policy) -> bool:
     return bool(agent.lora) and other.head.weight is agent.head.weight
 
 
+def what_vllm_loses(policy: Policy) -> str:
+    """The part of a policy that an engine of its own would not serve, if any."""
+    if policy.deltas():
+        return "vLLM would round this model's fp32 weights to 16 bits, unless it is given --dtype float32"
+    return "vLLM ignores this adapter's layers on the vision tower" if policy.adapts_vision else ""
+
+
 def can_share(agent: Policy, other: Policy) -> bool:
     """Whether an engine built for the agent can take another policy: the configs must match, and no delta be lost."""
-    if other.deltas() and not shares_base(agent, other):  # an fp32 model, of which 16 bits hold only a part
+    if what_vllm_loses(other) and not shares_base(agent, other):
         return False
     beside_the_point = r'.*"(dtype|torch_dtype|use_cache|_name_or_path|transformers_version)".*'
     ours, theirs = (re.sub(beside_the_point, "", p.chat.config.to_json_string()).split() for p in (agent, other))
@@ -317,7 +292,7 @@ def spare_memory(agent: Policy, cfg: Config) -> int:
     deltas = sum(layer.weight.nbytes for name, layer in decoder_linears(agent.net).items() if "lora_" not in name)
     room = (1 - cfg.vllm_memory) * (free_memory() - deltas - BACKWARD_BYTES)
     if GPU:  # vLLM must still find room to wake, or the agent would go to the host for every rollout
-        room = min(room, free_memory() - (cfg.vllm_memory + SPARE) * torch.cuda.mem_get_info()[1])
+        room = min(room, free_memory() - (cfg.vllm_memory + 2 * SPARE) * torch.cuda.mem_get_info()[1])
     return int(room)
 
 
@@ -332,9 +307,9 @@ def why_no_vllm(fp32_adapter: bool = False) -> str:
     return ""
 
 
-def choose(cfg: Config, lora: bool = False) -> type[Sampler]:
+def choose(cfg: Config, lora: bool = False, loses: str = "") -> type[Sampler]:
     """Decide on a sampler, and say which. Asking for vLLM never falls back."""
-    obstacle = "" if cfg.sampler == "transformers" else why_no_vllm(lora and cfg.dtype == "float32")
+    obstacle = "" if cfg.sampler == "transformers" else why_no_vllm(lora and cfg.dtype == "float32") or loses
     if obstacle and cfg.sampler == "vllm":
         raise UserError(f"--sampler vllm cannot start: {obstacle}")
     if obstacle or cfg.sampler == "transformers":
@@ -351,10 +326,6 @@ def choose(cfg: Config, lora: bool = False) -> type[Sampler]:
     return VLLM
 
 
-def for_teacher(teacher: Policy, cfg: Config) -> Sampler:
-    """Start a sampler for a teacher from a folder. vLLM would round an fp32 merge to 16 bits, so `auto` avoids it."""
-    if teacher.deltas() and cfg.sampler != "transformers":
-        say("warning: vLLM rounds this teacher to 16 bits, and loses a part of its delta; --dtype float32 keeps it")
-        if cfg.sampler == "auto":
-            cfg = dataclasses.replace(cfg, sampler="transformers")
-    return choose(cfg, bool(teacher.lora))(teacher, cfg)
+def for_policy(policy: Policy, cfg: Config) -> Sampler:
+    """Start a sampler that serves a policy from a folder just as it is."""
+    return choose(cfg, bool(policy.lora), what_vllm_loses(policy))(policy, cfg)

@@ -17,6 +17,7 @@ from gtr_turbo import cli, config, deals, load, samplers
 from gtr_turbo.settings import layers, stack
 from gtr_turbo.weights import Checkpoint
 
+GPUS = os.environ.get("TEST_GPUS", "")  # those that the tests hide; see hide_gpus.py
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
 LEVER = f"{ROOT}/tests/toy.py:Lever"
@@ -96,6 +97,12 @@ def tensors(folder):
 
 def metrics(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def page_of(folder):
+    import report  # matplotlib takes a while, and the scripts that import this file need none
+
+    return report.page(report.arms_of([report.read(Path(folder))]))
 
 
 def free_port():

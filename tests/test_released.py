@@ -11,9 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import ROOT, metrics, stage
-
-import report
+from helpers import ROOT, metrics, page_of, stage
 
 RELEASED = ROOT / "tests" / "released"
 FLAGS = {name: flags for name, *flags in map(str.split, (RELEASED / "flags.txt").read_text().splitlines())}
@@ -47,14 +45,14 @@ def stored(request, tmp_path, monkeypatch):
 def test_a_stored_run_goes_on_as_its_release_did(stored):
     before, command = metrics("run"), json.loads(Path("flags.json").read_text())
     last = stage("train", **command | {"iterations": command["iterations"] + 1})
-    assert metrics("run")[:-1] == before and report.page([report.read_run(stored / "run")])
+    assert metrics("run")[:-1] == before and page_of(stored / "run")
     for name, theirs in json.loads(Path("next.json").read_text()).items():
         assert last[name] == pytest.approx(theirs, abs=min(1e-4, max(1e-6, 0.01 * abs(theirs)))), name
 
 
 def test_stored_rollouts_open_and_are_those_of_the_stored_agent(stored):
-    page, has_prompts = report.rollouts_page(stored / "played"), "prompt" in Path("played/episodes.jsonl").read_text()
-    assert ("Pull" in page) == has_prompts and re.search(r"over 2 (problems|episodes)", page)
+    page, has_prompts = page_of(stored / "played"), "prompt" in Path("played/episodes.jsonl").read_text()
+    assert ("Pull" in page) == has_prompts and "<td>episodes<td>" in page
     assert stage("ppo", rollouts="played", model="run/agent", out="updated")["logprob_gap"] < 1e-4
     guided = stage("guidance", rollouts="played", model="run/agent", teacher="run/base", guidance="kl", out="guided")
     assert guided["logprob_gap"] < 1e-4 and guided["turns"] > 0

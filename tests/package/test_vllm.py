@@ -1,10 +1,9 @@
-"""Real vLLM: on a GPU, or on the CPU build that `./run.sh test` installs. Each test starts its own engine."""
+"""Real vLLM: on the CPU build that `./run.sh test` installs. Each test starts its own engine."""
 
 import ast
 import os
 
 import pytest
-import torch
 import transformers
 from helpers import LEVER, ROOT, SMOLVLM, argv, metrics, python, stage, tensors, torchrun
 
@@ -13,7 +12,7 @@ from gtr_turbo import nano, samplers
 
 @pytest.fixture
 def env():
-    if not torch.cuda.is_available() and (ROOT / ".vllm-cpu").is_dir():
+    if (ROOT / ".vllm-cpu").is_dir():
         return {"PYTHONPATH": ROOT / ".vllm-cpu", "VLLM_TARGET_DEVICE": "cpu"}
     if obstacle := samplers.why_no_vllm():
         (pytest.fail if os.environ.get("REQUIRE_VLLM") else pytest.skip)(obstacle)
@@ -31,6 +30,17 @@ def test_vllm_and_the_trainer_agree_after_every_kind_of_update(base, env, lora_r
         assert results["restored"]["sampled"] == results["second update"]["sampled"]
     assert results["start"]["replies"] == results["again"]["replies"] != results["other seed"]["replies"]
     assert not {i for reply in results["hot"]["replies"] for i in reply} & set(found["banned"])
+
+
+def test_both_samplers_follow_a_real_template_and_the_models_end_tokens(env, tmp_path):
+    said = python("tests/on_vllm_tokens.py", tmp_path, **env)
+    assert said["found"].keys() == {"vllm", "transformers"}
+    for found in said["found"].values():
+        replies, stops = found["replies"], set(said["stops"])
+        assert found["gap"] < 1e-3 and len(replies) == 36
+        assert all(i < said["vocab"] and i not in said["banned"] for reply in replies for i in reply)
+        assert all(not stops & set(reply[:-1]) and (reply[-1] in stops or len(reply) == 12) for reply in replies)
+        assert len({reply[-1] for reply in replies} & stops) > 2
 
 
 def test_two_ranks_with_an_engine_each_go_on_from_a_lora_run(base, env, tmp_path):
@@ -57,22 +67,17 @@ def conditions_on_gpu():
                     yield f"{path.name}:{part.lineno}"
 
 
-def test_two_ranks_take_every_gpu_branch_in_fp16_and_go_on_from_a_lora_run(base, env, tmp_path):
+def test_two_ranks_take_every_gpu_branch_in_fp16_pass_the_preflight_and_go_on_from_a_lora_run(base, env, tmp_path):
     run, asked = tmp_path / "run", tmp_path / "asked"
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "lora_rank": 4, "lr": 3e-3, "guidance": "sft", "out": run}
     stage("train", **flags, iterations=1, sampler="transformers")
-    command = [
-        *torchrun(2),
-        "tests/as_gpu.py",
-        "train.py",
-        *argv(**flags, iterations=3, eval_episodes=2, sampler="vllm"),
-    ]
-    assert python(*command, **env, **({"GPU_CONDITIONS": asked} if env else {}))["sampler"] == "vllm"
+    command = ["tests/as_gpu.py", "train.py", *argv(**flags, iterations=3, eval_episodes=2, sampler="vllm")]
+    assert python(*torchrun(2), *command, "--preflight", **env, GPU_CONDITIONS=str(asked))["projected_seconds"] > 0
+    assert python(*torchrun(2), *command, **env, GPU_CONDITIONS=str(asked))["sampler"] == "vllm"
     for line in metrics(run)[2:]:
         assert 0 < line["logprob_gap"] < 0.05 and line["loss_scale"] > 1 and line["skipped_steps"] == 0
         assert line["targets"] > 0 and 0 < line["teacher_serving_error"] < 0.5
-    if env:
-        assert len(set(conditions_on_gpu())) > 10 and set(conditions_on_gpu()) <= set(asked.read_text().split())
+    assert len(set(conditions_on_gpu())) > 10 and set(conditions_on_gpu()) <= set(asked.read_text().split())
 
 
 @pytest.fixture
