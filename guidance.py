@@ -27,7 +27,7 @@ from torch import Tensor
 from envs import Task, UserError
 from envs.common import edge
 from envs.common.pool import Fault, Pool
-from gtr_turbo import folders, load, parallel, records, samplers, score, settings, weights
+from gtr_turbo import folders, holdout, load, parallel, records, samplers, score, settings, weights
 from gtr_turbo.chat import Chat, check_teacher
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress
@@ -228,6 +228,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         with weights.atomic(cfg.out, new=True) as folder:
             header = {"tokenizer": agent.chat.fingerprint, "settings": dataclasses.asdict(cfg)}
             records.save(folder, header, episodes, targets)
+            holdout.record(cfg, folder)
     return summary | {"targets": len(targets), "out": cfg.out}
 
 

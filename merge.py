@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from envs import UserError
-from gtr_turbo import folders, parallel, settings, weights
+from gtr_turbo import folders, holdout, parallel, settings, weights
 from gtr_turbo.config import Config
 from gtr_turbo.console import progress
 from gtr_turbo.weights import Checkpoint, Tensors
@@ -220,6 +220,7 @@ def merge(cfg: Config) -> int:
 def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = settings.resolve("merge", given)
     tensors = merge(cfg)
+    holdout.record(cfg, Path(cfg.out))
     return {"out": cfg.out, "method": cfg.method, "checkpoints": len(cfg.checkpoints), "tensors": tensors}
 
 

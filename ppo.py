@@ -27,7 +27,7 @@ from torch import Tensor
 
 import guidance
 from envs import UserError
-from gtr_turbo import folders, load, parallel, records, score, settings, weights
+from gtr_turbo import folders, holdout, load, parallel, records, score, settings, weights
 from gtr_turbo.chat import check_teacher
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
@@ -318,6 +318,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     metrics = update(learner, episodes, targets, cfg)
     with weights.atomic(cfg.out, new=True) as folder:
         agent.write(folder)
+        holdout.record(cfg, folder)
         weights.write_shards(learner.state().items(), folder / "learner" if folder else None)
     return {**metrics, "logprob_gap": gap, "out": cfg.out}
 

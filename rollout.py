@@ -19,7 +19,7 @@ from typing import Any
 from envs import Observation, Task, UserError
 from envs.common import edge
 from envs.common.pool import Fault, Pool, tolerate
-from gtr_turbo import deals, folders, load, metrics, parallel, records, samplers, settings, weights
+from gtr_turbo import deals, folders, holdout, load, metrics, parallel, records, samplers, settings, weights
 from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
@@ -149,6 +149,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = settings.resolve("rollout", given)
     folders.check_new(cfg.out)
     pool = cfg.make_pool(cfg.train)
+    dealt = deals.for_script(pool.rules, cfg)
     make_sampler = samplers.choose(cfg, lora=weights.Checkpoint(cfg.model).lora is not None)
     if not cfg.train and "temperature" not in given and cfg.temperature != cfg.eval_temperature:
         differs = f"this samples at temperature {cfg.temperature:g}, but train.py evaluates at {cfg.eval_temperature:g}"
@@ -157,9 +158,11 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     policy = load.frozen(cfg.model, cfg)
     sampler = make_sampler(policy, cfg)
     with sampler.serving(policy):
-        episodes = rollout(sampler, policy.chat, pool, deals.for_script(pool.rules, cfg), cfg)
+        episodes = rollout(sampler, policy.chat, pool, dealt, cfg)
     with weights.atomic(cfg.out, new=True) as folder:
-        records.save(folder, {"tokenizer": policy.chat.fingerprint, "settings": dataclasses.asdict(cfg)}, episodes, [])
+        header = {"tokenizer": policy.chat.fingerprint, "settings": dataclasses.asdict(cfg)}
+        records.save(folder, header | {"part": holdout.part(cfg, holdout.unseen(pool.rules, cfg))}, episodes, [])
+        holdout.record(cfg, folder, training=cfg.train)
     sampler.close()
 
     say("\n".join(metrics.verdicts(episodes)))

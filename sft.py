@@ -3,7 +3,7 @@
     python sft.py --task points24 --model nano --out runs/by-hand/base
     python sft.py --task points24 --model Qwen/Qwen2.5-VL-3B-Instruct --demos demos.jsonl --out base
 
---demos is JSON Lines or a JSON list. An item is {"picture": "cards/1.png", "prompt": "...", "reply": "..."}, or has
+--demos is a table, such as JSON Lines. An item is {"picture": "cards/1.png", "prompt": "...", "reply": "..."}, or has
 LLaVA's "image" and "conversations", or "images" and "messages". Pictures are optional, and relative to the file.
 The result is a whole model, with any adapter folded in.
 """
@@ -29,9 +29,8 @@ import torch
 from envs import Observation, Task, UserError
 from envs.common import edge
 from envs.common.demos import exchanges
-from envs.common.files import load_records
 from envs.common.pool import Fault, Pool, tolerate
-from gtr_turbo import folders, load, nano, parallel, settings, weights
+from gtr_turbo import folders, holdout, load, nano, parallel, settings, weights
 from gtr_turbo.chat import Chat, check_teacher
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
@@ -46,7 +45,8 @@ PATIENCE = 2048  # an endless task that gives no demonstration in this many epis
 def expert_episodes(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Any]:
     """Let the expert play, on seeds that no later stage is dealt. Yields (turns, whether it lost), or a Fault."""
     task, rng, width = pool.rules, random.Random(seed_of(cfg.seed, "problems")), min(32, cfg.live_episodes)
-    problems = rng.sample(range(task.problems), task.problems)
+    problems = holdout.divide(cfg).training if task.problems else []
+    problems = rng.sample(problems, len(problems))
     choices: Iterator[dict] = ({"problem": i} for i in problems) if problems else itertools.repeat({})
     grid = {"grid": chat.grid} if task.points else {}
     starts = ((seed_of(cfg.seed, "sft", i), options | grid) for i, options in enumerate(choices))
@@ -116,28 +116,25 @@ def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: C
 
 def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
     """The items of --demos, in a new order each epoch. All are checked before the first is used."""
-    path = Path(cfg.demos)
+    table, numbers = holdout.teachable(cfg)
 
-    def row_of(place: str, demo: dict[str, Any]) -> Row:
+    def row_of(number: int) -> Row:
         try:
             row = Row([])
-            for observation, reply in exchanges(demo, path.parent):
+            for observation, reply in exchanges(table[number], table.folder):
                 row = chat.ask(env.system, observation, row if row.turns else None)
                 row.reply(chat.answer(reply))
             if len(row.ids) > cfg.context:
                 raise UserError(f"it takes {len(row.ids)} tokens, more than --context {cfg.context}")
         except (UserError, ValueError, TypeError) as error:
-            raise UserError(f"{place}: {error}") from None
+            raise UserError(f"{table.place(number)}: {error}") from None
         return row
 
-    lines = list(load_records(path).items())
-    if not lines:
-        raise UserError(f"{path} holds no demonstrations")
-    for line in progress("check demos", lines):
-        row_of(*line)
+    for number in progress("check demos", numbers):
+        row_of(number)
     for epoch in itertools.count():
-        random.Random(seed_of(cfg.seed, "demos", epoch)).shuffle(lines)
-        yield from itertools.starmap(row_of, lines)
+        random.Random(seed_of(cfg.seed, "demos", epoch)).shuffle(numbers)
+        yield from map(row_of, numbers)
 
 
 def batches(rows: Iterator[Row], cfg: Config) -> Iterator[list[Row]]:
@@ -186,16 +183,20 @@ def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
 
 def rehearse(pool: Pool, chat: Chat, cfg: Config) -> None:
     """Show the model a problem and play a reply, so that what cannot work shows now, and not after the warm start."""
-    for seed in range(8):  # a few bad problems are no reason to stop
-        (first,) = pool.run([(0, edge.start, (seed, {"grid": chat.grid} if pool.rules.points else {}))])
+    causes, tries = list[str](), 32
+    for seed in range(tries):  # a few bad problems are no reason to stop, but a rollout stops at over half
+        (shown,) = pool.run([(0, edge.start, (seed, {"grid": chat.grid} if pool.rules.points else {}))])
         try:
-            if isinstance(first, Fault):
-                raise UserError(f"the task {cfg.task} cannot start an episode: {first.message}")
-            chat.check_room(chat.ask(pool.rules.system, first), cfg)
+            if isinstance(shown, Fault):
+                raise UserError(f"the task {cfg.task} cannot start an episode: {shown.message}")
+            chat.check_room(chat.ask(pool.rules.system, first := shown), cfg)
+        except UserError as error:
+            causes.append(str(error))
+        if len(causes) > tries / 2:
+            share = f"{len(causes)} of {seed + 1} problems cannot be played: " if len(causes) <= seed else ""
+            raise UserError(share + causes[-1])
+        if seed == 7 and not causes:
             break
-        except UserError:
-            if seed == 7:
-                raise
     pool.run([(0, edge.play, ("",))])
     if special := chat.special.search(pool.rules.system or ""):
         raise UserError(f"the task asks for {special[0]}, which is a special token of the model, and never sampled")
@@ -240,7 +241,10 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
 def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = settings.resolve("sft", given, parallel.GPU)
     folders.check_new(cfg.out)
-    return warm_start(cfg, Path(cfg.out))
+    holdout.announce(cfg.make_env(train=True), cfg, trains=True, evaluates=False)
+    summary = warm_start(cfg, Path(cfg.out))
+    holdout.record(cfg, Path(cfg.out), training=bool(summary["demonstrations"]), demonstrations=bool(cfg.demos))
+    return summary
 
 
 if __name__ == "__main__":

@@ -20,7 +20,6 @@ if __name__ == "__main__":
 
 import contextlib
 import dataclasses
-import inspect
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ import ppo
 import rollout
 import sft
 from envs import UserError
-from gtr_turbo import corrector, deals, load, metrics, parallel, runs, samplers, settings, turnopd
+from gtr_turbo import corrector, deals, holdout, load, metrics, parallel, runs, samplers, settings, turnopd
 from gtr_turbo.chat import check_teacher
 from gtr_turbo.config import Config
 from gtr_turbo.learner import Learner, rate
@@ -101,7 +100,7 @@ class Trainer:
         self.sampler = make_sampler(agent, cfg)
         self.learner = Learner(agent, cfg)
         self.pool = cfg.make_pool(train=True)  # the envs
-        self.eval_pool = for_evaluation(cfg).make_pool(train=False)
+        self.eval_pool = cfg.make_pool(train=False)
 
         # These start as copies of the warm start, so they are made before the agent is restored.
         if cfg.reference_weight:
@@ -221,11 +220,9 @@ class Trainer:
 
 
 def for_evaluation(cfg: Config) -> Config:
-    """The settings of an evaluation: its own problems, one try at each, and its own temperature."""
+    """The settings of an evaluation: its own seed, one try at each problem, and its own temperature."""
     return dataclasses.replace(
         cfg,
-        data=cfg.eval_data or cfg.data,
-        split=cfg.eval_split,
         seed=cfg.seed if cfg.eval_seed < 0 else cfg.eval_seed,
         episodes=cfg.eval_episodes,
         group_size=1,
@@ -237,11 +234,7 @@ def check(cfg: Config) -> None:
     """Refuse what can be refused before the warm start, and warn of what would mislead."""
     if cfg.temperature == 0:
         raise UserError("--temperature 0 is greedy, and training needs to sample; see --eval-temperature")
-    task, tested = cfg.make_env(train=True), for_evaluation(cfg).make_env(train=False)
-    has_splits = "split" in inspect.signature(type(task)).parameters
-    same_split = not has_splits or getattr(task, "split", "train") == getattr(tested, "split", "test")
-    if cfg.data and cfg.eval_episodes and same_split and not cfg.eval_data:
-        say("warning: evaluation plays the problems that training does; hold some out with --eval-data")
+    holdout.announce(cfg.make_env(train=True), cfg, trains=True, evaluates=cfg.eval_episodes > 0)
     if cfg.distils and cfg.guidance == "none" and not cfg.outside_teacher:
         say(f"warning: a {cfg.teacher} teacher starts as the student, so there is only rounding noise to learn")
 

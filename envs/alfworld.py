@@ -113,6 +113,9 @@ class Household(Task):
         self.problems = len(self.games)
         self.simulator: Any = None
 
+    def identities(self) -> list[str]:
+        return [f"{game.parent.name}/{game.name}" for game in self.games]
+
     def choose(self, seed: int | None, options: dict[str, Any] | None) -> Path:
         self.turn, self.game = 0, self.games[self.problem(seed, options)]
         return self.game

@@ -5,14 +5,13 @@ import json
 import re
 import string
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from .common.files import listed, load_records
+from .common.files import listed
+from .common.problems import identity, tidy
 from .common.retrieval import Index, command, retrieve
-from .common.tables import Table
+from .common.tables import Table, folded, split_of
 from .common.task import Observation, Span, Step, Task, UserError
 
 Passage = tuple[str, str]  # a title and a text
@@ -47,10 +46,12 @@ def f1(answer: str, gold: str) -> float:
 def text_of(value: Any) -> str:
     if type(value) not in (str, int, float):
         raise TypeError(f"{value!r:.40} is not a text")
-    return " ".join(str(value).split())
+    return " ".join(tidy(str(value)).split())
 
 
 def pairs(record: dict[str, Any], key: str) -> list[list]:
+    if isinstance(columns := record.get(key), dict):  # on the hub, pairs are two lists
+        return [list(pair) for pair in zip(*columns.values(), strict=True)]
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in listed(record.get(key))):
         raise TypeError(f'"{key}" must be a list of pairs')
     return listed(record.get(key))
@@ -64,16 +65,11 @@ def passage_of(record: dict[str, Any]) -> Passage:
     return text_of(title).strip('"'), text_of(body)
 
 
-def records_of(data: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record under its place."""
-    if Path(data).suffix.lower() == ".parquet":
-        table = Table(data)
-        return ((f"{data}, row {i + 1}", table[i]) for i in range(len(table)))
-    return iter(load_records(Path(data)).items())
-
-
 def read_question(record: dict[str, Any]) -> tuple[Question, list[Passage]]:
-    if "golden_answers" in record:  # Search-R1 and FlashRAG, whose passages are elsewhere
+    if "golden_answers" in record or not record.keys() & {
+        "context",
+        "paragraphs",
+    }:  # Search-R1 and FlashRAG, whose passages are elsewhere
         passages, support, kind = list[Passage](), list[Passage](), record.get("data_source") or ""
     elif "context" in record:  # HotpotQA
         passages = [(text_of(title), text_of(" ".join(listed(body)))) for title, body in pairs(record, "context")]
@@ -96,30 +92,22 @@ def read_question(record: dict[str, Any]) -> tuple[Question, list[Passage]]:
 
 
 @functools.cache
-def load(data: str, corpus: str) -> tuple[list[Question], list[Passage]]:
+def load(data: str, split: str, corpus: str) -> tuple[list[Question], list[Passage]]:
     """The questions, and their pooled passages together with those of any corpus file."""
-    if not data:
-        raise UserError("the task search needs --data: a HotpotQA, MuSiQue, Search-R1 or FlashRAG file")
-    questions, passages, place = [], [], data
-    try:
-        for place, record in records_of(data):  # noqa: B007
-            question, own = read_question(record)
-            questions.append(question)
-            passages += own
-        for place, record in records_of(corpus) if corpus else []:  # noqa: B007
-            passages.append(passage_of(record))
-    except KeyError as error:
-        raise UserError(f"{place}: it has no {error}") from None
-    except (TypeError, ValueError, AttributeError, IndexError) as error:
-        raise UserError(f"{place}: it is not in HotpotQA's, MuSiQue's or a corpus's form: {error}") from None
+    questions, passages = [], []
+    for question, own in Table(data, split).each(lambda row: read_question(folded(row))):
+        questions.append(question)
+        passages += own
     if not questions:
         raise UserError(f"{data} holds no questions")
+    if corpus:
+        passages += Table(corpus, split_of(corpus, "", train=True)).each(lambda row: passage_of(folded(row)))
     return questions, list(dict.fromkeys(passages))
 
 
 @functools.cache
-def index(data: str, corpus: str) -> Index:
-    if not (passages := load(data, corpus)[1]):
+def index(data: str, split: str, corpus: str) -> Index:
+    if not (passages := load(data, split, corpus)[1]):
         raise UserError(f"{data} holds no passages; give --task-option corpus=FILE, or retriever=URL")
     return Index([f"{title} {text}" for title, text in passages], "search")
 
@@ -145,19 +133,32 @@ class Search(Task):
     nano_recipe |= {"task_option": {"passage_words": "20"}, "eval_episodes": 8}
 
     def __init__(
-        self, data: str = "", corpus: str = "", passage_words: int = 200, text: bool = True, retriever: str = ""
+        self,
+        train: bool = False,
+        data: str = "",
+        split: str = "",
+        corpus: str = "",
+        passage_words: int = 200,
+        text: bool = True,
+        retriever: str = "",
     ) -> None:
         """`corpus` adds a file of passages, and `retriever` is a server that searches in place of our own index."""
         if passage_words < 1 or not text:
             raise UserError("the task search is text only, and needs passage_words of at least 1")
-        self.questions, self.passages = load(data, corpus)
+        if not data:
+            raise UserError("the task search needs --data: a HotpotQA, MuSiQue, Search-R1 or FlashRAG file")
+        split = split_of(data, split, train)
+        self.questions, self.passages = load(data, split, corpus)
         self.problems, self.passage_words, self.retriever = len(self.questions), passage_words, retriever
         if retriever and corpus:
             raise UserError("a retriever has its own corpus, so give only one of the two options")
         if retriever:
             check_retriever(retriever)
         else:
-            self.index = index(data, corpus)
+            self.index = index(data, split, corpus)
+
+    def identities(self) -> list[str]:
+        return [identity(f"Question: {question.text}") for question in self.questions]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         self.question = self.questions[self.problem(seed, options)]

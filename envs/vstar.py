@@ -1,20 +1,18 @@
 """Visual search, as in ViGoRL: answer a question about a large picture, with a tool that zooms in on a point."""
 
 import functools
-import io
 import math
 import random
 import re
-from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw
 
-from . import dataset
 from .common import questions, scenes
 from .common.answers import same_answer
+from .common.choices import LETTERS, lettered, names_choice
 from .common.files import load_picture
-from .common.questions import LETTERS, Question, names_option
+from .common.problems import Source
 from .common.task import MARK, Observation, Span, Step, Task, UserError, read_json
 
 Point = tuple[int, int]
@@ -39,20 +37,11 @@ GRAMMAR = re.compile(rf"<think>{INSIDE}</think>\s*<(tool_call|answer)>{INSIDE}</
 
 
 @functools.lru_cache(maxsize=8)  # the episodes of a group start one after another
-def open_recent(path: Path | io.BytesIO) -> Image.Image:
+def open_recent(path: Source) -> Image.Image:
     try:
         return load_picture(path)
     except UserError as error:  # a file damaged past its header loses its episodes, and not the run
         raise OSError(error) from None
-
-
-@functools.cache
-def open_ended(data: str, train: bool) -> dataset.Problems:
-    problems = dataset.load(data, "", train, ("", "", ""), True)
-    for i in range(len(problems.table)):
-        if (count := len(problems[i].pictures)) != 1:
-            raise UserError(f"{data}, row {i + 1}: it has {count} pictures, and vstar needs one")
-    return problems
 
 
 def after_thought(reply: str) -> str:
@@ -110,6 +99,7 @@ class VStar(Task):
         self,
         train: bool = False,
         data: str = "",
+        split: str = "",
         ablation: str = "baseline",
         offset: int = 182,  # a crop reaches this far from its point, in pixels of the full picture
         crop: int = 672,  # and is stretched to this side
@@ -126,34 +116,36 @@ class VStar(Task):
         self.ablation, self.has_tool = ablation, ablation != "no123_rethink"
         self.offset, self.crop, self.dot, self.pixels, self.scene = offset, crop, dot, pixels, scene
         self.system = SYSTEM if self.has_tool else SYSTEM_WITHOUT_TOOL
-        self.table = open_ended(data, train) if data and questions.open_ended(data) else None
-        self.questions = questions.load(data) if data and not self.table else []
-        self.problems = len(self.table.table if self.table else self.questions)
+        self.rows = questions.load(data, split, train) if data else None
         self.prefill: str | None = None  # outside an episode it is unknown
-        for old, new in OPEN_ENDED.items() if self.table else []:
-            self.system = self.system.replace(old, new)
+        if self.rows:
+            self.problems, self.unread = len(self.rows), list(self.rows.unused)
+            for old, new in [] if self.rows[0].choices else OPEN_ENDED.items():
+                self.system = self.system.replace(old, new)
+
+    def identities(self) -> list[str]:
+        return self.rows.identities if self.rows else []
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
-        rng, options = random.Random(seed), options or {}
-        if self.table:
-            posed = self.table[self.problem(seed, options)]
-            question, self.answers = Question(posed.question.replace(MARK, "").strip(), [], 0), posed.answers
+        rng, options, self.kind = random.Random(seed), options or {}, ""
+        if self.rows:
+            posed = self.rows[index := self.problem(seed, options)]
+            question, self.answers = posed.question.replace(MARK, "").strip(), posed.answers
+            choices, rng = list(dict.fromkeys(posed.choices)), random.Random(f"options {seed}")
+            right = posed.choices[LETTERS.index(posed.answers[0])] if choices else ""
+            self.kind = str(self.rows.table[index].get("category") or "").strip()
             self.picture = source = open_recent(posed.pictures[0])
-        elif self.questions:
-            question, rng = self.questions[self.problem(seed, options)], random.Random(f"options {seed}")
-            self.picture = source = open_recent(question.picture)
         else:
             self.picture, tags = scenes.scene(rng, self.scene)
-            source, prints = self.picture.reduce(scenes.SHRINK), list(scenes.PRINTS)
-            question = Question(f"What is printed on the {tags[0].colour} tag?", prints, prints.index(tags[0].print))
+            source, choices, right = self.picture.reduce(scenes.SHRINK), list(scenes.PRINTS), tags[0].print
+            question = f"What is printed on the {tags[0].colour} tag?"
             self.tour = tags[: rng.choice([0, 0, 0, 0, 0, 0, 1, 2, 3, 4])]  # the expert's
         self.overview = source.resize(overview_size(source.size, self.pixels, options.get("grid", {})))
-        order = rng.sample(range(len(question.options)), len(question.options))
-        self.options, self.right = [question.options[i] for i in order], order.index(question.answer) if order else 0
-        self.kind, self.turn, self.prefill, self.well_formed, self.calls = question.kind, 0, "", True, list[Point]()
-        listed = "".join(f"\n{LETTERS[i]}. {option}" for i, option in enumerate(self.options))
+        self.options = rng.sample(choices, len(choices))
+        self.right = self.options.index(right) if choices else 0
+        self.turn, self.prefill, self.well_formed, self.calls = 0, "", True, list[Point]()
         size = "The picture is {} x {} pixels.\n".format(*self.overview.size)
-        return Observation(size + question.text + listed, [self.overview]), {"kind": self.kind} if self.kind else {}
+        return Observation(size + question + lettered(self.options), [self.overview]), {"kind": self.kind} if self.kind else {}
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
         """The action is the whole reply, if it holds a call or an answer: its order is scored too."""
@@ -171,10 +163,10 @@ class VStar(Task):
         self.well_formed &= bool((answer or point) and GRAMMAR.fullmatch(action or ""))
         over = self.turn > ROUNDS or (bool(answer) and self.has_tool)
         self.calls += [point] if point and self.has_tool and not over else []
-        if self.table:
+        if not self.options:
             raw = aware = any(same_answer(answer, gold) for gold in self.answers)
         else:
-            raw, aware = answer == LETTERS[self.right], names_option(answer, self.options, self.right)
+            raw, aware = answer == LETTERS[self.right], names_choice(answer, self.options, self.right)
         form = format_reward(self.well_formed and bool(answer), self.calls)
         scores = {"raw_accuracy": over and raw, "accuracy": over and aware, "format": over * form}
         info: dict[str, Any] = {"success": scores["accuracy"], "scores": scores | {"tool_calls": len(self.calls)}}

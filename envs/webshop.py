@@ -58,6 +58,9 @@ class WebShop(Task):
         self.goals = goals(data, split or ("train" if train else "test"))
         self.problems = len(self.goals)
 
+    def identities(self) -> list[str]:
+        return [product.id for product in self.goals]
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         self.goal = Goal.of(self.goals[self.problem(seed, options)], random.Random(f"goal {seed}"))
         self.page, self.turn = Page(), 0

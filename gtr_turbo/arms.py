@@ -89,6 +89,10 @@ def defining(stored: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in vars(cfg).items() if name not in left_out}
 
 
+def joined(*words: str | None) -> str:
+    return " ".join(filter(None, words))
+
+
 def read_run(folder: Path) -> Trial:
     about = load_json(folder / "config.json")
     stored = config.completed(about["settings"])
@@ -106,7 +110,7 @@ def read_run(folder: Path) -> Trial:
     digests = about.get("code", [{}])[-1].get("inputs", {})  # a file is known by its contents, wherever it lies
     flag = "eval_data" if stored["eval_data"] else "data"
     data = digests.get(config.dashed(flag), "")[:8] or stored[flag]
-    own = {"evaluated on": f"{data} {stored['eval_split']}".strip()}
+    own = {"evaluated on": joined(data, stored["eval_split"], about.get("problems", {}).get("part"))}
     trial = Trial(folder.resolve().name, stored["seed"], defining(stored) | own, lines)
 
     for which in ("first", "last"):
@@ -131,7 +135,8 @@ def read_rollouts(folder: Path) -> Trial:
         seed, own = run["seed"], defining(run) | {"plays": model.name}
 
     rules = {name: played[name] for name in ("task_option", "ablation", "train", "temperature", "max_new_tokens")}
-    own |= {"task": played["task"], "evaluated on": f"{played['data']} {played['split']}".strip()}
+    data, split = played["eval_data"] or played["data"], played["eval_split"] or played["split"]
+    own |= {"task": played["task"], "evaluated on": joined(data, split, header.get("part"))}
     own["tries"] = max(map(len, records.groups_of(episodes)))
     own |= {f"played with {name}": value for name, value in rules.items()}
     line = {"iteration": 0} | dict(metrics.scalars(metrics.summarise(episodes), "eval_"))

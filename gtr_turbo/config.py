@@ -8,6 +8,7 @@ import hashlib
 import math
 import numbers
 from dataclasses import Field, dataclass
+from pathlib import Path
 from typing import Any
 
 import envs
@@ -48,7 +49,8 @@ def flag(
 ) -> Any:
     """Declare a setting: its default, the stages that take it, its help, and its choices or range.
 
-    It is marked `free` if it may change when a run resumes, and `positive` if it must not be zero.
+    It is marked `free` if it may change when a run resumes, `may_grow` if it may rise then, and `positive` if it must
+    not be zero.
     """
     names = stages.split() + ([] if marks.get("alone") else ["train"])
     metadata = {"stages": names, "help": text, "choices": choices, "low": low, "high": high, **marks}
@@ -62,6 +64,7 @@ class Config:
     task_option: dict[str, str] = flag({}, PLAY, "an option of the task, such as size=224 or text=true; repeatable")
     data: str = flag("", PLAY, "the task's data, for tasks that have any")
     split: str = flag("", PLAY, "the split of that data to play; under train.py, the one to train on")
+    changed_data: bool = flag(False, "", "go on with a run although its data has other contents now", free=True)
     ablation: str = flag("", PLAY, "vstar's option of that name: what a call of the tool gives back")
     algo: str = flag("ppo", "rollout", "the algorithm; the stages after rollout.py follow it", *ALGORITHMS)
     model: str = flag(
@@ -84,7 +87,7 @@ class Config:
     processor_option: dict[str, str] = flag({}, "sft", "a setting of the image processor, saved with the warm start")
     nano_spread: float = flag(0.02, "sft", "standard deviation of nano's first weights", positive=True)
     dtype: str = flag("auto", MODEL, "what to compute in; auto is 16 bits on a GPU", "auto", *DTYPES, free=True)
-    context: int = flag(4096, MODEL, "the most tokens in a row, reply included", low=16, high=2**20)
+    context: int = flag(4096, MODEL, "the most tokens in a row, reply included", low=16, high=2**20, may_grow=True)
     token_budget: int = flag(16384, MODEL, "tokens in a micro-batch on each rank; lower saves memory", low=1, free=True)
     share_prefixes: bool = flag(True, MODEL, "compute once what rows begin with, where that is faster", free=True)
     trust_remote_code: bool = flag(False, MODEL, "run Python code that comes with the model", free=True)
@@ -118,8 +121,9 @@ class Config:
     env_workers: int = flag(0, "sft rollout", "processes on each rank that step slow envs", high=256, free=True)
 
     # Evaluation
-    eval_data: str = flag("", "", "the data to evaluate on, if not --data", free=True)
-    eval_split: str = flag("", "", "the split to evaluate on, if not the task's default", free=True)
+    eval_data: str = flag("", PLAY, "the data to evaluate on, if not --data", free=True)
+    eval_split: str = flag("", PLAY, "the split to evaluate on, if not the task's default", free=True)
+    hold_out: bool = flag(True, PLAY, "keep evaluation's problems apart from training's, by a tenth if need be")
     eval_episodes: int = flag(200, "", "episodes in an evaluation; 0 turns evaluation off", free=True)
     eval_every: int = flag(5, "", "iterations between evaluations; the last one is always evaluated", low=1, free=True)
     eval_seed: int = flag(-1, "", "fixes the deals of evaluations; -1 is --seed", low=-1, free=True)
@@ -211,8 +215,9 @@ class Config:
         return self.teacher not in ("merged", "static")
 
     def env_options(self, train: bool) -> dict[str, Any]:
-        named = {key: getattr(self, key) for key in ("data", "split", "ablation") if getattr(self, key)}
-        return named | self.task_option | {"train": train}
+        data, split = (self.data, self.split) if train else (self.eval_data or self.data, self.eval_split)
+        named = {"data": data, "split": split, "ablation": self.ablation}
+        return {key: value for key, value in named.items() if value} | self.task_option | {"train": train}
 
     def make_env(self, train: bool) -> envs.Task:
         return envs.make(self.task, **self.env_options(train))
@@ -261,9 +266,13 @@ def complaint(field: Field, value: Any) -> str:
 
 def completed(stored: dict[str, Any]) -> dict[str, Any]:
     """Migrate settings that a release stored: one that it lacked gets the value that does what that release did."""
-    settings: dict[str, Any] = vars(Config()) | {"whole_episodes": False} | stored
+    settings: dict[str, Any] = vars(Config()) | {"whole_episodes": False, "hold_out": False} | stored
     settings["sft_clip"] = stored.get("sft_clip") or settings["grad_clip"]
     settings["task_option"] = without_secrets(settings["task_option"])
+    if "hold_out" not in stored and settings["task"] == "dataset" and not settings["eval_split"]:
+        files = {path.stem for path in Path(settings["eval_data"] or settings["data"]).glob("*.[jc]s*")}  # JSON and CSV
+        if "train" in files and not files & {"test", "validation", "dev"}:  # it knew no other names, such as val
+            settings["eval_split"] = "train"
     return settings
 
 

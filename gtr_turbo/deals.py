@@ -9,6 +9,7 @@ import math
 import random
 
 from envs import Task
+from gtr_turbo import holdout
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.records import Episode
 
@@ -21,19 +22,24 @@ def for_training(task: Task, cfg: Config, iteration: int) -> list[Episode]:
     return grouped(options, cfg.group_size, cfg.seed, iteration)[: cfg.episodes]
 
 
-def for_evaluation(task: Task, cfg: Config, name: str) -> list[Episode]:
-    """Whole groups, in which no problem comes twice. The same name gives the same episodes."""
+def for_evaluation(task: Task, cfg: Config, name: str, among: list[int] | None = None) -> list[Episode]:
+    """Whole groups, in which no problem comes twice. The same name gives the same episodes.
+
+    A finite task's problems are those that the run holds out, unless others are given.
+    """
     groups = math.ceil(cfg.episodes / cfg.group_size)
     options: list[dict] = [{}] * groups
     if task.problems:
-        options = [{"problem": i} for i in shuffled(task.problems, seed_of(cfg.seed, "order"))[:groups]]
+        among = holdout.divide(cfg).evaluation if among is None else among
+        options = [{"problem": among[at]} for at in shuffled(len(among), seed_of(cfg.seed, "order"))[:groups]]
     return grouped(options, cfg.group_size, cfg.seed, name)
 
 
 def for_script(task: Task, cfg: Config) -> list[Episode]:
     """What rollout.py and play.py play: a test or, with --train, episodes to train on by hand."""
+    holdout.announce(task, cfg, trains=cfg.train, evaluates=not cfg.train)
     if not cfg.train:
-        return for_evaluation(task, cfg, "test")
+        return for_evaluation(task, cfg, "test", holdout.unseen(task, cfg))
     options = in_epochs(task, cfg, "by hand", range(math.ceil(cfg.episodes / cfg.group_size)))
     return grouped(options, cfg.group_size, cfg.seed, "by hand")[: cfg.episodes]
 
@@ -42,8 +48,10 @@ def in_epochs(task: Task, cfg: Config, name: str, places: range) -> list[dict]:
     """The options of `reset` for some places in an endless run of shuffled epochs."""
     if not task.problems:
         return [{} for _ in places]
-    epochs_and_places = (divmod(place, task.problems) for place in places)
-    return [{"problem": shuffled(task.problems, seed_of(cfg.seed, name, epoch))[at]} for epoch, at in epochs_and_places]
+    among, options = holdout.divide(cfg).training, []
+    for epoch, at in (divmod(place, len(among)) for place in places):
+        options.append({"problem": among[shuffled(len(among), seed_of(cfg.seed, name, epoch))[at]]})
+    return options
 
 
 def grouped(options: list[dict], size: int, seed: int, name: int | str) -> list[Episode]:

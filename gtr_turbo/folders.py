@@ -24,6 +24,14 @@ def bases(folder: Path) -> list[Path]:
     return [place for place in places if (place / "config.json").is_file()]
 
 
+def run_of(model: Path) -> Path | None:
+    """The run whose base, agent, teacher or checkpoint a model's folder is."""
+    place = model.resolve()
+    run = place.parent.parent if place.parent.name == "checkpoints" else place.parent
+    ours = run != place.parent or place.name in ("base", "agent", "teacher")
+    return run if ours and (run / "config.json").is_file() and "settings" in load_json(run / "config.json") else None
+
+
 def check_new(out: str | Path) -> None:
     """Refuse an output folder that holds anything, which covers every input."""
     if Path(out).exists() and not (Path(out).is_dir() and not any(Path(out).iterdir())):

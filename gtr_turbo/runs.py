@@ -25,7 +25,7 @@ from torch import Tensor
 import envs
 from envs import UserError
 from envs.common.files import load_json, load_lines
-from gtr_turbo import config, folders, metrics, parallel, records, settings, weights
+from gtr_turbo import config, folders, holdout, metrics, parallel, records, settings, weights
 from gtr_turbo.config import Config
 from gtr_turbo.console import say
 from gtr_turbo.folders import replace
@@ -54,8 +54,10 @@ def check_settings(folder: Path, cfg: Config) -> None:
     elif started(folder):
         stored = config.completed(saved["settings"])
         for name in settings.fixed_in(folder):
-            if not settings.same(stored[name], getattr(cfg, name)):
-                difference = f"{config.dashed(name)} {stored[name]}, not {getattr(cfg, name)}"
+            now = getattr(cfg, name)
+            grown = config.FIELDS[name].metadata.get("may_grow") and now > stored[name]
+            if not (grown or settings.same(stored[name], now)):
+                difference = f"{config.dashed(name)} {stored[name]}, not {now}"
                 raise UserError(f"the run in {folder} has {difference}; repeat its flags, or give a new --out")
 
 
@@ -77,8 +79,10 @@ def claim(cfg: Config, given: Iterable[str] = ()) -> Iterator["Run"]:
             stack.callback(discard_if_unstarted, folder, made)
             run = Run(folder, cfg)
             run.check_whole()
+            check_data(folder, cfg)
             run.rewind()
             describe(run, given)
+            holdout.record(cfg, folder, training=True, demonstrations=os.path.exists(cfg.demos))
         parallel.barrier()
         run = Run(folder, cfg)
         run.dashboards = stack.enter_context(contextlib.closing(metrics.Dashboards(cfg)))
@@ -89,7 +93,7 @@ def discard_if_unstarted(folder: Path, made: list[Path]) -> None:
     if not started(folder):
         if (folder / ".wandb-id").exists():
             shutil.rmtree(folder / "wandb", ignore_errors=True)
-        for name in ("config.json", ".lock", ".wandb-id"):
+        for name in ("config.json", ".lock", ".wandb-id", holdout.RECORD):
             (folder / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # a folder stays if anything else is in it
             for path in made:
@@ -112,7 +116,9 @@ def digest(path: Path) -> str:
     if path.is_file():
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-    files = (file for file in path.rglob("[!.]*") if file.is_file() and not file.name.startswith("cache-"))
+    files = [file for file in path.rglob("[!.]*") if file.is_file() and not file.name.startswith("cache-")]
+    outputs = {file.parent for file in files if file.name in ("config.json", "rollouts.json")} - {path}  # ours
+    files = [file for file in files if outputs.isdisjoint(file.parents)]
     listing = sorted((str(file.relative_to(path)), file.stat().st_size) for file in files)
     on_top = [digest(path / name) for name, _ in listing if "/" not in name]
     return hashlib.sha256(repr((listing, on_top)).encode()).hexdigest()
@@ -123,7 +129,23 @@ def inputs(cfg: Config) -> dict[str, str]:
     named = {"--data": cfg.data, "--eval-data": cfg.eval_data}
     files = {f"--task-option {key}": str(value).partition(":")[0] for key, value in cfg.task_option.items()}
     named |= {flag: path for flag, path in files.items() if os.path.isfile(path)}
-    return {flag: digest(Path(path)) for flag, path in named.items() if os.path.exists(path)}
+    found = {flag: digest(Path(path)) for flag, path in named.items() if os.path.exists(path)}
+    for flag, train in (("--data", True), ("--eval-data", False)):
+        if named[flag] and flag not in found:  # data on the hub is known by its problems
+            found[flag] = hashlib.sha256(holdout.keys(cfg, train).tobytes()).hexdigest()
+    return found
+
+
+def check_data(folder: Path, cfg: Config) -> None:
+    """Refuse to draw one curve over two sets of data, unless the user asks for it."""
+    if cfg.changed_data or not started(folder):
+        return
+    saved, now = load_json(folder / "config.json"), inputs(cfg)
+    before = saved.get("code", [{}])[-1].get("inputs", {})
+    for name, flag in (("data", "--data"), ("eval_data", "--eval-data")):
+        if flag in before and settings.same(saved["settings"][name], getattr(cfg, name)) and before[flag] != now[flag]:
+            advice = "give --changed-data to go on all the same, or a new --out"
+            raise UserError(f"{flag} {getattr(cfg, name)} has other contents than when this run last ran; {advice}")
 
 
 def code_history(earlier: list[dict[str, Any]], cfg: Config, iteration: int) -> list[dict[str, Any]]:
@@ -142,13 +164,19 @@ def describe(run: "Run", given: Iterable[str]) -> None:
     if earlier and earlier[-1]["task_sha256"] != code[-1]["task_sha256"]:
         say("warning: the task's file has changed since this run last ran")
     for flag, before in earlier[-1].get("inputs", {}).items() if earlier else []:
-        if code[-1]["inputs"].get(flag) != before:
+        if flag.startswith("--task-option") and code[-1]["inputs"].get(flag) != before:
             say(f"warning: {flag} has other contents than when this run last ran")
+    training, evaluation = holdout.divide(run.cfg)
     about = {
         "format": FORMAT,
         "settings": dataclasses.asdict(run.cfg),
         "given": sorted(given),
         "code": code,
+        "problems": {
+            "training": len(training),
+            "evaluation": len(evaluation),
+            "part": holdout.part(run.cfg, evaluation),
+        },
         "versions": {name: it.version for name in LIBRARIES for it in importlib.metadata.distributions(name=name)},
     }
     replace(path, json.dumps(about, indent=1))

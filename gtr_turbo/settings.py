@@ -16,11 +16,12 @@ from gtr_turbo import config, folders, records
 from gtr_turbo.config import ALGORITHMS, FIELDS, NANO, PAPER_MODEL, Config, complaint, dashed
 
 Values = dict[str, Any]
-STORED = "stored"  # the layer that comes from a run's folder, from --from or from --rollouts
+STORED = "stored"  # the layer that comes from a run's folder, from --from, from --rollouts or from --model's run
 
 # These settings made a run's warm start. --from takes them all, and a flag may change only the second kind.
 BOUND = ["task", "model", "sft_steps", "sft_batch", "sft_lr", "sft_clip", "demos", "processor_option", "nano_spread"]
-INHERITED = ["seed", "task_option", "data", "split", "ablation", "lora_rank"]
+PROBLEMS = ["task_option", "data", "split", "ablation", "eval_data", "eval_split", "hold_out"]
+INHERITED = ["seed", *PROBLEMS, "lora_rank"]
 
 PPO_ONLY = "value_lr detach_value gamma gae_lambda thought_weight value_clip value_weight valid_reward invalid_reward"
 
@@ -103,11 +104,12 @@ def script_defaults(stage: str, given: Values, recipe: Values) -> Values:
     """What one script does otherwise than the rest."""
     if stage == "train":
         return {"out": default_out(given.get("task", ""))}
+    split = {} if given.get("train") or "eval_data" in given else {"eval_split": given.get("split", "")}
     if stage == "play":
-        return {"episodes": 3, "temperature": 0.0, "group_size": 1}
+        return {"episodes": 3, "temperature": 0.0, "group_size": 1} | split
     if stage == "rollout" and not given.get("train"):  # one try at each problem, at a benchmark's own temperature
         temperature = {"temperature": recipe["eval_temperature"]} if "eval_temperature" in recipe else {}
-        return {"group_size": 1} | temperature
+        return {"group_size": 1} | temperature | split
     return {}
 
 
@@ -119,9 +121,11 @@ def default_out(task: str) -> str:
 
 
 def stored_for(stage: str, given: Values) -> Values:
-    """What a command takes from a folder: from its rollouts, from the run that it goes on with, or from --from."""
+    """What a command takes from a folder: its rollouts, its model's run, the run that it goes on with, or --from."""
     if "rollouts" in given:
         return of_rollouts(given["rollouts"])
+    if stage in ("rollout", "play") and given.get("model") and (run := folders.run_of(Path(given["model"]))):
+        return of_models_run(run, given)
     if stage != "train" or "task" not in given:
         return {}
     folder = Path(given.get("out", default_out(given["task"])))
@@ -156,7 +160,9 @@ def of_run(folder: Path, given: Values) -> Values:
     if given.get("from_"):
         to_repeat -= {*BOUND, *INHERITED}
     stored = config.completed(saved["settings"])
-    return {name: stored[name] for name in fixed_in(folder) if name not in to_repeat}
+    kept = [name for name in fixed_in(folder) if name not in to_repeat]
+    kept += {"eval_data", "eval_split"} - set(superseded(stored, given))  # only a flag changes these
+    return {name: stored[name] for name in kept}
 
 
 def of_warm_start(run: Path, given: Values) -> Values:
@@ -167,7 +173,33 @@ def of_warm_start(run: Path, given: Values) -> Values:
     for name in given.keys() & BOUND:
         if not same(given[name], theirs[name]):
             raise UserError(f"the warm start of {run} has {dashed(name)} {theirs[name]}, not {given[name]}")
-    return {name: theirs[name] for name in BOUND + INHERITED}
+    return {name: theirs[name] for name in BOUND + INHERITED if name not in superseded(theirs, given)}
+
+
+def of_models_run(run: Path, given: Values) -> Values:
+    """A run's model plays that run's task, with as much room as it had there."""
+    theirs = config.completed(load_json(run / "config.json")["settings"])
+    if not same(theirs["task"], given.get("task", "")):
+        return {}
+    for key, value in theirs["task_option"].items():
+        file, is_code, _ = str(value).partition(".py:")
+        vouched = key in given.get("task_option", {}) or given.get("trust_remote_code")
+        if is_code and Path(file).resolve().is_relative_to(run) and not vouched:
+            raise UserError(
+                f"the run's task runs code that came with it; to allow that, give --task-option {key}={value}"
+            )
+    dropped = superseded(theirs, given)
+    if not given.get("train"):  # a script that evaluates plays the --data and --split that it is given
+        dropped += ["split", "eval_split"] if "split" in given else ["split"]
+        dropped += ["eval_data", "eval_split"] if "data" in given and theirs["eval_data"] else []
+    return {name: theirs[name] for name in [*PROBLEMS, "context", "max_new_tokens"] if name not in dropped}
+
+
+def superseded(stored: Values, given: Values) -> list[str]:
+    """The stored settings that were about other data than the flags name."""
+    if not same(stored["data"], given.get("data", stored["data"])):
+        return ["split", "eval_data", "eval_split"]
+    return [] if same(stored["eval_data"], given.get("eval_data", stored["eval_data"])) else ["eval_split"]
 
 
 def started(folder: Path) -> bool:
@@ -280,7 +312,7 @@ def idle(cfg: Config) -> set[str]:
         "vllm_memory prefix_caching": cfg.sampler != "transformers",
         "nano_spread": cfg.model == "nano",
         "sft_batch sft_lr sft_clip": cfg.sft_steps > 0,
-        "eval_data eval_split eval_every eval_seed eval_temperature": cfg.eval_episodes > 0,
+        "eval_every eval_seed eval_temperature": cfg.eval_episodes > 0,
     }
     return found | {name for names, met in conditions.items() if not met for name in names.split()}
 

@@ -7,7 +7,7 @@ import pytest
 
 pytestmark = pytest.mark.quick
 ROOT = Path(__file__).parent.parent
-WITHOUT_TORCH = "console config folders records settings cli deals metrics corrector turnopd arms charts"
+WITHOUT_TORCH = "console config folders records settings cli holdout deals metrics corrector turnopd arms charts"
 WITH_TORCH = "parallel weights chat nano prefixes policy score load samplers learner runs"
 LIGHT = [f"gtr_turbo.{name}" for name in WITHOUT_TORCH.split()]
 ORDER = LIGHT + [f"gtr_turbo.{name}" for name in WITH_TORCH.split()]  # lowest first

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .files import listed, load_json, load_records
+from .files import listed, load_json
 from .retrieval import Index, words
+from .tables import Table
 from .task import UserError, require
 
 FUNCTION_WORDS = "a an and as at by for from in into is it of on or our that the this to up with without you your"
@@ -93,13 +94,7 @@ def load(data: str) -> tuple[list[Product], Index]:
     if not (isinstance(labels, dict) and all(isinstance(label, dict) for label in labels.values())):
         raise UserError(f"{labelled} must map product ids to their attributes and instruction")
     labels = {text(name): label for name, label in labels.items()}
-    for place, record in load_records(only(Path(data), "items_shuffle*.json")).items():
-        try:
-            product = read_product(record, labels)
-        except KeyError as error:
-            raise UserError(f"{place}: it has no {error}") from None
-        except (TypeError, ValueError, AttributeError) as error:
-            raise UserError(f"{place}: it is not in WebShop's form: {error}") from None
+    for product in Table(str(only(Path(data), "items_shuffle*.json"))).each(lambda row: read_product(row, labels)):
         if product.id not in ("", "nan"):  # the full file has some
             by_id.setdefault(product.id, product)
     products = list(by_id.values())

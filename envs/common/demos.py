@@ -1,70 +1,53 @@
 """The forms that an item of --demos may take: our own, LLaVA's (RL4VLM, ViGoRL) and messages (TRL, LLaMA-Factory)."""
 
 from pathlib import Path
-from typing import Any
 
 from .files import load_picture
+from .problems import PICTURES, Source, identity, messages_of, sources
+from .tables import Record, folded
 from .task import MARK, Observation, UserError
 
 Exchange = tuple[Observation, str]  # what the model is shown, and the reply to learn
-ROLES = {"human": "user", "gpt": "assistant"}  # LLaVA's names
-PICTURE_KEYS = ("picture", "image", "images")
 
 
-def messages_of(messages: Any) -> tuple[str, list[str]]:
-    """A conversation's system text, and then the texts of user and assistant by turns, with a MARK for each picture."""
-    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
-        raise UserError("its messages must be a list of objects")
-    roles = [str(message.get("role", message.get("from"))) for message in messages]
-    texts = [text_of(message.get("content", message.get("value"))) for message in messages]
-    system = texts.pop(0) if roles[:1] == ["system"] else ""
-    speakers = [ROLES.get(role, role) for role in roles[len(roles) - len(texts) :]]
-    if not texts or speakers != (["user", "assistant"] * len(texts))[: len(texts)]:
-        raise UserError(f"its messages must go user (or human), assistant (or gpt) and so on by turns, not {roles}")
-    return system, texts
+def conversation_of(item: Record, folder: Path) -> tuple[str, list[str], list[Source]]:
+    """A demonstration's system text, its prompts and replies by turns, and its pictures."""
+    item = folded(item)
+    if item.get("tools"):
+        raise UserError('it has "tools", and the warm start cannot teach tool calls')
+    columns = [name for name, value in item.items() if name.lower() in PICTURES and value]
+    if len(columns) > 1:
+        raise UserError(f"it has pictures under both {columns[0]!r} and {columns[1]!r}")
 
-
-def text_of(content: Any) -> str:
-    """A message's content: a text, or a list of parts."""
-    match content:
-        case str():
-            return content
-        case list():
-            return "".join(map(text_of, content))
-        case {"type": "image"}:
-            return MARK
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise UserError(f'each message must have a text as its "content" or "value", not {content!r:.60}')
-
-
-def exchanges(item: Any, folder: Path) -> list[Exchange]:
-    """The turns of one demonstration. The paths of its pictures are relative to the folder."""
-    if not isinstance(item, dict):
-        raise UserError("it is not one JSON object")
-    keys = [key for key in item if key.strip().lower() in PICTURE_KEYS and item[key]]
-    if len(keys) > 1:
-        raise UserError(f"it has pictures under both {keys[0]!r} and {keys[1]!r}")
-    paths = item[keys[0]] if keys else []
-    pictures = [load_picture(folder / str(path)) for path in (paths if isinstance(paths, list) else [paths])]
-
-    if "conversations" not in item and all(isinstance(item.get(key), str) for key in ("prompt", "reply")):
-        return [(Observation(item["prompt"], pictures), item["reply"])]
-    if not item.keys() & {"conversations", "messages"}:
+    if not item.get("conversations") and all(isinstance(item.get(key), str) for key in ("prompt", "reply")):
+        system, texts, inside = "", [item["prompt"], item["reply"]], list[Record]()
+    elif item.keys() & {"conversations", "messages"}:
+        system, texts, inside = messages_of(item.get("conversations") or item.get("messages"))
+    else:
         raise UserError('it must be an object with the texts "prompt" and "reply", with "conversations" or "messages"')
-
-    system, texts = messages_of(item.get("conversations", item.get("messages")))
     if len(texts) % 2:
         raise UserError("its last message must be a reply")
-    prompts, replies = texts[::2], texts[1::2]
-    marks = sum(prompt.count(MARK) for prompt in prompts)
+
+    pictures = sources(item[columns[0]] if columns else inside, folder)
+    marks = sum(prompt.count(MARK) for prompt in texts[::2])
     if not marks:  # the pictures then come first
-        prompts[0] = MARK * len(pictures) + prompts[0]
+        texts[0] = MARK * len(pictures) + texts[0]
     elif marks != len(pictures):
         raise UserError(f"it has {marks} {MARK}, but {len(pictures)} pictures")
+    return system or item.get("system") or "", texts, pictures
 
-    turns = []
-    for prompt, reply in zip(prompts, replies, strict=True):
-        its_own, pictures = pictures[: prompt.count(MARK)], pictures[prompt.count(MARK) :]
+
+def exchanges(item: Record, folder: Path) -> list[Exchange]:
+    """The turns of one demonstration. The paths of its pictures are relative to the folder."""
+    system, texts, pictures = conversation_of(item, folder)
+    loaded, turns = map(load_picture, pictures), []
+    for prompt, reply in zip(texts[::2], texts[1::2], strict=True):
+        its_own = [next(loaded) for _ in range(prompt.count(MARK))]
         turns.append((Observation.marked(prompt, its_own, system), reply))
     return turns
+
+
+def problem_of(item: Record, folder: Path) -> str:
+    """The identity of the problem that a demonstration opens with."""
+    _, (first, *_), pictures = conversation_of(item, folder)
+    return identity(first, pictures[: first.count(MARK)])

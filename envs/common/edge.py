@@ -139,6 +139,13 @@ def phrases(env: Task) -> list[str]:
     return [text(phrase) for phrase in env.phrases()]
 
 
+def identities(env: Task) -> list[Any] | None:
+    given = env.identities()
+    if not (given is None or (isinstance(given, list) and len(given) == env.problems)):
+        refuse(env, "identities", "it must return a list with a text for each problem", given)
+    return given
+
+
 def begin(env: Task, seed: int, options: dict[str, Any]) -> tuple[Observation, dict[str, Any]]:
     """Reset an env. Returns its first observation and its info, whose `kind` tells where a lost episode counts."""
     promised: dict[str, Any] = {"problem": env.problem(seed, {})} if env.problems else {}

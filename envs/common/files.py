@@ -1,7 +1,6 @@
 """Reading the files that users and stages write, with errors that name the place."""
 
 import contextlib
-import csv
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,30 +34,6 @@ def load_lines(path: Path) -> dict[str, dict[str, Any]]:
             if not isinstance(records[place], dict):
                 raise UserError(f"{place}: it is not one JSON object")
     return records
-
-
-def load_records(path: Path) -> dict[str, dict[str, Any]]:
-    """The objects of a JSON list or of JSON Lines, each under its place."""
-    with open(path, "rb") as file:
-        if not file.read(1024).strip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
-            return load_lines(path)
-    return {f"{path}, item {number}": record for number, record in enumerate(load_json(path), start=1)}
-
-
-def load_csv(path: Path) -> list[dict[str, str]]:
-    """The rows of a CSV file with a header, as texts. Empty rows and empty cells at the ends of rows are no data."""
-    csv.field_size_limit(2**30)
-    try:
-        with open(path, encoding="utf-8-sig", newline="") as file:
-            lines = list(file)
-        delimiter = max(",;\t", key="".join(lines[:1]).count)  # as a spreadsheet saves them in other locales
-        header, *rows = [cells for cells in csv.reader(lines, delimiter=delimiter) if "".join(cells).strip()] or [[]]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise UserError(f"{path} is not a CSV file in UTF-8: {error}") from None
-    for number, cells in enumerate(rows, start=1):
-        if "".join(cells[len(header) :]).strip():
-            raise UserError(f"{path}, row {number}: it has more cells than the header {header}; quote any commas")
-    return [dict(zip(header, cells, strict=False)) for cells in rows]
 
 
 def listed(value: Any) -> list:

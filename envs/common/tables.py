@@ -1,60 +1,233 @@
-"""The rows of a file, a folder or a data set on the hub."""
+"""The one reader of a user's rows: problems, passages, products and demonstrations.
 
+A text file is read here, value for value, since the libraries' readers turn "007" into 7 and a date into a time.
+Parquet, saved data sets and the hub are read by `datasets`, and stay on disk.
+"""
+
+import ast
 import contextlib
+import csv
+import functools
 import glob
+import hashlib
+import io
+import itertools
 import json
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from .files import load_csv, load_records
 from .task import UserError, require
 
 Record = dict[str, Any]
-TEXTS = (".jsonl", ".json", ".csv")
+Result = TypeVar("Result")
+
+SHEETS = (".csv", ".tsv")
+SUFFIXES = (".jsonl", ".json", *SHEETS, ".parquet")
+EVALUATION_SPLITS = ["test", "validation", "dev", "val", "valid", "eval"]
+
+# Columns that tell a header from a title, and one row from an object that wraps many.
+FAMILIAR = {"problem", "prompt", "question", "instruction", "messages", "conversations", "answer", "text", "contents"}
+# Columns whose cells, in a spreadsheet, may spell out a list.
+LISTS = {"choices", "options", "images", "pictures", "golden_answers", "answers", "prompt", "messages", "conversations"}
 
 
 class Table:
-    """The rows of a file, a folder or a data set on the hub. But for CSV and JSON lists, they stay on disk."""
+    """Rows, each of which knows its place in its file."""
 
-    def __init__(self, data: str, split: str = "", train: bool = True) -> None:
-        path = Path(data)
-        self.name, self.folder, self.split = data, path if path.is_dir() else path.parent, ""
-        source = find(path)
-        if isinstance(source, dict):
-            choices = [split] if split else ["train"] if train else ["test", "validation", "dev", "train"]
-            self.split = next((name for name in choices if name in source), "")
-            if not self.split:
-                raise UserError(f"{data} has no split {choices[0]!r}; its splits are: {', '.join(source)}")
-            source = source[self.split]
-        elif split:
-            raise UserError(f"{data} has no splits, so it cannot give the split {split!r}")
+    def __init__(self, data: str, split: str = "", columns: Iterable[str] = ()) -> None:
+        """Read one of the data's `splits`. `columns` are names that the user has given, beside the familiar ones."""
+        source, familiar = splits(data)[split], FAMILIAR | {name.lower() for name in columns}
+        self.name = str(source) if isinstance(source, Path) else data
+        self.folder = source.parent if isinstance(source, Path) else Path(data)  # where its pictures' paths start
+        self.delimiter, self.unit = "", "row"
+        self.rows: Any  # as they are kept. `parse` makes a record of one
+        self.parse: Callable[[Any], Any] = lambda row: row
+        self.numbers: Sequence[int] = ()  # of their lines, if they are lines
 
-        self.lines = isinstance(source, Path) and source.suffix.lower() == ".jsonl"
-        self.rows = read(source) if isinstance(source, Path) else source
-        self.undecoded: dict[str, Any] = {}  # the columns of embedded pictures
-        if not isinstance(self.rows, list):
-            embedded = [name for name, kind in self.rows.features.items() if "Image(" in repr(kind)]
-            self.undecoded = {name: self.rows.data.column(name) for name in embedded}
-            self.rows = self.rows.remove_columns(embedded)
+        if not isinstance(source, Path):
+            self.rows = OnDisk(source)
+        elif source.suffix.lower() == ".parquet":
+            self.rows = OnDisk(by_library(source, "parquet", data_files=glob.escape(str(source.absolute())))["train"])
+        elif source.suffix.lower() in (*SHEETS, ".txt"):
+            self.read_sheet(lines_of(source), familiar)
+        else:
+            self.read_json(lines_of(source), familiar)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, i: int) -> Record:
-        row = json.loads(self.rows[i]["text"]) if self.lines else self.rows[i]
-        if not isinstance(row, dict):
-            raise UserError("it is not a JSON object")
-        return row | {name: column[i].as_py() for name, column in self.undecoded.items()}
+        return self.parse(self.rows[i])
 
-    @contextlib.contextmanager
-    def naming(self, i: int) -> Iterator[None]:
-        """Say which row an error in the block is about, counting from 1."""
+    def place(self, i: int) -> str:
+        return f"{self.name}, line {self.numbers[i]}" if self.numbers else f"{self.name}, {self.unit} {i + 1}"
+
+    def each(self, function: Callable[[Record], Result]) -> Iterator[Result]:
+        """A function's result for every row. An error says which row it is about."""
+        for i, row in enumerate(self.rows):
+            try:
+                if not isinstance(record := self.parse(row), dict):
+                    raise UserError("it is not one JSON object")
+                yield function(record)
+            except (json.JSONDecodeError, RecursionError) as error:
+                cause = getattr(error, "msg", error)
+                raise UserError(f"{self.place(i)}: it is not one JSON object ({cause})") from None
+            except KeyError as error:
+                raise UserError(f"{self.place(i)}: it has no {error}") from None
+            except (UserError, ValueError, TypeError, AttributeError, IndexError) as error:
+                raise UserError(f"{self.place(i)}: {error}") from None
+
+    def read_json(self, lines: list[str], familiar: set[str]) -> None:
+        """JSON Lines, or one document. The contents tell which, and not the file's name."""
+        numbers = [number for number, line in enumerate(lines, start=1) if line.strip()]
+        first = lines[numbers[0] - 1].strip() if numbers else ""
+        if first.startswith("{") and first.rstrip(",").endswith("}") and len(numbers) > 1:
+            self.rows, self.numbers, self.parse = [lines[number - 1] for number in numbers], numbers, json.loads
+            return
         try:
-            yield
-        except (UserError, ValueError) as error:
-            raise UserError(f"{self.name}, row {i + 1}: {error}") from None
+            self.rows, self.unit = rows_in(json.loads("".join(lines)) if first else [], familiar), "item"
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{self.name} is not valid JSON: {error}") from None
+        if len(self.rows) == len(numbers) == 1 and first.startswith("{"):
+            self.numbers = numbers
+
+    def read_sheet(self, lines: list[str], familiar: set[str]) -> None:
+        """What a spreadsheet saves. Empty rows, and all above the header, are no data."""
+        csv.field_size_limit(2**30)
+        self.delimiter, above, header = header_of(lines, familiar)
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise UserError(f"{self.name} has two columns named {twice[0]!r}")
+
+        reader = csv.reader(lines[above + 1 :], delimiter=self.delimiter, skipinitialspace=True, strict=True)
+        rows, numbers, number = [], [], above + 2
+        try:
+            for cells in reader:
+                if "".join(cells[len(header) :]).strip():
+                    advice = f"put quotes around a cell that holds {self.delimiter!r}"
+                    raise UserError(f"{self.name}, line {number}: it has more cells than the header {header}; {advice}")
+                if "".join(cells).strip():
+                    rows.append(tuple(cells))
+                    numbers.append(number)
+                number = above + 2 + reader.line_num
+        except csv.Error as error:
+            cause = f"a cell opens a quote, and does not end by closing it ({error})"
+            raise UserError(f"{self.name}, line {number}: {cause}") from None
+        self.rows, self.numbers = rows, numbers
+        self.parse = lambda cells: {
+            name: cell_of(name, text) for name, text in zip(header, cells, strict=False) if name
+        }
+
+
+# Text files
+
+
+def lines_of(path: Path) -> list[str]:
+    import chardet  # it is slow to import, and most commands read no table
+
+    content, era = path.read_bytes(), chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(content, encoding_era=era, prefer_superset=True, max_bytes=len(content) + 1)
+    try:
+        lines = list(io.TextIOWrapper(io.BytesIO(content), found["encoding"] or "utf-8"))
+    except UnicodeError:
+        raise UserError(f"{path} is not text; save it as UTF-8, in one of the forms {', '.join(SUFFIXES)}") from None
+    if lines and lines[0].startswith("```"):  # it was copied with its code fence
+        lines = ["\n", *io.StringIO("".join(lines[1:]).rstrip().removesuffix("```"))]
+    return lines
+
+
+def header_of(lines: list[str], familiar: set[str]) -> tuple[str, int, list[str]]:
+    """A sheet's delimiter, how many lines stand above its header, and the header's names.
+
+    The header is the first of the top lines to have the most familiar names.
+    """
+    candidates = [
+        (
+            delimiter,
+            above,
+            [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
+        )
+        for above, line in enumerate(lines[:50])
+        for delimiter in ",;\t"
+        if line.strip()
+    ]
+
+    def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
+        _, above, names = candidate
+        return len(familiar & {name.lower() for name in names}), -above, len(names)
+
+    return max(candidates, key=merit, default=(",", 0, []))
+
+
+def cell_of(column: str, text: str) -> Any:
+    """A cell is a text, but for a list that JSON or pandas has spelt out in a column of lists."""
+    text = text.strip()
+    if text.startswith("[") and column.lower() in LISTS:
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                items = parse(text)
+                if column.lower() != "prompt" or all(isinstance(item, dict) for item in items):
+                    return items
+    return text
+
+
+def rows_in(document: Any, familiar: set[str]) -> list[Any]:
+    """The rows of a JSON document: a list, what pandas' `to_json` writes, an object around a list, or one row."""
+    match document:
+        case list():
+            return document
+        case {"columns": list(columns), "data": list(rows)} if all(isinstance(row, list) for row in rows):
+            return [dict(zip(columns, row, strict=True)) for row in rows]
+        case dict() if document and all(isinstance(value, dict) for value in document.values()):
+            if not (familiar & folded(document).keys()):
+                return list(document.values())
+            labels = dict.fromkeys(itertools.chain(*document.values()))
+            return [{name: column.get(label) for name, column in document.items()} for label in labels]
+        case dict() if not (familiar & folded(document).keys()):
+            lists = [value for value in document.values() if isinstance(value, list) and value]
+            wrapped = [value for value in lists if isinstance(value[0], dict)]
+            return wrapped[0] if len(wrapped) == 1 else [document]
+    return [document]
+
+
+# Splits
+
+
+@functools.cache
+def splits(data: str) -> dict[str, Any]:
+    """The files or data sets that --data stands for, by split. What has no splits is under the empty name."""
+    path = Path(data)
+    if path.is_file():
+        return {"": path}
+    name, _, subset = data.partition(":")  # such as openai/gsm8k:main
+    if (path.suffix.lower() in SUFFIXES or path.is_absolute()) and not (path.is_dir() or Path(name).is_dir()):
+        raise UserError(f"the file {path} does not exist")
+    files = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() in SUFFIXES]
+
+    if any(file.name in ("state.json", "dataset_dict.json") for file in files):
+        with library(path) as datasets:
+            saved = datasets.load_from_disk(path)
+        return dict(saved) if isinstance(saved, dict) else {"": saved}
+
+    # Each file is a split, and so is each subfolder in the form of Hugging Face's ImageFolder.
+    named = {file.stem.lower(): file for file in files}
+    named |= {file.parent.name: file for file in sorted(path.glob("*/metadata.*")) if file.suffix.lower() in SUFFIXES}
+    if named and all(file.stem == "metadata" for file in path.rglob("*.parquet")):
+        return named if len(named) > 1 else {"": named.popitem()[1]}
+    return dict(by_library(Path(name), name, name=subset or None))
+
+
+def split_of(data: str, asked: str, train: bool) -> str:
+    """The split to play: the one asked for, or else `train`. Evaluation prefers one that is meant for it."""
+    names = list(splits(data))
+    wanted = [asked] if asked else ["train", ""] if train else [*EVALUATION_SPLITS, "train", ""]
+    for name, choice in itertools.product(wanted, names):
+        if name.lower() == choice.lower():
+            return choice
+    raise UserError(f"{data} has no split {wanted[0]!r}; its splits are: {', '.join(names) or 'none'}")
+
+
+# What `datasets` reads
 
 
 @contextlib.contextmanager
@@ -64,48 +237,53 @@ def library(path: Path) -> Iterator[Any]:
     try:
         yield datasets
     except Exception as error:  # its errors have no common class
-        raise UserError(f"cannot read --data {path}: {str(error.__cause__ or error) or 'it is empty'}") from None
+        raise UserError(f"cannot read {path}: {str(error.__cause__ or error) or 'it is empty'}") from None
 
 
-def find(path: Path) -> Any:
-    """What a path stands for: a file, a Dataset, or a dict of either by split."""
-    if path.suffix.lower() in (*TEXTS, ".parquet") and not path.is_dir():
-        if not path.is_file():
-            raise UserError(f"the file {path} does not exist")
-        return path
-    if path.is_file():
-        raise UserError(f"the name of --data {path} must end in .parquet, {', '.join(TEXTS)}")
-    texts = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() in TEXTS]
+def by_library(path: Path, source: str, **options: Any) -> Any:
+    """The library knows a cached file by the time of its last write, which a copy can keep. No copy keeps `ctime`."""
     with library(path) as datasets:
-        if any(file.name in ("state.json", "dataset_dict.json") for file in texts):
-            return datasets.load_from_disk(path)
-        if texts and not any(path.rglob("*.parquet")):
-            return texts[0] if len(texts) == 1 else {file.stem: file for file in texts}
-        name, _, subset = str(path).partition(":")  # such as openai/gsm8k:main
-        return datasets.load_dataset(name, subset or None)
+        if path.exists():
+            stamps = [
+                file.stat().st_ctime_ns for file in ([path] if path.is_file() else sorted(path.rglob("*.parquet")))
+            ]
+            version = hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
+            options["cache_dir"] = str(Path(datasets.config.HF_DATASETS_CACHE, f"gtr-turbo-{version}"))
+        return datasets.load_dataset(source, **options)
 
 
-def read(file: Path) -> Any:
-    """A file's rows. The library's own readers of JSON and CSV would turn "007" into 7, or a date into a time."""
-    suffix, options = file.suffix.lower(), {"data_files": glob.escape(str(file.absolute())), "split": "train"}
-    if suffix in (".json", ".csv"):
-        return list(load_records(file).values()) if suffix == ".json" else load_csv(file)
-    with library(file) as datasets:
-        if suffix == ".parquet":
-            return datasets.load_dataset("parquet", **options)
-        lines = datasets.load_dataset("text", encoding="utf-8-sig", **options)
-        return lines.filter(str.strip, input_columns="text", keep_in_memory=True)
+class OnDisk:
+    """The rows of a data set, with its embedded pictures left as bytes."""
+
+    def __init__(self, dataset: Any) -> None:
+        embedded = [name for name, kind in dataset.features.items() if "Image(" in repr(kind)]
+        self.pictures = {name: dataset.data.column(name) for name in embedded}
+        self.rest = dataset.remove_columns(embedded)
+
+    def __len__(self) -> int:
+        return len(self.rest)
+
+    def __getitem__(self, i: int) -> Record:
+        return self.rest[i] | self.pictures_at(i)
+
+    def __iter__(self) -> Iterator[Record]:
+        batches = (zip(*batch.values(), strict=True) for batch in self.rest.iter(batch_size=256))
+        for i, values in enumerate(itertools.chain.from_iterable(batches)):
+            yield dict(zip(self.rest.column_names, values, strict=True)) | self.pictures_at(i)
+
+    def pictures_at(self, i: int) -> Record:
+        return {name: column[i].as_py() for name, column in self.pictures.items()}
 
 
-def is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)
+# Columns
 
 
-def field(row: Record, column: str) -> list[Any]:
-    """A row's value as a list of one, or of none if it has no such column. A dot leads into a nested object."""
-    found = [value for name, value in row.items() if name.strip().lower() == column.lower()]
-    outer, _, inner = column.partition(".")
-    nested = (
-        [value for one in field(row, outer) if isinstance(one, dict) for value in field(one, inner)] if inner else []
-    )
-    return [row[column]] if column in row else (found + nested)[:1]
+def folded(row: Record) -> Record:
+    """A row whose columns are named in lower case, without spaces around. Two that would clash keep their names."""
+    return dict(zip(folded_names(tuple(row)), row.values(), strict=True))
+
+
+@functools.lru_cache(maxsize=64)
+def folded_names(names: tuple[str, ...]) -> list[str]:
+    lower = [str(name).strip().lower() for name in names]
+    return [new if lower.count(new) == 1 else old for old, new in zip(names, lower, strict=True)]

@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -60,6 +61,7 @@ class Task:
     conversation: bool = False  # True: turns grow one conversation. False: each observation restates everything
     max_turns: int = 50
     problems: int = 0  # how many there are, if finite: `problem` then tells `reset` which to play
+    unread: Sequence[str] = ()  # the columns of its data that the model is not shown, which a command then names
     points: bool = False  # True: replies name pixels, so reset's options["grid"] tells which sizes are not resized
     luck: bool = False  # True: even the best play can lose, so the warm start imitates the expert's losses too
     tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form
@@ -89,6 +91,13 @@ class Task:
     def problem(self, seed: int | None, options: dict[str, Any] | None) -> int:
         """Which of a finite task's problems `reset` must play: the one asked for, or else one that the seed draws."""
         return (options or {}).get("problem", random.Random(seed).randrange(self.problems))
+
+    def identities(self) -> list[str] | None:
+        """A text for each of a finite task's problems, equal where two are the same problem, in any split.
+
+        Training and evaluation are kept apart by these. By default they are the first observations, at a reset each.
+        """
+        return None
 
     def demonstrate(self) -> str | None:
         """An expert's reply to the current observation, or None if the task has no expert."""

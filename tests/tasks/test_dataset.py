@@ -96,8 +96,8 @@ def test_a_folder_of_spreadsheets_as_people_save_them(tmp_path):
     (tmp_path / "train.csv").write_bytes("\ufeffQuestion; Answer;Image\r\nAgent?;007;red.png;\r\n;;\r\n".encode())
     (tmp_path / "test.csv").write_text("question,answer\nWhat is 999 + 1?,1,000\n")
     env = envs.make("dataset", train=True, data=str(tmp_path))
-    assert env.problems == 1 and env.rows[0] == ("", "Agent?", [tmp_path / "red.png"], ["007"])
-    with pytest.raises(UserError, match="row 1: it has more cells than the header"):
+    assert env.problems == 1 and env.rows[0] == ("", "Agent?", [], [tmp_path / "red.png"], ["007"])
+    with pytest.raises(UserError, match="line 2: it has more cells than the header"):
         envs.make("dataset", data=str(tmp_path))
 
 
@@ -119,12 +119,12 @@ def test_training_and_evaluation_take_their_own_splits(tmp_path):
         ({"problem": "<image>", "answer": "1"}, "1 <image>, but 0 pictures"),
         ({"problem": "?", "answer": "1", "images": ["gone.png"]}, "gone.png"),
         ({"problem": "?", "answer": "1", "image": {"bytes": "AAAA"}}, "an embedded picture"),
-        ([1], "not a JSON object"),
+        ([1], "not one JSON object"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, row, message):
     data = saved([{"problem": "?", "answer": 0}] * 2 + [row], tmp_path / "a.jsonl")
-    with pytest.raises(UserError, match=f"a.jsonl, row 3: .*{message}"):
+    with pytest.raises(UserError, match=f"a.jsonl, line 3: .*{message}"):
         stage("train", task="dataset", data=data, model="nano", out=tmp_path / "run")
 
 

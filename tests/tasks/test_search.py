@@ -91,7 +91,7 @@ def test_demonstrations_on_the_real_files(file):
         ('[{"context": [], "question": "?"}]', "item 1: it has no 'answer'"),
         (json.dumps([HOTPOT, HOTPOT | {"answer": None}]), "item 2: .* is empty"),
         ("[3]", "item 1"),
-        ('{"question": "?"}', "line 1: it has no 'paragraphs'"),
+        ('{"question": "?"}', "line 1: it has no 'answer'"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, text, words):

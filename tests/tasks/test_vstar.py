@@ -90,8 +90,8 @@ def test_an_answer_without_a_thought_and_no_answer_at_all():
     + [(s, False) for s in ("A", "red", "dark", "dark red car", "A. dark red", "B. red", "B or C", "", "bdark red")],
 )
 def test_the_letter_aware_match(said, right):
-    assert vstar.names_option(said, ["red", "dark red", "b"], 1) == right
-    assert not vstar.names_option("b", ["red", "dark red", "b"], 2)
+    assert vstar.names_choice(said, ["red", "dark red", "b"], 1) == right
+    assert not vstar.names_choice("b", ["red", "dark red", "b"], 2)
 
 
 def test_only_the_letter_is_paid_but_the_text_is_a_success_in_training_as_in_evaluation():
