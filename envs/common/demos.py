@@ -1,5 +1,6 @@
 """The forms that an item of --demos may take: our own, LLaVA's (RL4VLM, ViGoRL) and messages (TRL, LLaMA-Factory)."""
 
+import unicodedata
 from pathlib import Path
 
 from .files import load_picture
@@ -34,7 +35,7 @@ def conversation_of(item: Record, folder: Path) -> tuple[str, list[str], list[So
         texts[0] = MARK * len(pictures) + texts[0]
     elif marks != len(pictures):
         raise UserError(f"it has {marks} {MARK}, but {len(pictures)} pictures")
-    return system or item.get("system") or "", texts, pictures
+    return system or item.get("system") or "", [unicodedata.normalize("NFC", text) for text in texts], pictures
 
 
 def exchanges(item: Record, folder: Path) -> list[Exchange]:

@@ -30,6 +30,7 @@ COLUMNS = {  # as EasyR1, verl, TRL, GSM8K, MMLU, FlashRAG and others name them
 }
 CHOICE_COLUMNS = re.compile(r"(?:option|choice)?[_ ]?[a-j]|(?:option|choice)[_ ]?\d+")  # one column a choice
 IN_BASE64 = re.compile(r"data:image/[^,]*,|(?=iVBORw0|/9j/|R0lGOD|UklGR)")  # or how PNG, JPEG, GIF and WebP begin
+DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+),\d+")
 ROLES = {"human": "user", "gpt": "assistant"}  # LLaVA's names
 
 
@@ -158,11 +159,11 @@ class Problems:
         if not isinstance(given, str | numbers.Number) or (isinstance(given, float) and math.isnan(given)):
             return ""
         answer = final_answer(tidy(str(given)))[0]
-        if self.table.delimiter == ";" and not as_written and re.fullmatch(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+", answer):
+        if self.table.delimiter == ";" and not as_written and DECIMAL_COMMA.fullmatch(answer):
             if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", answer):
                 whole, fraction = answer.replace(",", ""), answer.replace(",", ".")
                 raise UserError(f"its answer {answer} may be {whole} or {fraction}; write the one that is meant")
-            return answer.replace(".", "").replace(",", ".")
+            return re.sub(r"[.\s]", "", answer).replace(",", ".")
         return answer
 
 
@@ -175,8 +176,11 @@ def field(row: Record, column: str) -> Any:
 
 
 def text_for(part: str, value: Any) -> str:
-    if not (isinstance(value, str) and value.strip()):
-        raise UserError(f"its {part} must be a text, not {value!r:.60}; see --task-option {part}=COLUMN")
+    if not isinstance(value, str):
+        advice = f"name another column with --task-option {part}=COLUMN" + ", or =none" * (part == "context")
+        raise UserError(f"its {part} must be a text, not {value!r:.60}; {advice}")
+    if part == "question" and not value.strip():
+        raise UserError("its question is empty")
     return tidy(value)
 
 

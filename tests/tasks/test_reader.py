@@ -106,8 +106,10 @@ def test_what_is_broken_or_ambiguous_is_named(tmp_path, name, content, message):
 
 
 def test_a_sheet_with_semicolons_has_decimal_commas(tmp_path):
-    data = written(tmp_path / "a.csv", "question;answer\nHalf?;0,5\nMuch?;-1.234,50\nThird?;0,333\nWhich?;1, 2\n")
-    assert [answer for _, answer in read(data)] == ["0.5", "-1234.50", "0.333", "1, 2"]
+    data = written(
+        tmp_path / "a.csv", "question;answer\nHalf?;0,5\nMuch?;-1 234,50\nMore?;2.000,5\nThird?;0,333\nWhich?;1, 2\n"
+    )
+    assert [answer for _, answer in read(data)] == ["0.5", "-1234.50", "2000.5", "0.333", "1, 2"]
     env = envs.make("dataset", data=data)
     edge.start(env, 0, {"problem": 0})
     assert edge.play(env, r"\boxed{\frac{1}{2}}").reward == 1
