@@ -11,7 +11,7 @@ from typing import Any
 from .common.files import listed
 from .common.problems import identity, tidy
 from .common.retrieval import Index, command, retrieve
-from .common.tables import Table, folded, split_of
+from .common.tables import Table, split_of, uncased
 from .common.task import Observation, Span, Step, Task, UserError
 
 Passage = tuple[str, str]  # a title and a text
@@ -95,13 +95,13 @@ def read_question(record: dict[str, Any]) -> tuple[Question, list[Passage]]:
 def load(data: str, split: str, corpus: str) -> tuple[list[Question], list[Passage]]:
     """The questions, and their pooled passages together with those of any corpus file."""
     questions, passages = [], []
-    for question, own in Table(data, split).each(lambda row: read_question(folded(row))):
+    for question, own in Table(data, split).each(lambda row: read_question(uncased(row))):
         questions.append(question)
         passages += own
     if not questions:
         raise UserError(f"{data} holds no questions")
     if corpus:
-        passages += Table(corpus, split_of(corpus, "", train=True)).each(lambda row: passage_of(folded(row)))
+        passages += Table(corpus, split_of(corpus, "", train=True)).each(lambda row: passage_of(uncased(row)))
     return questions, list(dict.fromkeys(passages))
 
 

@@ -145,7 +145,9 @@ class VStar(Task):
         self.right = self.options.index(right) if choices else 0
         self.turn, self.prefill, self.well_formed, self.calls = 0, "", True, list[Point]()
         size = "The picture is {} x {} pixels.\n".format(*self.overview.size)
-        return Observation(size + question + lettered(self.options), [self.overview]), {"kind": self.kind} if self.kind else {}
+        return Observation(size + question + lettered(self.options), [self.overview]), {
+            "kind": self.kind
+        } if self.kind else {}
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
         """The action is the whole reply, if it holds a call or an answer: its order is scored too."""

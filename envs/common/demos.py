@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .files import load_picture
 from .problems import PICTURES, Source, identity, messages_of, sources
-from .tables import Record, folded
+from .tables import Record, uncased
 from .task import MARK, Observation, UserError
 
 Exchange = tuple[Observation, str]  # what the model is shown, and the reply to learn
@@ -13,7 +13,7 @@ Exchange = tuple[Observation, str]  # what the model is shown, and the reply to 
 
 def conversation_of(item: Record, folder: Path) -> tuple[str, list[str], list[Source]]:
     """A demonstration's system text, its prompts and replies by turns, and its pictures."""
-    item = folded(item)
+    item = uncased(item)
     if item.get("tools"):
         raise UserError('it has "tools", and the warm start cannot teach tool calls')
     columns = [name for name, value in item.items() if name.lower() in PICTURES and value]

@@ -15,7 +15,7 @@ from . import edge
 from .answers import final_answer
 from .choices import LETTERS, Reading, choices_in, lettered, unlettered
 from .files import listed, opened
-from .tables import Record, Table, folded
+from .tables import Record, Table, uncased
 from .task import MARK, Task, UserError
 
 Source = Path | io.BytesIO  # of a picture
@@ -67,12 +67,12 @@ class Problems:
         return len(self.identities)
 
     def __getitem__(self, i: int) -> Problem:
-        problem, given = self.read(folded(self.table[i]))
+        problem, given = self.read(uncased(self.table[i]))
         return problem._replace(answers=self.reading.letters(given, problem.choices)) if problem.choices else problem
 
     def check(self, row: Record) -> str:
         """Refuse a row that is broken, or that would lose a part. Returns its identity."""
-        problem, given = self.read(row := folded(row))
+        problem, given = self.read(row := uncased(row))
         if problem.choices:
             self.reading.narrow(given, problem.choices, self.needs_answers)
         for column in self.plan(row)["unused"]:
@@ -172,7 +172,7 @@ def field(row: Record, column: str) -> Any:
     outer, _, inner = column.partition(".")
     if column in row or not isinstance(row[outer], dict):
         return row[column]
-    return field(folded(row[outer]), inner)
+    return field(uncased(row[outer]), inner)
 
 
 def text_for(part: str, value: Any) -> str:

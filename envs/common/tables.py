@@ -179,11 +179,11 @@ def rows_in(document: Any, familiar: set[str]) -> list[Any]:
         case {"columns": list(columns), "data": list(rows)} if all(isinstance(row, list) for row in rows):
             return [dict(zip(columns, row, strict=True)) for row in rows]
         case dict() if document and all(isinstance(value, dict) for value in document.values()):
-            if not (familiar & folded(document).keys()):
+            if not (familiar & uncased(document).keys()):
                 return list(document.values())
             labels = dict.fromkeys(itertools.chain(*document.values()))
             return [{name: column.get(label) for name, column in document.items()} for label in labels]
-        case dict() if not (familiar & folded(document).keys()):
+        case dict() if not (familiar & uncased(document).keys()):
             lists = [value for value in document.values() if isinstance(value, list) and value]
             wrapped = [value for value in lists if isinstance(value[0], dict)]
             return wrapped[0] if len(wrapped) == 1 else [document]
@@ -278,12 +278,12 @@ class OnDisk:
 # Columns
 
 
-def folded(row: Record) -> Record:
+def uncased(row: Record) -> Record:
     """A row whose columns are named in lower case, without spaces around. Two that would clash keep their names."""
-    return dict(zip(folded_names(tuple(row)), row.values(), strict=True))
+    return dict(zip(uncased_names(tuple(row)), row.values(), strict=True))
 
 
 @functools.lru_cache(maxsize=64)
-def folded_names(names: tuple[str, ...]) -> list[str]:
+def uncased_names(names: tuple[str, ...]) -> list[str]:
     lower = [str(name).strip().lower() for name in names]
     return [new if lower.count(new) == 1 else old for old, new in zip(names, lower, strict=True)]

@@ -171,25 +171,24 @@ def test_a_reward_function_gets_the_reply_and_the_row(tmp_path, body, reward, su
     assert (step.reward, step.info["success"]) == (reward, success)
 
 
-def test_training_goes_through_the_problems_in_shuffled_epochs():
-    task, cfg = envs.Task(), config.Config(episodes=6, group_size=2)
-    task.problems = 7
+def test_training_goes_through_the_problems_in_shuffled_epochs(tmp_path):
+    data = saved([{"problem": f"{n}?", "answer": n} for n in range(7)], tmp_path / "a.jsonl")
+    cfg = config.Config(task="dataset", data=data, hold_out=False, episodes=6, group_size=2)
+    task = cfg.make_env(train=True)
     dealt = [e.options["problem"] for i in range(1, 8) for e in deals.for_training(task, cfg, i)]
     epochs = [tuple(dealt[::2][i : i + 7]) for i in (0, 7, 14)]
     assert dealt[::2] == dealt[1::2] and len(set(epochs)) == 3 and all(sorted(e) == list(range(7)) for e in epochs)
 
 
-def test_a_run_resumes_in_place_notices_changed_data_and_reports_pass_at_k(text_model, tmp_path, capsys):
+def test_a_run_resumes_in_place_and_reports_pass_at_k(text_model, tmp_path, capsys):
     (tmp_path / "mine.py").write_text("def score(reply, row): return {'accuracy': int(reply < 'a'), 'n': row['n']}")
     data = saved([{"problem": f"{n}?", "n": n} for n in range(6)], tmp_path / "a.jsonl")
     task = {"task": "dataset", "data": data, "task_option": {"reward": f"{tmp_path}/mine.py:score"}}
     task |= {"context": 64, "max_new_tokens": 3, "sampler": "transformers"}
     flags = task | {"model": text_model, "episodes": 4, "group_size": 2, "guidance": "kl", "out": tmp_path / "run"}
-    stage("train", **flags, iterations=1)
-    assert "evaluation plays the problems that training does" in capsys.readouterr().err
-    (tmp_path / "a.jsonl").write_text((tmp_path / "a.jsonl").read_text() + "\n")
-    stage("train", **flags, iterations=3)
-    assert "--data has other contents" in capsys.readouterr().err
+    stage("train", **flags, hold_out=False, iterations=1)
+    assert "6 problems train, and 6 evaluate; under --no-hold-out" in capsys.readouterr().err
+    stage("train", **flags, hold_out=False, iterations=3)
     assert sum(2 * line["scores"]["n"] for line in metrics(tmp_path / "run")[1:]) == sum(range(6))
 
     found = stage("rollout", **task, model=tmp_path / "run/agent", group_size=3, temperature=1, out=tmp_path / "test")

@@ -226,10 +226,11 @@ def test_the_three_forms_of_data_give_the_same_question(tmp_path):
     for name, line in forms.items():
         (folder.parent / name).write_text(json.dumps(line) + "\r\n\r\n", encoding="utf-8-sig")
     for name in ["", *forms]:
-        (found,) = envs.make("vstar", data=str(folder.parent / name)).questions
-        found = dataclasses.astuple(found)
-        assert (found[0], sorted(found[1]), found[1][found[2]]) == ("Which?", ["one", "two"], "two")
-        assert found[3:] == ("direct_attributes", folder / "sa_1.JPG")
+        env = envs.make("vstar", data=str(folder.parent / name))
+        text = env.reset(seed=0)[0].text
+        assert env.problems == 1 and text.endswith(("Which?\nA. one\nB. two", "Which?\nA. two\nB. one"))
+        assert (env.options[env.right], env.kind) == ("two", "direct_attributes")
+        assert env.rows[0].pictures == [folder / "sa_1.JPG"]
 
 
 @pytest.mark.parametrize(
@@ -239,7 +240,7 @@ def test_the_three_forms_of_data_give_the_same_question(tmp_path):
         ({"options": "ab"}, "list"),
         ({"options": ["two", None]}, "empty"),
         ({"picture": "x"}, "cannot read"),
-        ({"question": ""}, "no"),
+        ({"question": ""}, "empty"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, fields, words):
@@ -267,7 +268,8 @@ def test_folders_honour_an_answer_and_v_star_bench_is_its_two_official_ones(tmp_
         Image.new("I;16", (40, 30), 257 * 100).save(tmp_path / name / "a.png")
         (tmp_path / name / "a.json").write_text('{"question": "?", "options": ["red", "blue"], "answer": "blue"}')
     env = envs.make("vstar", data=str(tmp_path))
-    assert [(q.kind, q.answer) for q in env.questions] == [("direct_attributes", 1), ("relative_position", 1)]
+    found = [(env.rows.table[i]["category"], env.rows[i].answers) for i in range(env.problems)]
+    assert found == [("direct_attributes", ["B"]), ("relative_position", ["B"])]
     assert env.reset(seed=0)[0].pictures[0].getpixel((0, 0)) == (100, 100, 100)
 
 
