@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .common.files import listed
-from .common.problems import identity, tidy
+from .common.problems import COLUMNS, identity, tidy
 from .common.retrieval import Index, command, retrieve
 from .common.tables import Table, split_of, uncased
 from .common.task import Observation, Span, Step, Task, UserError
@@ -66,6 +66,8 @@ def passage_of(record: dict[str, Any]) -> Passage:
 
 
 def read_question(record: dict[str, Any]) -> tuple[Question, list[Passage]]:
+    if unshown := [name for name in COLUMNS["choices"] + COLUMNS["pictures"] if record.get(name)]:
+        raise UserError(f"it has {unshown[0]!r}, which the task search cannot show; the task dataset can")
     if "golden_answers" in record or not record.keys() & {
         "context",
         "paragraphs",
