@@ -68,10 +68,8 @@ def passage_of(record: dict[str, Any]) -> Passage:
 def read_question(record: dict[str, Any]) -> tuple[Question, list[Passage]]:
     if unshown := [name for name in COLUMNS["choices"] + COLUMNS["pictures"] if record.get(name)]:
         raise UserError(f"it has {unshown[0]!r}, which the task search cannot show; the task dataset can")
-    if "golden_answers" in record or not record.keys() & {
-        "context",
-        "paragraphs",
-    }:  # Search-R1 and FlashRAG, whose passages are elsewhere
+    has_passages = "golden_answers" not in record and ("context" in record or "paragraphs" in record)
+    if not has_passages:  # Search-R1 and FlashRAG, whose passages are elsewhere
         passages, support, kind = list[Passage](), list[Passage](), record.get("data_source") or ""
     elif "context" in record:  # HotpotQA
         passages = [(text_of(title), text_of(" ".join(listed(body)))) for title, body in pairs(record, "context")]

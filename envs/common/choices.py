@@ -86,7 +86,8 @@ class Reading:
             found = {name: READINGS[name](answer, choices) for name in self.fitting}
             if needed and all(index is None for index in found.values()):
                 if len(found) == len(READINGS):
-                    raise UserError(f"its answer {answer!r} is neither a choice, nor a choice's letter or number")
+                    cause = f"its answer {answer!r} is neither a choice, nor a choice's letter or number"
+                    raise UserError(f"{cause}; if {choices!r:.60} are no choices, give --task-option choices=none")
                 raise UserError(f"its answer {answer!r} names no choice as {self.fitting[0]}, as those above it do")
             self.fitting = [name for name, index in found.items() if index is not None]
             self.in_doubt |= isinstance(answer, str) and found.get("an index from 0") != found.get("a choice's text")

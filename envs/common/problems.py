@@ -28,6 +28,8 @@ COLUMNS = {  # as EasyR1, verl, TRL, GSM8K, MMLU, FlashRAG and others name them
     "pictures": PICTURES,
     "answer": ["answer", "golden_answers", "reward_model.ground_truth", "solution", "answers", "answerkey"],
 }
+WHOLE = {"prompt", "messages", "conversations"}
+EMPTY: tuple[Any, ...] = (None, "", [])
 CHOICE_COLUMNS = re.compile(r"(?:option|choice)?[_ ]?[a-j]|(?:option|choice)[_ ]?\d+")  # one column a choice
 IN_BASE64 = re.compile(r"data:image/[^,]*,|(?=iVBORw0|/9j/|R0lGOD|UklGR)")  # or how PNG, JPEG, GIF and WebP begin
 DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+),\d+")
@@ -76,7 +78,7 @@ class Problems:
         if problem.choices:
             self.reading.narrow(given, problem.choices, self.needs_answers)
         for column in self.plan(row)["unused"]:
-            if row[column] not in (None, "", []) and column not in self.unused:
+            if row[column] not in EMPTY and column not in self.unused:
                 self.unused[column] = row[column]
                 if is_picture(row[column]) and not problem.pictures and "pictures" not in self.named:
                     advice = f"give --task-option pictures={column}, or =none"
@@ -88,10 +90,9 @@ class Problems:
         if (key := tuple(row)) not in self.plans:
             plan = {part: self.columns(row, part) for part in COLUMNS}
             if "context" not in self.named:  # a prompt is whole, and what another part uses is no context
-                whole = set(plan["question"]) & {"prompt", "messages", "conversations"}
-                plan["context"] = (
-                    [] if whole else [c for c in plan["context"] if c not in plan["question"] + plan["answer"]]
-                )
+                whole = not WHOLE.isdisjoint(plan["question"])
+                taken = plan["question"] + plan["answer"]
+                plan["context"] = [column for column in plan["context"] if not (whole or column in taken)]
             used = {column.partition(".")[0] for columns in plan.values() for column in columns} | {"system"}
             self.plans[key] = plan | {"unused": [name for name in row if name not in used]}
         return self.plans[key]
@@ -114,7 +115,9 @@ class Problems:
             values = [field(row, column) for column in self.plan(row)[part]]
         except LookupError:
             raise self.lacks(row, part) from None
-        return [value for value in values if value not in (None, "", [])]
+        while values and values[-1] in EMPTY:
+            values.pop()
+        return [value for value in values if value not in EMPTY or part == "choices"]  # a gap would shift the letters
 
     def lacks(self, row: Record, part: str) -> UserError:
         columns = " or ".join(self.plan(row)[part] or COLUMNS[part])

@@ -114,9 +114,7 @@ class Table:
             cause = f"a cell opens a quote, and does not end by closing it ({error})"
             raise UserError(f"{self.name}, line {number}: {cause}") from None
         self.rows, self.numbers = rows, numbers
-        self.parse = lambda cells: {
-            name: cell_of(name, text) for name, text in zip(header, cells, strict=False) if name
-        }
+        self.parse = functools.partial(record_of, header)
 
 
 # Text files
@@ -141,22 +139,17 @@ def header_of(lines: list[str], familiar: set[str]) -> tuple[str, int, list[str]
 
     The header is the first of the top lines to have the most familiar names.
     """
-    candidates = [
-        (
-            delimiter,
-            above,
-            [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
-        )
-        for above, line in enumerate(lines[:50])
-        for delimiter in ",;\t"
-        if line.strip()
-    ]
+    best, merit = (",", 0, list[str]()), (-1, 0, 0)
+    for (above, line), delimiter in itertools.product(enumerate(lines[:50]), ",;\t"):
+        names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+        its_merit = (len(familiar & {name.lower() for name in names}), -above, len(names))
+        if any(names) and its_merit > merit:
+            best, merit = (delimiter, above, names), its_merit
+    return best
 
-    def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
-        _, above, names = candidate
-        return len(familiar & {name.lower() for name in names}), -above, len(names)
 
-    return max(candidates, key=merit, default=(",", 0, []))
+def record_of(header: list[str], cells: tuple[str, ...]) -> Record:
+    return {name: cell_of(name, text) for name, text in zip(header, cells, strict=False) if name}
 
 
 def cell_of(column: str, text: str) -> Any:

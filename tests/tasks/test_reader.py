@@ -91,6 +91,7 @@ def test_a_file_means_the_same_in_a_folder_and_to_search(tmp_path, name):
         ("a.csv", "question,answer,answer\nOne?,1,2\n", "two columns named 'answer'"),
         ("a.csv", "question;answer\nOne?;1,250\n", "line 2: its answer 1,250 may be 1250 or 1.250"),
         ("a.csv", "question,A,B,C,D,answer\n?,1,2,3,4,2\n", "may be indices of choices, or their texts"),
+        ("a.csv", "question,A,B,C,D,answer\n?,w,,y,z,C\n", "one of its choices is empty"),
         ("a.xlsx", b"PK\3\4\x14\0\0\0\x08\0" + bytes(range(256)), "is not text"),
         ("a.jsonl", LINES + "\n{", "line 4: it is not one JSON object"),
         ("a.jsonl", [{"question": "?", "choices": ["x", "y"], "answer": "E"}], "neither a choice"),
