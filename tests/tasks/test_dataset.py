@@ -96,8 +96,8 @@ def test_a_folder_of_spreadsheets_as_people_save_them(tmp_path):
     (tmp_path / "train.csv").write_bytes("\ufeffQuestion; Answer;Image\r\nAgent?;007;red.png;\r\n;;\r\n".encode())
     (tmp_path / "test.csv").write_text("question,answer\nWhat is 999 + 1?,1,000\n")
     env = envs.make("dataset", train=True, data=str(tmp_path))
-    assert env.problems == 1 and env.rows[0] == ("", "Agent?", [tmp_path / "red.png"], ["007"])
-    with pytest.raises(UserError, match="row 1: it has more cells than the header"):
+    assert env.problems == 1 and env.rows[0] == ("", "Agent?", [], [tmp_path / "red.png"], ["007"])
+    with pytest.raises(UserError, match="line 2: it has more cells than the header"):
         envs.make("dataset", data=str(tmp_path))
 
 
@@ -119,12 +119,12 @@ def test_training_and_evaluation_take_their_own_splits(tmp_path):
         ({"problem": "<image>", "answer": "1"}, "1 <image>, but 0 pictures"),
         ({"problem": "?", "answer": "1", "images": ["gone.png"]}, "gone.png"),
         ({"problem": "?", "answer": "1", "image": {"bytes": "AAAA"}}, "an embedded picture"),
-        ([1], "not a JSON object"),
+        ([1], "not one JSON object"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, row, message):
     data = saved([{"problem": "?", "answer": 0}] * 2 + [row], tmp_path / "a.jsonl")
-    with pytest.raises(UserError, match=f"a.jsonl, row 3: .*{message}"):
+    with pytest.raises(UserError, match=f"a.jsonl, line 3: .*{message}"):
         stage("train", task="dataset", data=data, model="nano", out=tmp_path / "run")
 
 
@@ -171,25 +171,24 @@ def test_a_reward_function_gets_the_reply_and_the_row(tmp_path, body, reward, su
     assert (step.reward, step.info["success"]) == (reward, success)
 
 
-def test_training_goes_through_the_problems_in_shuffled_epochs():
-    task, cfg = envs.Task(), config.Config(episodes=6, group_size=2)
-    task.problems = 7
+def test_training_goes_through_the_problems_in_shuffled_epochs(tmp_path):
+    data = saved([{"problem": f"{n}?", "answer": n} for n in range(7)], tmp_path / "a.jsonl")
+    cfg = config.Config(task="dataset", data=data, hold_out=False, episodes=6, group_size=2)
+    task = cfg.make_env(train=True)
     dealt = [e.options["problem"] for i in range(1, 8) for e in deals.for_training(task, cfg, i)]
     epochs = [tuple(dealt[::2][i : i + 7]) for i in (0, 7, 14)]
     assert dealt[::2] == dealt[1::2] and len(set(epochs)) == 3 and all(sorted(e) == list(range(7)) for e in epochs)
 
 
-def test_a_run_resumes_in_place_notices_changed_data_and_reports_pass_at_k(text_model, tmp_path, capsys):
+def test_a_run_resumes_in_place_and_reports_pass_at_k(text_model, tmp_path, capsys):
     (tmp_path / "mine.py").write_text("def score(reply, row): return {'accuracy': int(reply < 'a'), 'n': row['n']}")
     data = saved([{"problem": f"{n}?", "n": n} for n in range(6)], tmp_path / "a.jsonl")
     task = {"task": "dataset", "data": data, "task_option": {"reward": f"{tmp_path}/mine.py:score"}}
     task |= {"context": 64, "max_new_tokens": 3, "sampler": "transformers"}
     flags = task | {"model": text_model, "episodes": 4, "group_size": 2, "guidance": "kl", "out": tmp_path / "run"}
-    stage("train", **flags, iterations=1)
-    assert "evaluation plays the problems that training does" in capsys.readouterr().err
-    (tmp_path / "a.jsonl").write_text((tmp_path / "a.jsonl").read_text() + "\n")
-    stage("train", **flags, iterations=3)
-    assert "--data has other contents" in capsys.readouterr().err
+    stage("train", **flags, hold_out=False, iterations=1)
+    assert "6 problems train, and 6 evaluate; under --no-hold-out" in capsys.readouterr().err
+    stage("train", **flags, hold_out=False, iterations=3)
     assert sum(2 * line["scores"]["n"] for line in metrics(tmp_path / "run")[1:]) == sum(range(6))
 
     found = stage("rollout", **task, model=tmp_path / "run/agent", group_size=3, temperature=1, out=tmp_path / "test")
