@@ -28,7 +28,7 @@ from torch import Tensor
 
 import guidance
 from envs import UserError
-from gtr_turbo import folders, gauges, load, parallel, records, score, settings, weights
+from gtr_turbo import folders, gauges, holdout, load, parallel, records, score, settings, weights
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
 from gtr_turbo.learner import Learner
@@ -323,6 +323,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     metrics = update(learner, episodes, targets, cfg)
     with weights.atomic(cfg.out, new=True) as folder:
         agent.write(folder)
+        holdout.record(cfg, folder)
         weights.write_shards(learner.state().items(), folder / "learner" if folder else None)
     return {**metrics, "logprob_gap": gap, "out": cfg.out}
 
