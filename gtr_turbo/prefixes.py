@@ -79,12 +79,12 @@ def keys_of(rows: list[Row], chat: Chat) -> tuple[np.ndarray, dict[tuple[int, in
     """
     keys = np.zeros((len(rows), max(len(row.ids) for row in rows)), dtype=np.int64)
     numbers: dict[Picture, int] = {}
-    starts = {}
+    starts, image = {}, chat.config.image_token_id if chat.sees else -1  # a config's attributes are slow to look up
     for i, row in enumerate(rows):
         keys[i, : len(row.ids)] = np.array(row.ids) + 1
-        places = np.flatnonzero(keys[i] == chat.config.image_token_id + 1) if row.pictures else np.array([])
+        places = np.flatnonzero(keys[i] == image + 1) if row.pictures else np.array([])
         for picture in row.pictures:
-            count = chat.layout(picture.image.size)["input_ids"].count(chat.config.image_token_id)
+            count = chat.layout(picture.image.size)["input_ids"].count(image)
             its_own, places = places[:count], places[count:]
             keys[i, its_own] = numbers.setdefault(picture, -1 - len(numbers))
             starts[i, int(its_own[0])] = picture
