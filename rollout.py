@@ -19,7 +19,7 @@ from typing import Any
 from envs import Observation, Task, UserError
 from envs.common import edge
 from envs.common.pool import Fault, Pool, tolerate
-from gtr_turbo import deals, folders, holdout, load, metrics, parallel, records, samplers, settings, weights
+from gtr_turbo import deals, folders, holdout, load, metrics, parallel, records, runs, samplers, settings, weights
 from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
@@ -60,7 +60,7 @@ class Game:
             return self.lose(str(error))
         system = "" if episode.rows else observation.system or task.system
         self.written = f"{system}\n\n{observation.written()}" if system else observation.written()
-        if len(self.prompt.ids) + self.cfg.max_new_tokens > self.cfg.context:
+        if len(self.prompt.ids) + self.cfg.max_new_tokens > self.chat.context:
             episode.end = "overflow"
 
     def record(self, reply: Reply, text: str, played: edge.Played) -> None:
@@ -168,7 +168,8 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         episodes = rollout(sampler, policy.chat, pool, dealt, cfg)
     with weights.atomic(cfg.out, new=True) as folder:
         header = {"tokenizer": policy.chat.fingerprint, "settings": dataclasses.asdict(cfg)}
-        records.save(folder, header | {"part": holdout.part(cfg, holdout.unseen(pool.rules, cfg))}, episodes, [])
+        problems = {"inputs": runs.inputs(cfg), "part": holdout.part(cfg, holdout.unseen(pool.rules, cfg))}
+        records.save(folder, header | problems, episodes, [])
         holdout.record(cfg, folder, training=cfg.train)
     sampler.close()
 

@@ -87,7 +87,7 @@ def demonstrations(pool: Pool, chat: Chat, cfg: Config, counts: Counter[str] | N
         kept += rows if task.problems else []
         yield from rows
     if counts["unfit"] and not counts["used"]:
-        raise UserError(f"no demonstration fits in --context {cfg.context}")
+        raise UserError(f"no demonstration fits in {chat.room}")
     yield from itertools.cycle(kept)
 
 
@@ -110,7 +110,7 @@ def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: C
         except UserError:  # a picture that the model cannot take
             break
         row.reply(chat.answer(reply, observation.prefill))
-        if len(row.ids) > cfg.context:
+        if len(row.ids) > chat.context:
             break
         rows = joined(rows, row)
     return rows
@@ -126,8 +126,8 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
             for observation, reply in exchanges(table[number], table.folder):
                 row = chat.ask(env.system, observation, rows[-1] if rows else None)
                 row.reply(chat.answer(reply))
-                if len(row.ids) > cfg.context:
-                    raise UserError(f"it takes {len(row.ids)} tokens, more than --context {cfg.context}")
+                if len(row.ids) > chat.context:
+                    raise UserError(f"it takes {len(row.ids)} tokens, more than {chat.room}")
                 rows = joined(rows, row)
         except (UserError, ValueError, TypeError) as error:
             raise UserError(f"{table.place(number)}: {error}") from None

@@ -93,6 +93,12 @@ def joined(*words: str | None) -> str:
     return " ".join(filter(None, words))
 
 
+def data_of(stored: dict[str, Any], digests: dict[str, str]) -> str:
+    """A name for the data of an evaluation. A file is known by its contents, wherever it lies."""
+    flag = "eval_data" if stored["eval_data"] else "data"
+    return digests.get(config.dashed(flag), "")[:8] or stored[flag]
+
+
 def read_run(folder: Path) -> Trial:
     about = load_json(folder / "config.json")
     stored = config.completed(about["settings"])
@@ -107,9 +113,7 @@ def read_run(folder: Path) -> Trial:
         lists = {name: line[name] for name in ("warnings", "by_turn") if name in line}
         lines.append(dict(metrics.scalars(line)) | lists | {"minutes": so_far / 60})
 
-    digests = about.get("code", [{}])[-1].get("inputs", {})  # a file is known by its contents, wherever it lies
-    flag = "eval_data" if stored["eval_data"] else "data"
-    data = digests.get(config.dashed(flag), "")[:8] or stored[flag]
+    data = data_of(stored, about.get("code", [{}])[-1].get("inputs", {}))
     own = {"evaluated on": joined(data, stored["eval_split"], about.get("problems", {}).get("part"))}
     trial = Trial(folder.resolve().name, stored["seed"], defining(stored) | own, lines)
 
@@ -135,7 +139,7 @@ def read_rollouts(folder: Path) -> Trial:
         seed, own = run["seed"], defining(run) | {"plays": model.name}
 
     rules = {name: played[name] for name in ("task_option", "ablation", "train", "temperature", "max_new_tokens")}
-    data, split = played["eval_data"] or played["data"], played["eval_split"] or played["split"]
+    data, split = data_of(played, header.get("inputs", {})), played["eval_split"] or played["split"]
     own |= {"task": played["task"], "evaluated on": joined(data, split, header.get("part"))}
     own["tries"] = max(map(len, records.groups_of(episodes)))
     own |= {f"played with {name}": value for name, value in rules.items()}
@@ -163,11 +167,11 @@ def arms_of(trials: list[Trial]) -> list[Arm]:
 
 
 def interval(values: list[float]) -> Interval | None:
-    """Student's 95% interval for the mean of independent values. One value gives none."""
+    """Student's 95% interval for the mean of independent differences of shares. One gives none."""
     if len(values) < 2:
         return None
     half = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / len(values) ** 0.5
-    return mean(values) - half, mean(values) + half
+    return max(-1.0, mean(values) - half), min(1.0, mean(values) + half)
 
 
 @dataclass

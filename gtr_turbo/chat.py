@@ -53,6 +53,7 @@ class Chat:
         self.limit = getattr(text, "max_position_embeddings", cfg.context)
         if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
             self.limit = rope["original_max_position_embeddings"]  # one row past it changes a whole batch's positions
+        self.context = min(cfg.context, self.limit)  # the most tokens in a row
         try:
             self.read_template()
         except (jinja2.TemplateError, TypeError, ValueError) as error:
@@ -225,21 +226,25 @@ class Chat:
 
     def last_reply(self, row: Row) -> Message:
         turn = row.turns[-1]
-        text = row.prefill + self.inert(self.read(row.prompt(turn), row.ids[turn.start :]))
+        prompt = Row(row.ids[: turn.start], prefill=row.prefill)
+        text = row.prefill + self.inert(self.read(prompt, row.ids[turn.start :]))
         return Message("assistant", (text.removeprefix(self.lead),))
 
+    @property
+    def room(self) -> str:
+        """What bounds a row, for messages."""
+        return f"the model's limit of {self.limit}" if self.context == self.limit else f"--context {self.context}"
+
     def check_room(self, prompt: Row, cfg: Config) -> None:
-        if cfg.context > self.limit:
-            raise UserError(f"--context {cfg.context} is past the model's limit of {self.limit} tokens")
-        if len(prompt.ids) + cfg.max_new_tokens > cfg.context:
+        if len(prompt.ids) + cfg.max_new_tokens > self.context:
             sizes = f"{len(prompt.ids)} tokens, and a reply up to {cfg.max_new_tokens}"
-            raise UserError(f"the first prompt takes {sizes}: more than --context {cfg.context}")
+            raise UserError(f"the first prompt takes {sizes}: more than {self.room}")
 
     # Replies
 
     def read(self, prompt: Row, reply: list[int]) -> str:
         """A reply as its task gets it: with the tag, such as <think>, that the template has opened for it."""
-        opened = self.opened and prompt.ids[-len(self.opened_ids) :] == self.opened_ids
+        opened = self.opened and not prompt.prefill and prompt.ids[-len(self.opened_ids) :] == self.opened_ids
         return (self.opened if opened else "") + self.decode(reply)
 
     def answer(self, reply: str, prefill: str = "") -> list[int]:

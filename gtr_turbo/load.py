@@ -159,8 +159,8 @@ def check_teacher(cfg: Config, chat: Chat, pictures: bool = False) -> None:
     asked = [one.ask("Be brief.", Observation("Ready?")).ids + one.answer("Yes.")[-1:] for one in (chat, other)]
     if asked[0] != asked[1]:
         raise UserError(f"the teacher {cfg.teacher} has another chat template than the model, whose rows it must read")
-    if other.limit < cfg.context:
-        raise UserError(f"--context {cfg.context} is past the teacher's limit of {other.limit} tokens")
+    if other.limit < chat.context:
+        raise UserError(f"the teacher reads at most {other.limit} tokens; give --context {other.limit}")
     if pictures and not other.sees:
         raise UserError(f"the task shows pictures, but the teacher {cfg.teacher} reads only text")
     if chat.sees and other.sees and any(other.layout(size) != chat.layout(size) for size in sizes):

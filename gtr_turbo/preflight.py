@@ -87,6 +87,7 @@ def check_iteration(line: dict[str, Any], dtype: torch.dtype) -> None:
     verdict("rounding", found, f"{found}; use a finer --dtype" if outside >= ROUNDING_LIMIT else "")
 
     found = f"{line['steps']} steps, with a gradient of norm {line['grad_norm']:.3g}"
+    found += "" if line["grad_norm"] else " (the trial gave no signal, so this shows only that the steps run)"
     verdict("update", found, "some steps had no finite gradient" if line["skipped_steps"] else "")
 
 

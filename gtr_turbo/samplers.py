@@ -120,7 +120,7 @@ class VLLM:
             options["limit_mm_per_prompt"] = {"image": 64, "video": 0}
         with agent.offloaded():
             self.llm = LLM(
-                str(agent.base), dtype=str(agent.dtype).removeprefix("torch."), max_model_len=cfg.context,  # type: ignore[arg-type]
+                str(agent.base), dtype=str(agent.dtype).removeprefix("torch."), max_model_len=self.chat.context,  # type: ignore[arg-type]
                 distributed_executor_backend="external_launcher", seed=0, trust_remote_code=cfg.trust_remote_code,
                 generation_config="vllm", logprobs_mode="processed_logprobs", enable_prefix_caching=cfg.prefix_caching,
                 max_num_seqs=256, disable_log_stats=True, **options,

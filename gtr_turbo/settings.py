@@ -192,7 +192,11 @@ def of_models_run(run: Path, given: Values) -> Values:
     if not given.get("train"):  # a script that evaluates plays the --data and --split that it is given
         dropped += ["split", "eval_split"] if "split" in given else ["split"]
         dropped += ["eval_data", "eval_split"] if "data" in given and theirs["eval_data"] else []
-    return {name: theirs[name] for name in [*PROBLEMS, "context", "max_new_tokens"] if name not in dropped}
+    room = ["context", "max_new_tokens", "repetition_penalty", "eval_temperature"]
+    found = {name: theirs[name] for name in PROBLEMS + room if name not in dropped}
+    if "eval_temperature" in load_json(run / "config.json").get("given", []) and not given.get("train"):
+        found["temperature"] = theirs["eval_temperature"]
+    return found
 
 
 def superseded(stored: Values, given: Values) -> list[str]:

@@ -71,14 +71,22 @@ def test_a_difference_is_paired_by_seed_and_has_students_interval(made_up_arms):
     found = arms.difference(kl, ppo)
     assert (ppo.label, kl.label, found.mean, found.by_seed) == ("ppo", "$kl", 0.5, [0.25, 0.5, 0.75])
     seeds, deals = 4.303 * 0.25 / 3**0.5, 2.201 * (3 / 11) ** 0.5 / 12**0.5
-    assert found.over_seeds == pytest.approx((0.5 - seeds, 0.5 + seeds), abs=1e-3)
+    assert found.over_seeds == pytest.approx((0.5 - seeds, 1), abs=1e-3)
     assert found.over_deals == pytest.approx((0.5 - deals, 0.5 + deals), abs=1e-3)
-    assert arms.table(made_up_arms)[2][3:] == ["+50.0", "-12.1 to +112.1", "+16.8 to +83.2"]
+    assert arms.table(made_up_arms)[2][3:] == ["+50.0", "-12.1 to +100.0", "+16.8 to +83.2"]
 
 
 def test_runs_that_were_evaluated_on_other_data_are_neither_pooled_nor_subtracted(tmp_path):
     runs = [made_up(tmp_path / name, 0, [1, 0], eval_data=f"{name}.jsonl") for name in "ab"]
     first, second = arms_in(*runs)
+    assert arms.difference(second, first) is None
+
+
+def test_rollouts_on_a_file_that_was_rewritten_between_them_are_kept_apart(base, tmp_path):
+    for name in "ab":
+        (data := tmp_path / "test.jsonl").write_text(json.dumps({"question": f"{name}?", "answer": name}))
+        stage("rollout", task="dataset", data=data, model=base, max_new_tokens=2, out=tmp_path / name)
+    first, second = arms_in(tmp_path / "a", tmp_path / "b")
     assert arms.difference(second, first) is None
 
 

@@ -154,8 +154,8 @@ def test_a_row_scores_the_same_alone_and_in_any_batch(family, tmp_path):
         together = score.Scores(policy, [rows[i] for i in batch], score.Sampling()).logprobs()
         torch.testing.assert_close(together, torch.cat([alone[i] for i in batch]), atol=2e-4, rtol=0)
     if changes:  # a longer row would change the positions of all beside it
-        with pytest.raises(UserError, match="past the model's limit of 256"):
-            chat.check_room(Row([]), Config(context=257))
+        with pytest.raises(UserError, match="more than the model's limit of 256"):
+            load.from_files(tmp_path, Config()).chat.check_room(Row([0]), Config(max_new_tokens=256))
 
 
 @pytest.mark.parametrize("family", ["Llama", "Mistral", "Lfm2", "Qwen2_5_VL", "Qwen3VL", "Idefics3"])

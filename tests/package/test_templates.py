@@ -72,6 +72,15 @@ def test_a_thought_that_the_template_opens_is_opened_once_and_the_task_sees_all_
     assert start == 0 and chat.decode(reply[end:]) == "Red."
 
 
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3_5_think"])
+def test_a_prefill_that_opens_the_templates_tag_opens_it_once(name, tmp_path):
+    chat = Chat(templates.build(name, tmp_path), Config())
+    row, reply = chat.ask("", Observation("One?", prefill="<think>")), chat.answer("Hm", "<think>")
+    assert chat.read(row, reply) == "Hm"
+    row.reply(reply)
+    assert "<think><think>" not in chat.spelt(chat.ask("", Observation("Two?"), row).ids).replace("\n", "")
+
+
 def test_sentencepiece_adds_no_space_to_a_reply_after_a_newline(tmp_path):
     chat = Chat(templates.build("phi3", tmp_path, "pieces"), Config())
     assert chat.tokenizer.tokenize("Yes")[0].startswith("\u2581")
