@@ -1,0 +1,151 @@
+"""Does the teacher help a pretrained model that thinks in prose? SmolLM2-135M-Instruct with LoRA, on bench/prose.py.
+
+    python bench/teacher.py tuning teacher    measure what is not stored yet, in about 13 CPU-hours
+    python bench/teacher.py                   only print the tables, from bench/results/
+
+It goes on where it stopped: each result is stored as it comes, and runs/teacher/ holds the run in hand.
+
+The plan. `tuning` has seed 0, and chooses two recipes by PPO alone: the paper's, at the lowest rate of those tried at
+which success ends below the warm start's (or else at the highest), and the one with the best success. It then chooses
+each guided form's beta, by success at the paper's recipe. `teacher` has seeds 2, 3 and 4, and runs once those choices
+stand in CHOSEN. Its arms share a seed's warm start and deals, and their last agents play the same 200 fresh deals,
+greedily. The measure is the difference from PPO alone under the same recipe, with Student's interval over seeds.
+"""
+
+import os
+import shutil
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from measure import ROOT, Result, Rows, Table, measure
+
+from envs.common.files import load_lines
+from gtr_turbo import arms, charts
+from gtr_turbo.arms import Arm, Trial
+
+Flags = dict[str, Any]
+RUNS = Path("runs/teacher")
+TASK = {"task": "bench/prose.py:Tricks", "context": 256, "token_budget": 1400, "max_new_tokens": 72}
+TASK |= {"sampler": "transformers"}
+WARM_START = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora_rank": 16}
+WARM_START |= {"sft_steps": 100, "sft_batch": 6, "sft_lr": 1.5e-3, "iterations": 0, "guidance": "none"}
+CURVES = ["success", "checks/thought_true", "checks/winners_true", "distinct_thoughts", "entropy", "teacher_share"]
+WARM = "warm start alone"
+
+
+def papers(lr: float) -> Flags:
+    """The paper's recipe, which config.py's defaults are, at this model's rate and a CPU's sizes.
+
+    The first teacher is the agent itself, and cannot hold back the first update. So the rate warms up, in every arm.
+    """
+    sizes = {"episodes": 8, "minibatches": 2, "iterations": 10}
+    return sizes | {"lr": lr, "value_lr": lr, "final_lr": lr, "warm_up": 0.3}
+
+
+def gentle(lr: float) -> Flags:
+    """One epoch at a higher temperature, with a critic that leaves the model alone."""
+    sizes = {"episodes": 16, "minibatches": 4, "iterations": 12, "epochs": 1, "temperature": 0.6, "clip": 0.2}
+    critic = {"value_lr": 1e-3, "detach_value": True, "value_clip": 100.0, "valid_reward": 0.0}
+    return sizes | critic | {"lr": lr, "final_lr": lr / 3, "thought_weight": 1.0}
+
+
+def guided(placement: str, beta: float, teacher: str = "merged") -> Flags:
+    return {"guidance": "kl", "placement": placement, "beta": beta, "teacher": teacher}
+
+
+ALONE = {"guidance": "none"}
+CHOSEN: dict[str, Any] = {}  # the recipes "the paper's" and "PPO's best", and a beta for "reward" and for "loss"
+
+
+def tested(model: Path, seed: int, deals: int) -> Result:
+    """Greedy play on deals that depend only on the seed, with the last reply of three of them."""
+    import rollout
+
+    shutil.rmtree(out := model.with_name(f"{model.name}-tested"), ignore_errors=True)
+    summary = rollout.main(
+        TASK | {"model": str(model), "seed": seed, "episodes": deals, "temperature": 0.0, "out": str(out)}
+    )
+    episodes = list(load_lines(out / "episodes.jsonl").values())
+    turns = [episode["rows"][-1]["turns"][0] for episode in episodes[:3]]
+    found = {name: round(x, 4) for name, x in ({"success": summary["success"]} | summary["checks"]).items()}
+    found["wins"] = "".join(str(int(episode["success"])) for episode in episodes)
+    return found | {"replies": [[turn["prompt"].splitlines()[-1], turn["text"]] for turn in turns]}
+
+
+def trained(seed: int, name: str, flags: Flags, deals: int) -> Result:
+    """A warm start is made anew on each machine, and another CPU may round otherwise. So `base` tells which it was."""
+    import train
+    from gtr_turbo.weights import Checkpoint
+
+    given, warm = TASK | {"seed": seed, "eval_episodes": 0, "save_minutes": 0.0}, RUNS / f"warm-{seed}"
+    train.main(given | WARM_START | {"out": str(warm)})
+    about, start = {"base": Checkpoint(warm / "base").fingerprint}, time.process_time()
+    if not flags:
+        return about | tested(warm / "base", seed, deals)
+
+    out = RUNS / f"{'-'.join(name.replace(',', '').split())}-{seed}"
+    train.main(given | flags | {"from_": str(warm), "out": str(out)})
+    lines = arms.read(out).lines[1:]
+    about |= {"flags": flags, "minutes": round((time.process_time() - start) / 60, 1)}
+    about["curves"] = {name: [round(line[name], 4) for line in lines] for name in CURVES if name in lines[0]}
+    if flags.get("teacher") == "merged":
+        about["teacher"] = tested(out / "teacher", seed, deals)["success"]
+    return about | tested(out / "agent", seed, deals)
+
+
+def tuning(seed: int) -> Rows:
+    rows = {WARM: {}} | {f"PPO alone, the paper's recipe at {lr:g}": papers(lr) | ALONE for lr in (1e-3, 6e-4, 1.5e-3)}
+    rows |= {f"PPO alone, gentle at {lr:g}": gentle(lr) | ALONE for lr in (3e-4, 6e-4)}
+    for placement, betas in {"reward": (50, 200), "loss": (30, 100)}.items() if "the paper's" in CHOSEN else []:
+        rows |= {f"{placement}, beta {beta}": CHOSEN["the paper's"] | guided(placement, beta) for beta in betas}
+    yield from ((name, partial(trained, seed, name, flags, 100)) for name, flags in rows.items())
+
+
+def teacher(seed: int) -> Rows:
+    rows: dict[str, Flags] = {WARM: {}}
+    for recipe in ("the paper's", "PPO's best") if "loss" in CHOSEN else []:
+        methods = {"PPO alone": ALONE, "the paper's form": guided("reward", CHOSEN["reward"])}
+        methods["loss form"] = guided("loss", CHOSEN["loss"])
+        methods["loss form, static teacher"] = guided("loss", CHOSEN["loss"], "static")
+        rows |= {f"{name}: {recipe} recipe": CHOSEN[recipe] | flags for name, flags in methods.items()}
+    yield from ((name, partial(trained, seed, name, flags, 200)) for name, flags in rows.items())
+
+
+def arm(row: str, by_seed: dict[int, Result]) -> Arm:
+    """A row's stored results, in the form that report.py compares and draws."""
+    trials = []
+    for seed, result in by_seed.items():
+        by_iteration = enumerate(zip(*result["curves"].values(), strict=True), start=1)
+        lines = [
+            {"iteration": i, "minutes": 0, **dict(zip(result["curves"], xs, strict=True))} for i, xs in by_iteration
+        ]
+        lines[-1]["eval_success"] = result["success"]
+        outcomes = {f"{seed} {deal}": float(won) for deal, won in enumerate(result["wins"])}
+        trials.append(Trial(row, seed, {}, lines, outcomes))
+    return Arm(row.partition(":")[0], trials)
+
+
+def compare(table: Table, recipe: str, figure: Path | None) -> None:
+    rows = {row: by_seed for row, by_seed in table.stored().items() if row.endswith(f"{recipe} recipe")}
+    found = [arm(row, by_seed) for row, by_seed in rows.items()]
+    for seed in table.seeds:
+        if len({by_seed[seed]["base"] for by_seed in rows.values() if seed in by_seed}) > 1:
+            print(f"\nunder {recipe} recipe, seed {seed}'s warm start was made on more than one kind of CPU")
+    if len(found) > 1:
+        print(f"\n{recipe} recipe\n{arms.markdown(arms.table(found))}")
+    if len(found) > 1 and figure:
+        figure.write_bytes(charts.rendered(charts.figure(found, ["success", "checks/winners_true"]), "svg"))
+
+
+if __name__ == "__main__":
+    os.chdir(ROOT)
+    sys.argv.append("--resume")
+    tables = [Table("tuning", tuning, [0]), Table("teacher", teacher, [2, 3, 4])]
+    measure(tables, __doc__)
+    for table in tables:
+        table.show({"teacher": ".1%", "thought_true": ".0%", "winners_true": ".0%", "minutes": ".1f"})
+    compare(tables[1], "the paper's", ROOT / "docs" / "teacher.svg")
+    compare(tables[1], "PPO's best", None)
