@@ -145,6 +145,7 @@ class VStar(Task):
         self.right = self.options.index(right) if choices else 0
         self.turn, self.prefill, self.well_formed, self.calls = 0, "", True, list[Point]()
         size = "The picture is {} x {} pixels.\n".format(*self.overview.size)
+        self.question = question
         return Observation(size + question + lettered(self.options), [self.overview]), {
             "kind": self.kind
         } if self.kind else {}
@@ -166,7 +167,7 @@ class VStar(Task):
         over = self.turn > ROUNDS or (bool(answer) and self.has_tool)
         self.calls += [point] if point and self.has_tool and not over else []
         if not self.options:
-            raw = aware = any(same_answer(answer, gold) for gold in self.answers)
+            raw = aware = any(same_answer(answer, gold, self.question) for gold in self.answers)
         else:
             raw, aware = answer == LETTERS[self.right], names_choice(answer, self.options, self.right)
         form = format_reward(self.well_formed and bool(answer), self.calls)

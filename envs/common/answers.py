@@ -1,20 +1,19 @@
 r"""Finding the answer in a reply, and whether it is the right one. RL finds whatever is paid, so in doubt it is not.
 
+A reply has one reading, whatever the right answer is.
 Dress does not count: case, spacing, bold, \text{}, $...$, a closing full stop, or a leading "x =".
 Beyond that, the right answer's own kind decides what is the same:
 
     a number    the same value, written as one number. A unit may be added or left out, but not changed
-    a letter    that letter, alone or before its option's text
+    a letter    that letter, alone or before the text that the question gives it
     a list      the same items, in the same order and brackets
-    a formula   whatever math-verify finds equal, unless it leaves a sine, a sum or the like undone
+    a formula   one that math-verify finds equal, in the same form; or its exact value as one number
     a text      the same text
-
-A number or formula that only repeats the question's own is no answer to it.
 """
 
 import re
-from collections import Counter
 from dataclasses import replace
+from decimal import Decimal
 from fractions import Fraction
 
 from .quantities import quantity, same_quantity, with_unit
@@ -37,10 +36,18 @@ DRESS = {  # each pattern, and what takes its place
     r"\A[(\"]([^(),\"]+)[)\"]\Z": r"\1",  # brackets or quotes around the whole
 }
 NAME = r"\\?[a-zA-Z]+(?:_\{?\w+\}?)?"  # x, \theta or a_1
+WORD = r"(?<!\\)\b[a-zA-Z]{2,}"
 ARITHMETIC = r"[\d.,()$ ]+(?:(?:[-+*/x^÷]|\\times|\\cdot|\\div)[($ -]*\d[\d.,()$ ]*)+"  # 12 + 34
-FORMULA = r"[\\^=+(<>]|[a-z] ?[-*/]|\d[a-z]"  # what only mathematics has; a date, a time or a word does not
-OPERATION = r"\\(?:(?:arc)?(?:sin|cos|tan)|log|ln|sum|prod|int|lim|max|min|d?binom|lfloor|lceil|det|gcd)(?![a-z])|!"
+FORMULA = r"[\\^=+(<>]|[a-z] ?[-*/]|\d(?: ?[-*/] ?)?[a-z]|\A\d+/\d+\Z"  # mathematics, and no date, time or word
 COMMA = r",? and |[,;](?![^()\[\]{}]*[)\]}])"  # between a list's items, and not inside their brackets
+ANNOUNCED = r"\banswer(?: is\b:?|:) ?"
+NOTATION = {  # what does not change a formula's form
+    rf"(?:\A|,|\bor\b|\band\b) ?{NAME} ?(?:=|\\in\b)|\bor\b|\band\b": " ",  # the names of solutions
+    r"\\(?:begin|end)\{\w+\}|\\cdot|\\times": " ",
+    r"\\frac ?(?:1|\{1\})|(?<![\d.])1 ?/": "/",  # half of x is x/2
+    r"\\frac ?(\d?)": r"/\1 ",
+    r"\\?sqrt": "√",
+}
 
 # In prose, a number comes with all the mathematics that touches it, and with words that hedge or deny it.
 SYMBOL = r"\\[a-zA-Z]+|[-+*/^=<>(){}$÷€£±√\d]|[.:](?=\d)|\b[b-z]\b"
@@ -71,19 +78,23 @@ def final_answer(text: str) -> tuple[str, int]:
     return text.strip(), len(text)
 
 
-def readings(reply: str) -> list[str]:
-    """What a reply may mean as its answer: the marked one, or what follows "the answer is".
+def reading(reply: str) -> str:
+    """The one answer that a reply gives: the marked one, or else what follows "the answer is", or else all of it.
 
-    Prose with no marked answer may also mean its last number or formula, with any unit.
+    Where that is prose with numbers, it is the last number or formula, with any unit.
     """
     answer, start = final_answer(reply)
-    answer = answer.rpartition("</think>")[2]
-    found = [answer, re.split(r"(?i)\banswer\**(?: is\b:?|:)(?:\*\*(?=\s))?", answer)[-1]]
-    if start == len(reply):
-        prose = " ; ".join(undressed(line) for line in answer.splitlines()).replace("n't", " not")
-        stretches = [stretch for stretch in re.finditer(STRETCH, prose) if re.search(r"\d", stretch[0])]
-        found += [last[0] + re.split(r"[.,;] |!\Z", prose[last.end() :])[0] for last in stretches[-1:]]
-    return found
+    if start < len(reply):
+        return re.sub(rf"(?i)\A(?:the )?(?:final |correct )?{ANNOUNCED}", "", undressed(answer))
+
+    lines = "\n".join(map(undressed, answer.rpartition("</think>")[2].splitlines()))
+    *before, answer = re.split(ANNOUNCED, lines, flags=re.IGNORECASE)
+    prose = answer.strip().replace("\n", " ; ").replace("n't", " not")
+    is_name = re.match(r"\(?[A-Z][.):] ", prose) or (before and re.match(r"[A-Z]\w+ \d", prose))  # B. 42 or Apollo 11
+    stretches = [stretch for stretch in re.finditer(STRETCH, prose) if re.search(r"\d", stretch[0])]
+    if is_name or not stretches or not re.search(f"{WORD}| ; ", prose):
+        return answer
+    return stretches[-1][0] + re.split(r"[.,;] |!\Z", prose[stretches[-1].end() :])[0]
 
 
 def undressed(text: str) -> str:
@@ -102,7 +113,7 @@ def folded(text: str) -> str:
 
 def matches(reply: str, gold: str, question: str = "") -> bool:
     """Whether a reply gives the right answer."""
-    return any(same_answer(said, gold, question) for said in readings(reply))
+    return same_answer(reading(reply), gold, question)
 
 
 def same_answer(said: str, gold: str, question: str = "") -> bool:
@@ -112,24 +123,38 @@ def same_answer(said: str, gold: str, question: str = "") -> bool:
     elif "=" not in said:
         gold = re.sub(rf"\A{NAME} ?= ?(?=[^=]+\Z)", "", gold)
 
-    wanted = quantity(gold)
+    given, wanted = quantity(said), quantity(gold)
+    if given and is_copied(given.written, wanted.written if wanted else gold, question):
+        return False
     if wanted and wanted.is_measure:
-        given = quantity(said)
-        return bool(given and same_quantity(given, wanted) and not repeats(given.written, wanted.written, question))
+        return bool(given and same_quantity(given, wanted, question))
     if folded(said) == folded(gold):
         return bool(said) or not gold
     if re.fullmatch(r"[a-zA-Z]", gold):
-        return same_letter(said, gold)
+        return same_letter(said, gold, question)
     if len(items(gold)[1]) > 1 and not re.search(r"=|\\\{", gold):  # solutions and sets have no order
         return same_list(said, gold)
-    return same_formula(said, gold, question)
+    return same_formula(said, gold)
 
 
-def same_letter(said: str, gold: str) -> bool:
-    """The letter may have its option's text after it, unless that names another option."""
-    chosen = re.fullmatch(r"(?i)(?:option |choice )?[(\[]? ?([a-z]) ?(?:[\]).:] ?(.*))?", said)
-    another = r"\b[A-Z](?:[).:,]| or\b|\Z)|\Aor\b|\A[-+*/^(]"
-    return bool(chosen and chosen[1].lower() == gold.lower() and not re.search(another, chosen[2] or ""))
+def is_copied(number: str, gold: str, question: str) -> bool:
+    """Whether a number has the question's digits and not the right answer's, as 0.75 may have for 3/4."""
+
+    def digits(text: str) -> str:
+        found = re.findall(r"\d+(?:\.\d+)?", re.sub(r",(?=\d{3})", "", text))
+        return "".join(f"[{Decimal(each).normalize()}]" for each in found)
+
+    stretches = re.split(WORD, undressed(question))
+    return digits(number) != digits(gold) and any(digits(number) in digits(stretch) for stretch in stretches)
+
+
+def same_letter(said: str, gold: str, question: str) -> bool:
+    """Any text after the letter must be that of its choice, which ends with its line or at the next letter."""
+    chosen = re.fullmatch(rf"(?i)(?:option |choice )?[(\[]? ?{gold} ?(?:[\]).:] ?(.*))?", said)
+    following = re.escape(chr(ord(gold) + 1))
+    listed = rf"(?<!\S)\(?{gold}[.):] ?(.+?)(?=,? \(?{following}[.):] |\Z)"
+    texts = [text for line in question.splitlines() for text in re.findall(listed, undressed(line))]
+    return bool(chosen and (not chosen[1] or folded(chosen[1]) in map(folded, texts)))
 
 
 def items(text: str) -> tuple[str, list[str]]:
@@ -143,14 +168,14 @@ def same_list(said: str, gold: str) -> bool:
     return brackets == its_brackets and len(given) == len(wanted) and all(map(same_answer, given, wanted))
 
 
-def same_formula(said: str, gold: str, question: str) -> bool:
-    """math-verify decides, once it is sure that both are mathematics, in the same unit."""
+def same_formula(said: str, gold: str) -> bool:
+    """math-verify decides, once it is sure that both are mathematics, in the same unit and the same form."""
     (said, unit), (gold, its_unit) = with_unit(said), with_unit(gold)
-    if is_worded(said) or is_worded(gold) or not re.search(FORMULA, gold):
+    if is_worded(said) or is_worded(gold) or not re.search(FORMULA, gold) or (unit and its_unit and unit != its_unit):
         return False
-    if (unit and its_unit and unit != its_unit) or repeats(said, gold, question):
-        return False
-    if re.search(OPERATION, said) and not re.search(OPERATION, gold):  # it is left undone
+    if (number := quantity(said)) and not number.unit:
+        said = str(number.value)  # math-verify would round a decimal
+    elif form(said) != form(gold):
         return False
     verifier = require("math_verify", "dataset")
     latex = verifier.LatexExtractionConfig()  # its other reader would hand the reply to eval
@@ -165,13 +190,13 @@ def is_worded(text: str) -> bool:
     return bool(re.search(r"\b[^\W\d_]{3,}\b", re.sub(commands, " ", text)))
 
 
-def repeats(said: str, gold: str, question: str) -> bool:
-    """Whether an answer is made of the numbers and letters of a stretch of the question, and the right one is not."""
+def form(formula: str) -> list[list[str]]:
+    """The numbers, letters and operations on each side of a formula, in any order.
 
-    def terms(text: str) -> list[Fraction | str]:
-        found = re.findall(r"(\d{1,400}(?:\.\d{1,400})?)|([^\W\d]+)", re.sub(r"\\[a-zA-Z]+|,(?=\d{3})", "", text))
-        return [word or Fraction(digits) for digits, word in found]
-
-    asked, given = terms(undressed(question)), terms(said)
-    stretches = (Counter(asked[i : i + len(given)]) for i in range(len(asked)))
-    return Counter(given) != Counter(terms(gold)) and Counter(given) in stretches
+    A copy of the question is equal to its answer, but has another form, and padding only adds to it.
+    """
+    formula = re.sub(r"\d{0,99}\.\d{1,99}", lambda decimal: str(Fraction(decimal[0])), formula.lower())
+    for pattern, replacement in NOTATION.items():
+        formula = re.sub(pattern, replacement, formula)
+    sides = re.split(r"[=<>≤≥]+|\\[lgn]eq?(?![a-z])", formula)
+    return sorted(sorted(re.findall(r"\\[a-z]+|\d+|[^\s+*,(){}\[\]\\]", side)) for side in sides)

@@ -15,10 +15,13 @@ SYMBOLS = {name + plural: names.split()[0] for names in UNITS for name in names.
 SYMBOLS |= {names.split()[0]: names.split()[0] for names in UNITS} | {"lbs": "lb"}
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 COUNTS = "zero one two three four five six seven eight nine ten eleven twelve"
-NO_UNITS = """or not no but if than more less fewer least most maybe wrong incorrect plus minus times divided over half
-halves thirds quarters fourths fifths tenths hundredths squared cubed factorial sqrt root sin cos tan log"""
+NO_UNITS = rf"""{COUNTS} {" ".join(SCALES)} \w+teen (?:twen|thir|for|fif|six|seven|eigh|nine)ty \w+illion lakh crore
+half halve third quarter (?:four|fif|six|seven|eigh|nin|ten|\w+teen|hundred|thousand)th point negative below
+plus minus times twice double triple divided over squared cubed factorial power sqrt root sin cos tan log
+and or not no but if than more less fewer least most maybe something wrong incorrect""".split()
 POWERS = {r"(?i)\b(?:square|sq) (\w+)": r"\1^2", r"(?i)\bcubic (\w+)": r"\1^3", "²": "^2", "³": "^3"}
 POWERS |= {r" ?\^\{?([23])\}?": r"^\1"}
+ASKS_PERCENT = r"(?i)(?<![\d\\])(?<!\d )(?:\\?%|percent)"  # "what percentage", but not "10% of"
 
 NUMBER = re.compile(
     rf"""(?P<sign>[+-]?) \ ? (?P<currency>[$€£]?) \ ?
@@ -51,7 +54,7 @@ def unit_of(text: str) -> list[str] | None:
     only_words = re.fullmatch(r"(?:[%°$€ ']|[^\W\d]+(?:\^[23])?/?)*+", text)
     is_variable = re.match(r"[a-zA-Z]\b| [cfjnvw]\b", text)
     opens_with_word = not words or words[0] in (*SYMBOLS, "is", "of") or re.match(r" [^\W\d]{3}", text)
-    changes_value = set(words) & {*NO_UNITS.split(), *SCALES, *COUNTS.split()}
+    changes_value = any(re.fullmatch(f"(?:{'|'.join(NO_UNITS)})s?", word) for word in words)
     if is_variable or changes_value or not (only_words and opens_with_word):
         return None
     spelt = " ".join(SYMBOLS.get(word) or word.removesuffix("s") for word in words)
@@ -79,7 +82,8 @@ def quantity(text: str) -> Quantity | None:
         value = Fraction(re.sub("[, ]", "", found["decimal"])) * Fraction(10) ** int(found["power"] or 0)
     else:
         value = Fraction(int(found["above"]), int(found["below"]))
-        if value.denominator == 1 or (found["whole"] and not 0 < value < 1):  # 36/3 is a division that is left undone
+        is_undone = value.denominator == 1 or value.denominator != int(found["below"])  # as 36/3 and 6/8 are
+        if is_undone or (found["whole"] and not 0 < value < 1):
             return None
         value += int(found["whole"] or 0)
     value *= SCALES.get((found["scale"] or "").lower(), 1) * (-1 if found["sign"] == "-" else 1)
@@ -87,14 +91,15 @@ def quantity(text: str) -> Quantity | None:
     return Quantity(value, [found["currency"], *unit] if found["currency"] else unit, found["written"], not is_name)
 
 
-def same_quantity(given: Quantity, wanted: Quantity) -> bool:
+def same_quantity(given: Quantity, wanted: Quantity, question: str) -> bool:
     """The values are equal, and so are the units if both have one. Words may follow the unit, as in "5 m long"."""
     if given.unit and wanted.unit and given.unit[: len(wanted.unit)] != wanted.unit:
         return False
-    if given.unit == ["%"] and not wanted.unit and abs(wanted.value) < 1:  # 25% for a share of 0.25
-        return given.value / 100 == wanted.value
-    if wanted.unit == ["%"] and not given.unit and given.value == wanted.value / 100:
-        return True
+    if sorted([given.unit, wanted.unit]) == [[], ["%"]] and not re.search(ASKS_PERCENT, question):
+        bare, percent = (wanted, given) if given.unit else (given, wanted)
+        if abs(bare.value) < 1:  # a share, as 0.25 is for 25%
+            return bare.value * 100 == percent.value
+        return bare is given and bare.value == percent.value  # 25 is 25%, but 25% is not 25
     recurs = any(10**400 % number.value.denominator for number in (given, wanted))  # it has no exact decimal
     if recurs and "." in given.written + wanted.written:  # six digits will do, as in 0.333333 for a third
         return abs(given.value - wanted.value) <= abs(wanted.value) * Fraction(5, 10**6)

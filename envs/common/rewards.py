@@ -24,6 +24,7 @@ from .task import UserError
 Function = Callable[..., Any]
 TOTALS = ["reward", "overall", "score"]  # the names under which a dict of scores may give the reward itself
 SUCCESSES = ["success", "accuracy", "acc", "correct", "correctness"]  # the words that plainly name success
+FILLERS = ["is", "answer", "reward", "score", "compute", "func", "fn"]  # the words that may stand beside them
 LOOP = asyncio.Runner()  # one for all calls, since an async function's client is bound to its first
 
 
@@ -52,13 +53,22 @@ def call(name: str, function: Function, reply: str, row: Record, question: str, 
         about = {"data_source": row.get("data_source"), "extra_info": row.get("extra_info") or {}}
         return with_keywords(name, function, about | {"solution_str": reply, "ground_truth": truth})
     if takes.keys() & {"prompts", "completions", "completion_ids"}:
-        prompt = row.get("prompt", question)
-        completion = [{"role": "assistant", "content": reply}] if isinstance(prompt, list) else reply
-        lists = {key: [value] for key, value in (row | {"prompts": prompt, "completions": completion}).items()}
-        loggers = dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None)
-        (result,) = with_keywords(name, function, lists | loggers)
-        return result
+        return call_as_trl(name, function, reply, row, row.get("prompt", question))
     return awaited(function(reply, row))
+
+
+def call_as_trl(name: str, function: Function, reply: str, row: Record, prompt: str | list[Record]) -> Any:
+    """The completion is a list of messages where the prompt is one, or where the function cannot read a text."""
+    completion = [{"role": "assistant", "content": reply}] if isinstance(prompt, list) else reply
+    lists = {key: [value] for key, value in (row | {"prompts": prompt, "completions": completion}).items()}
+    loggers = dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None)
+    try:
+        (result,) = with_keywords(name, function, lists | loggers)
+    except (TypeError, AttributeError, IndexError):  # what completion[0]["content"] and the like raise on a text
+        if isinstance(prompt, list):
+            raise
+        return call_as_trl(name, function, reply, row, [{"role": "user", "content": prompt}])
+    return result
 
 
 def with_keywords(name: str, function: Function, offered: dict[str, Any]) -> Any:
@@ -91,12 +101,17 @@ def is_scalar(value: Any) -> bool:
     return hasattr(value, "__float__") and not isinstance(value, str) and not getattr(value, "ndim", 0)
 
 
+def names_success(name: str) -> bool:
+    """True for is_correct and accuracy_reward. Any other word may change the meaning, as in correct_format."""
+    words = set(re.split(r"[\W_]", name.lower())) - set(FILLERS)
+    return bool(words) and words <= set(SUCCESSES)
+
+
 def success_of(scores: dict[str, float], chosen: str) -> float:
-    """The score that says whether the problem was solved. A sum of several never does, as a format could fill it."""
-    by_word = [name for name in scores if set(re.split(r"[\W_]", name.lower())) & set(SUCCESSES)]
-    named = [name for name in SUCCESSES if name in scores]
-    total = [name for name in TOTALS if name in scores]
-    plain = [chosen] if chosen else named[:1] or by_word or total[:1] or list(scores)
+    """The score that says whether the problem was solved. A total of several never does, as a format could fill it."""
+    named = [name for name in SUCCESSES if name in scores][:1] or [name for name in scores if names_success(name)]
+    alone = [name for name in scores if len(scores) == 1 and "format" not in name.lower()]
+    plain = [chosen] if chosen else named or alone
     if len(plain) != 1 or plain[0] not in scores:
         asked = f"which score means that the answer is right: {' or '.join(scores)}?"
         raise UserError(f'{asked} Name it with --task-option success=NAME, or return it as "success"')

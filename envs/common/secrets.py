@@ -12,21 +12,29 @@ from typing import Any
 from .task import UserError
 
 HIDDEN = "<secret>"
-SURE = r"(?:api|access|secret|private)[_-]?(?:key|token)|passw(?:or)?d|passphrase"
-LIKELY = r"key|token|secret|credentials?|auth|authorization|cookie"  # if the value is long: key=red may be a game's
-NAMED = r"""(?:\A|[?&;"'])[\w-]*?(?:{})(?:_?\d+)?["']?\s*[=:]\s*["']?(?:bearer )?"""  # also in a URL or in JSON
+SURE = r"(?:api|access|secret|private)[_-]?(?:key|token)|passw(?:or)?d|passphrase|bearer"
+LIKELY = r"key|token|secret|credentials?|auth|authorization|cookie"  # key=red may be a game's
+ORDINARY = r"answer|question|prompt|label|text|image|input|output|target|sort|stop|end|eos|bos|pad"  # as in answer_key
+RANDOM = r"(?=[\w.+/-]{0,99}\d)(?=[\w.+/-]{0,99}[a-zA-Z])\w[\w.+/-]{11,}"  # a long word of letters and digits
+
+# A name is the option's own, or one inside its value: in a URL, in JSON or in a header.
+START = r"""(?:\A|[?&;,="'\n] ?)"""
+REST = r"(?![\w-]*(?:file|path|dir|env|var|url)\b)s?(?![a-z])[\w-]*"  # api_key_file only says where the secret is
+EQUALS = r"""["']?\s*[=:][\s"'\[]*(?:(?:bearer|basic|token) )?"""
 FORMS = [  # in each, the group is the secret
-    NAMED.format(SURE) + r"""([^"'&]+)""",
-    NAMED.format(LIKELY) + r"""([^"'&\s]{8,})""",
+    rf"""{START}[\w.-]*?(?:{SURE}){REST}{EQUALS}([^"'&]+)""",
+    rf"""{START}(?!(?:{ORDINARY})[_-])[\w.-]*?(?:{LIKELY})(?:_?\d+)?{EQUALS}([^"'&\s]{{8,}})""",
+    rf"(?:(?:{LIKELY}){REST}{EQUALS}|\bbearer )({RANDOM})",
     r"://[^/:@\s]*:([^/\s]+)@",  # a URL's password
     r"\b((?:sk-|hf_|ghp_)[\w-]{16,})",
 ]
 
 
 def secrets_in(name: str, value: Any) -> list[str]:
-    """What is secret in an option: all of its value, or a part of a URL or of JSON."""
+    """What is secret in an option: all of its value, or a part of it."""
     found = [secret for form in FORMS for secret in re.findall(form, f"{name}={value}", re.IGNORECASE)]
-    return [secret for secret in found if secret != HIDDEN]
+    others = re.findall(RANDOM, str(value)) if found and "," in str(value) else []  # as in a list of keys
+    return [secret for secret in found + others if secret != HIDDEN]
 
 
 def variable(name: str) -> str:

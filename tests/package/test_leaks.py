@@ -51,6 +51,11 @@ def holding(folder, text):
         ("api_key=abc", True), ("password=a b", True), ("judge_token=12345678", True), ("OPENAI_KEY=abcdefgh", True),
         ("retriever=https://me:pw@host/x", True), ("url=https://host/?a=1&apikey=abc", True),
         ('kwargs={"auth": "Bearer abcdefgh"}', True), ("judge=sk-" + "a" * 20, True),
+        ("headers=Authorization: Bearer Zq81madeUP", True), ("headers=x-api-key: abc", True), ("bearer=abc", True),
+        ("headers=Accept: */*, Authorization: Basic abcdefgh", True), ("api_keys=a,b", True), ("api_key_judge=a", True),
+        ("token_judge=Zq81madeUPkey77xx", True), ("answer_key=Zq81madeUPkey77xx", True), ("max_tokens=5", False),
+        ("answer_key=solution", False), ("system=Find the key.", False), ("stop_token=<|im_end|>", False),
+        ("tokenizer=Qwen/Qwen2.5-7B", False), ("key_file=keys/judge-2024.txt", False),
         ("key=red", False), ("max_tokens=10000000", False), ("retriever=http://127.0.0.1:8000", False),
         ("system=Guess the password: one word.", False), ("api_key_file=/run/key", False),
     ],
@@ -62,6 +67,12 @@ def test_a_secret_leaves_the_command_line(monkeypatch, option, hidden):
     assert (
         sys.argv[-1].endswith("<secret>") == hidden and secrets.reveal(name, "<secret>" if hidden else value) == value
     )
+
+
+def test_each_key_of_a_list_or_a_header_is_masked():
+    secrets.hide("api_keys", f'["{SECRET}", "{NEWER}"]')
+    secrets.hide("headers", "Authorization: Bearer Zq81madeUP")
+    assert secrets.masked(f"{NEWER} or Zq81madeUP") == "<secret> or <secret>"
 
 
 def test_a_run_holds_no_secret_and_goes_on_even_if_an_earlier_release_stored_it(base, tmp_path, capsys):

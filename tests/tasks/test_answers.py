@@ -10,7 +10,7 @@ import pytest
 
 from envs import search
 from envs.common.answers import final_answer, matches
-from envs.common.questions import names_option
+from envs.common.choices import lettered, names_choice
 
 pytestmark = pytest.mark.quick
 
@@ -32,6 +32,27 @@ def test_no_wrong_answer_is_paid():
 def test_right_answers_are_paid():
     right = list(pairs("+"))
     assert len(right) >= 150 and [pair for pair in right if not matches(*pair)] == []
+    assert len(right) >= 0.97 * (len(right) + len(list(pairs("~"))))
+
+
+def test_a_letter_may_have_only_its_own_choices_text_after_it():
+    choices = ["Vitamin C", "-5", "(1,2)", "Both A and B.", "$x^2$"]
+    for (i, text), (j, letter) in itertools.product(enumerate(choices), enumerate("ABCDE")):
+        assert matches(f"\\boxed{{{letter}. {text}}}", letter, "Which?" + lettered(choices)) == (i == j)
+
+
+def test_no_reply_is_paid_for_two_answers():
+    rng = random.Random(0)
+    question = "Which?" + lettered(["5", "Vitamin C", "Paris"])
+    golds = ["A", "B", "C", "5", "7", "-5", "0.05", "5, 7", "Paris", "Vitamin C", "Apollo 7"]
+    pieces = [*golds, "b", "A.", "(B)", "C:", "5%", "five", "the answer is", "Answer:", "or", "=", "It is", ".", "\n"]
+    paid = set()
+    for _ in range(1500):
+        reply = rng.choice(["%s", r"\boxed{%s}"]) % " ".join(rng.choices(pieces, k=rng.randint(1, 4)))
+        found = [gold for gold in golds if matches(reply, gold, question)]
+        assert len(found) <= 1, reply
+        paid.update(found)
+    assert paid == set(golds)
 
 
 @pytest.mark.parametrize("knows_question", [True, False])
@@ -81,4 +102,4 @@ def test_search_drops_only_the_punctuation_and_articles_that_mean_nothing(said, 
 
 def test_an_option_is_named_in_any_dress():
     said = ["**B**", r"\text{B}", "(B) Blue.", "A, B", "B) red", "blue or red"]
-    assert [names_option(answer, ["red", "blue"], 1) for answer in said] == [True] * 3 + [False] * 3
+    assert [names_choice(answer, ["red", "blue"], 1) for answer in said] == [True] * 3 + [False] * 3

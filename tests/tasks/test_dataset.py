@@ -132,7 +132,7 @@ def test_a_bad_row_is_named(tmp_path, row, message):
     ("reply", "gold", "right"),
     [
         (r"\boxed{1} or rather \boxed{\frac{1}{2}}", "0.5", True),
-        (r"<think>3</think><answer>\boxed{2\sqrt{2}}</answer>", r"\sqrt{8}", True),
+        (r"<think>3</think><answer>\boxed{2\sqrt{2}}</answer>", r"2 \sqrt 2", True),
         ("It comes to 1,000 dollars.", "1000", True),
         ("It is 3, since 7-4", "-4", False),
         (r"\boxed{71} and not 72", "72", False),

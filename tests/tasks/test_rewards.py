@@ -51,6 +51,29 @@ def test_where_no_score_plainly_is_the_success_the_user_is_asked(played):
     assert [played(code, success=name).info["success"] for name in ("em", "format")] == [0, 1]
 
 
+@pytest.mark.parametrize(
+    "result", ["{'format_acc': 1, 'exact_match': 0}", "{'overall': 1, 'format': 1, 'answer': 0}", "{'format': 1}"]
+)
+def test_a_score_that_a_format_could_fill_is_no_success(played, result):
+    with pytest.raises(UserError, match="success=NAME"):
+        played(f"def f(reply, row): return {result}")
+
+
+def test_a_function_for_the_format_is_no_success_whatever_its_name(played):
+    code = "def answer_reward(reply, row): return 0\ndef correct_format(reply, row): return 1"
+    with pytest.raises(UserError, match="answer_reward or correct_format"):
+        played(code, "answer_reward,correct_format")
+
+
+@pytest.mark.parametrize("reply", ["4", ""])
+@pytest.mark.parametrize(
+    "said", ["completions[0]", "completions[0][0]['content']", "completions[0][-1].get('content')"]
+)
+def test_trls_function_may_read_a_plain_questions_completion_as_a_text_or_as_messages(played, said, reply):
+    code = f"def f(completions, answer, **kwargs): return [{said} == answer[0]]"
+    assert played(code, reply=reply, row={"question": "2 + 2?", "answer": "4"}).reward == (reply == "4")
+
+
 @pytest.mark.parametrize("result", ["'1'", "[1.0]", "{'score': 'high', 'n': 1}", "{}"])
 def test_a_result_that_is_no_number_is_refused(played, result):
     with pytest.raises(UserError, match="f must return a number"):
