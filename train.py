@@ -256,6 +256,7 @@ def start(run: runs.Run) -> tuple[Trainer, float]:
                 run.take_warm_start(Path(cfg.from_))
             else:
                 a_step = sft.warm_start(cfg, run.base)["seconds_a_step"]
+            holdout.record(cfg, run.base)
         parallel.release_memory()
     return Trainer(run, make_sampler, endpoint, cfg), a_step
 
@@ -268,7 +269,7 @@ def train(cfg: Config, given: Iterable[str] = ()) -> Metrics:
 
     with runs.claim(cfg, given) as run:
         trainer, _ = start(run)
-        trainer.agent.save(run.folder / "agent")
+        run.write(trainer.agent, run.folder / "agent")
         if run.iteration < 0:
             run.finish(0, trainer.first_line())
         else:
@@ -285,7 +286,7 @@ def train(cfg: Config, given: Iterable[str] = ()) -> Metrics:
 
         if cfg.has_teacher and not cfg.outside_teacher:
             with trainer.teacher.ready() as teacher:
-                teacher.save(run.folder / "teacher")
+                run.write(teacher, run.folder / "teacher")
         trainer.sampler.close()
 
     best = metrics.best(run.metrics)

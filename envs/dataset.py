@@ -21,9 +21,9 @@ SYSTEM_FOR_CHOICES = "Work the problem out step by step, and end with the letter
 
 
 @functools.cache
-def load(data: str, split: str, needs_answers: bool, **columns: str) -> Problems:
+def load(data: str, split: str, needs_answers: bool, answer_is: str, **columns: str) -> Problems:
     """Once a process, however many envs there are."""
-    return Problems(Table(data, split, ",".join(columns.values()).split(",")), columns, needs_answers)
+    return Problems(Table(data, split, ",".join(columns.values()).split(",")), columns, needs_answers, answer_is)
 
 
 class Dataset(Task):
@@ -46,14 +46,15 @@ class Dataset(Task):
         pictures: str = "",
         choices: str = "",
         context: str = "",
+        answer_is: str = "",  # letter, index, number or text: how answers name their choices, if that is not plain
     ) -> None:
         if not data:
             raise UserError("the task dataset needs --data: a file, a folder or a name on the hub")
         self.reward = Reward(reward, success)
         self.system = ("" if reward else SYSTEM) if system is None else system
         columns = {"question": question, "answer": answer, "pictures": pictures, "choices": choices, "context": context}
-        self.rows = load(data, split_of(data, split, train), not reward, **columns)
-        self.problems, self.unread = len(self.rows), list(self.rows.unused)
+        self.rows = load(data, split_of(data, split, train), not reward, answer_is, **columns)
+        self.problems, self.unread, self.remark = len(self.rows), list(self.rows.unused), self.rows.reading.remark
 
     def identities(self) -> list[str]:
         return self.rows.identities

@@ -8,8 +8,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from .common.cells import tidy
 from .common.files import listed
-from .common.problems import COLUMNS, identity, tidy
+from .common.problems import COLUMNS, identity
 from .common.retrieval import Index, command, retrieve
 from .common.tables import Table, split_of, uncased
 from .common.task import Observation, Span, Step, Task, UserError

@@ -120,6 +120,7 @@ class VStar(Task):
         self.prefill: str | None = None  # outside an episode it is unknown
         if self.rows:
             self.problems, self.unread = len(self.rows), list(self.rows.unused)
+            self.remark = self.rows.reading.remark
             for old, new in [] if self.rows[0].choices else OPEN_ENDED.items():
                 self.system = self.system.replace(old, new)
 

@@ -64,7 +64,7 @@ class Config:
     task_option: dict[str, str] = flag({}, PLAY, "an option of the task, such as size=224 or text=true; repeatable")
     data: str = flag("", PLAY, "the task's data, for tasks that have any")
     split: str = flag("", PLAY, "the split of that data to play; under train.py, the one to train on")
-    changed_data: bool = flag(False, "", "go on with a run although its data has other contents now", free=True)
+    changed_data: bool = flag(False, "", "go on with a run although its data or reward has changed", free=True)
     ablation: str = flag("", PLAY, "vstar's option of that name: what a call of the tool gives back")
     algo: str = flag("ppo", "rollout", "the algorithm; the stages after rollout.py follow it", *ALGORITHMS)
     model: str = flag(

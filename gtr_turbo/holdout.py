@@ -5,9 +5,10 @@
 3. Evaluation leaves out what the model is known to have trained on, and training leaves out what evaluation has.
 
 A problem is known by a hash of its contents. So seeds and the order of rows do not matter, and copies stay together.
-A run lists those that it trains on in a file, and the stages by hand pass such a file on.
+A run lists those that it trains on in a file beside each model, and the stages by hand pass such a file on.
 """
 
+import dataclasses
 import hashlib
 import io
 import math
@@ -75,6 +76,8 @@ def announce(task: Task, cfg: Config, trains: bool, evaluates: bool) -> None:
         return
     if task.unread:
         say(f"the model is not shown the columns {', '.join(task.unread)}")
+    if task.remark:
+        say(task.remark)
     if trains:
         training, evaluation = divide(cfg)
         counts = f"{len(training):,} problems train, and {len(evaluation):,} evaluate"
@@ -152,9 +155,29 @@ def teachable(cfg: Config) -> tuple[Table, list[int]]:
 def trained_on(cfg: Config) -> Keys:
     """All that is on record for the models and rollouts that a command starts from, and for the run that it is."""
     named = [Path(name) for name in (cfg.model, cfg.from_, cfg.rollouts, cfg.base, *cfg.checkpoints) if name]
-    places = [*named, *filter(None, map(folders.run_of, named))]
+    runs = {path: folders.run_of(path) for path in named}
+    places = [*named, *filter(None, runs.values())]
     places += [Path(cfg.out)] if cfg.out and settings.started(Path(cfg.out)) else []
-    return np.unique(np.concatenate([hashed([]), *(load(place / RECORD) for place in places)]))
+    parts = [load(place / RECORD) for place in places]
+    parts += [unrecorded(cfg, run, path.resolve().name == "base") for path, run in runs.items() if run]
+    parts += [unrecorded(cfg, Path(cfg.from_), only_base=True)] if cfg.from_ else []
+    return np.unique(np.concatenate([hashed([]), *parts]))
+
+
+def unrecorded(cfg: Config, run: Path, only_base: bool) -> Keys:
+    """A run from before the rule has no record, and trained on all of its data. A base that took no steps did not."""
+    if (run / RECORD).exists() or not (run / "config.json").is_file():
+        return hashed([])
+    theirs = settings.stored_in(run, {"task": cfg.task})
+    if theirs["hold_out"] or not settings.same(theirs["task"], cfg.task) or (only_base and not theirs["sft_steps"]):
+        return hashed([])
+    try:
+        return keys(dataclasses.replace(cfg, data=theirs["data"], split=theirs["split"]), train=True)
+    except UserError as error:
+        if cfg.hold_out:
+            advice = "give --no-hold-out to evaluate all the same"
+            raise UserError(f"cannot tell what the run in {run} has trained on: {error}; {advice}") from None
+        return hashed([])
 
 
 def load(path: Path) -> Keys:

@@ -36,6 +36,7 @@ from gtr_turbo.settings import started
 
 ROOT = Path(__file__).resolve().parent.parent
 FORMAT = 1
+ASKED = {"question", "context", "choices", "pictures", "answer", "answer_is"}  # the options that settle a reading
 LIBRARIES = ["torch", "transformers", "vllm", "peft", "safetensors", "tokenizers", "numpy", "pillow"]
 
 
@@ -52,7 +53,10 @@ def check_settings(folder: Path, cfg: Config) -> None:
     elif saved["format"] > FORMAT:
         raise UserError(f"{path} has format {saved['format']}, newer than this code's {FORMAT}; update gtr-turbo")
     elif started(folder):
-        stored = config.completed(saved["settings"])
+        stored = settings.stored_in(folder, vars(cfg))
+        if "hold_out" not in saved["settings"] and cfg.task == "dataset":  # its release guessed where we now ask
+            answered = {key: value for key, value in cfg.task_option.items() if key in ASKED}
+            stored["task_option"] = answered | stored["task_option"]
         for name in settings.fixed_in(folder):
             now = getattr(cfg, name)
             grown = config.FIELDS[name].metadata.get("may_grow") and now > stored[name]
@@ -127,9 +131,10 @@ def digest(path: Path) -> str:
 def inputs(cfg: Config) -> dict[str, str]:
     """A digest of each file that the settings name, such as the data or a reward function's file, by its flag."""
     named = {"--data": cfg.data, "--eval-data": cfg.eval_data}
-    files = {f"--task-option {key}": str(value).partition(":")[0] for key, value in cfg.task_option.items()}
-    named |= {flag: path for flag, path in files.items() if os.path.isfile(path)}
     found = {flag: digest(Path(path)) for flag, path in named.items() if os.path.exists(path)}
+    for key, value in cfg.task_option.items():
+        if files := list(filter(os.path.isfile, (part.partition(":")[0] for part in str(value).split(",")))):
+            found[f"--task-option {key}"] = "".join(digest(Path(file)) for file in files)
     for flag, train in (("--data", True), ("--eval-data", False)):
         if named[flag] and flag not in found:  # data on the hub is known by its problems
             found[flag] = hashlib.sha256(holdout.keys(cfg, train).tobytes()).hexdigest()
@@ -137,15 +142,18 @@ def inputs(cfg: Config) -> dict[str, str]:
 
 
 def check_data(folder: Path, cfg: Config) -> None:
-    """Refuse to draw one curve over two sets of data, unless the user asks for it."""
+    """Refuse to draw one curve over two sets of data or two rewards, unless the user asks for it."""
     if cfg.changed_data or not started(folder):
         return
-    saved, now = load_json(folder / "config.json"), inputs(cfg)
-    before = saved.get("code", [{}])[-1].get("inputs", {})
-    for name, flag in (("data", "--data"), ("eval_data", "--eval-data")):
-        if flag in before and settings.same(saved["settings"][name], getattr(cfg, name)) and before[flag] != now[flag]:
-            advice = "give --changed-data to go on all the same, or a new --out"
-            raise UserError(f"{flag} {getattr(cfg, name)} has other contents than when this run last ran; {advice}")
+    before = load_json(folder / "config.json").get("code", [{}])[-1].get("inputs", {})
+    stored, now = settings.stored_in(folder, vars(cfg)), inputs(cfg)
+    changed = [flag for flag in before if before[flag] != now.get(flag)]
+    for name in ("eval_data", "eval_split"):  # what has no digest is known by its name
+        if config.dashed(name) not in before and not settings.same(stored[name], getattr(cfg, name)):
+            changed.append(config.dashed(name))
+    if changed:
+        advice = "give --changed-data to go on all the same, or a new --out"
+        raise UserError(f"{changed[0]} has other contents than when this run last ran; {advice}")
 
 
 def code_history(earlier: list[dict[str, Any]], cfg: Config, iteration: int) -> list[dict[str, Any]]:
@@ -163,14 +171,12 @@ def describe(run: "Run", given: Iterable[str]) -> None:
     code = code_history(earlier, run.cfg, run.iteration + 1)
     if earlier and earlier[-1]["task_sha256"] != code[-1]["task_sha256"]:
         say("warning: the task's file has changed since this run last ran")
-    for flag, before in earlier[-1].get("inputs", {}).items() if earlier else []:
-        if flag.startswith("--task-option") and code[-1]["inputs"].get(flag) != before:
-            say(f"warning: {flag} has other contents than when this run last ran")
     training, evaluation = holdout.divide(run.cfg)
     about = {
         "format": FORMAT,
         "settings": dataclasses.asdict(run.cfg),
         "given": sorted(given),
+        "directory": os.getcwd(),  # where the settings' paths start
         "code": code,
         "problems": {
             "training": len(training),
@@ -236,7 +242,7 @@ class Run:
 
     def remove(self, kind: str, iterations: list[int]) -> None:
         for iteration in iterations if parallel.RANK == 0 else []:
-            files = map(Path, [*weights.side_files(self.base), "adapter_config.json"])
+            files = map(Path, [*weights.side_files(self.base), "adapter_config.json", holdout.RECORD])
             beside = [str(path) for file in files for path in (file, *file.parents[:-1])]
             ours = {"state": folders.WEIGHTS, "checkpoints": folders.WEIGHTS + beside, "dagger": folders.ROLLOUTS}
             folders.remove(self.path(kind, iteration), ours[kind])
@@ -271,12 +277,18 @@ class Run:
         inside = sum(self.seconds.values()) - counted
         self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start - inside
 
+    def write(self, policy: Policy, path: Path) -> None:
+        """Save a model with the record of what it has trained on, so that a copy of its folder has it too."""
+        with weights.atomic(path) as folder:
+            policy.write(folder)
+            holdout.record(self.cfg, folder)
+
     def checkpoint(self) -> Path:
         """Keep the agent for merge.py, if this iteration is one to keep. With LoRA, these are the merge's history."""
         agent, every = self.agent, self.cfg.keep_every
         path = self.path("checkpoints", agent.version)
         if agent.lora or (every and agent.version % every == 0):
-            agent.save(path)
+            self.write(agent, path)
         return path
 
     def keep(self, episodes: list[Episode], targets: list[Row]) -> None:
@@ -300,7 +312,7 @@ class Run:
         """Write the agent and all that the run needs to go on from here, unless they are on disk already."""
         if self.saved < self.agent.version:
             with self.timed("save"):
-                self.agent.save(self.folder / "agent")
+                self.write(self.agent, self.folder / "agent")
                 with weights.atomic(self.path("state", self.agent.version)) as folder:
                     weights.write_shards(self.state.items(), folder)
             self.saved, self.saved_at = self.agent.version, time.monotonic()

@@ -6,6 +6,7 @@ three that choose a recipe: --task, --algo and --model.
 
 import contextlib
 import importlib.util
+import os
 from pathlib import Path
 from typing import Any
 
@@ -146,6 +147,24 @@ def of_rollouts(folder: str | Path) -> Values:
     return {name: value for name, value in stored.items() if name not in its_own}
 
 
+def stored_in(run: Path, typed: Values) -> Values:
+    """A run's settings, with paths that lead from here to where they led then. One that is `typed` again is kept."""
+    saved = load_json(run / "config.json")
+    stored, then = config.completed(saved["settings"]), Path(saved.get("directory", "."))
+    if then.resolve() == Path.cwd():
+        return stored
+
+    def files(value: Any) -> Any:  # such as a.py:first,second,b.py:third
+        parts = str(value).split(",")
+        found = [str(then / part) if os.path.isfile(then / part.partition(":")[0]) else part for part in parts]
+        return value if found == parts else ",".join(found)
+
+    paths = [name for name in ("data", "eval_data", "demos", "model") if stored[name] not in ("", "nano")]
+    moved: Values = {name: str(then / stored[name]) for name in paths if (then / stored[name]).exists()}
+    moved |= {"task": files(stored["task"]), "task_option": {key: files(x) for key, x in stored["task_option"].items()}}
+    return stored | {name: value for name, value in moved.items() if typed.get(name) != stored[name]}
+
+
 def of_run(folder: Path, given: Values) -> Values:
     """A run keeps the defaults that it began with, even if they have changed since.
 
@@ -159,7 +178,7 @@ def of_run(folder: Path, given: Values) -> Values:
     to_repeat = {"out", "model", *saved.get("given", [])}
     if given.get("from_"):
         to_repeat -= {*BOUND, *INHERITED}
-    stored = config.completed(saved["settings"])
+    stored = stored_in(folder, given)
     kept = [name for name in fixed_in(folder) if name not in to_repeat]
     kept += {"eval_data", "eval_split"} - set(superseded(stored, given))  # only a flag changes these
     return {name: stored[name] for name in kept}
@@ -169,16 +188,17 @@ def of_warm_start(run: Path, given: Values) -> Values:
     """The settings that --from takes from a run."""
     if not ((run / "config.json").is_file() and (run / "base").is_dir()):
         raise UserError(f"--from {run} holds no run whose warm start has finished")
-    theirs = config.completed(load_json(run / "config.json")["settings"])
+    theirs = stored_in(run, given)
     for name in given.keys() & BOUND:
         if not same(given[name], theirs[name]):
             raise UserError(f"the warm start of {run} has {dashed(name)} {theirs[name]}, not {given[name]}")
-    return {name: theirs[name] for name in BOUND + INHERITED if name not in superseded(theirs, given)}
+    dropped = ["hold_out", *superseded(theirs, given)]  # --no-hold-out is never inherited
+    return {name: theirs[name] for name in BOUND + INHERITED if name not in dropped}
 
 
 def of_models_run(run: Path, given: Values) -> Values:
     """A run's model plays that run's task, with as much room as it had there."""
-    theirs = config.completed(load_json(run / "config.json")["settings"])
+    theirs = stored_in(run, {"task": given.get("task")})
     if not same(theirs["task"], given.get("task", "")):
         return {}
     for key, value in theirs["task_option"].items():
@@ -188,7 +208,7 @@ def of_models_run(run: Path, given: Values) -> Values:
             raise UserError(
                 f"the run's task runs code that came with it; to allow that, give --task-option {key}={value}"
             )
-    dropped = superseded(theirs, given)
+    dropped = ["hold_out", *superseded(theirs, given)]
     if not given.get("train"):  # a script that evaluates plays the --data and --split that it is given
         dropped += ["split", "eval_split"] if "split" in given else ["split"]
         dropped += ["eval_data", "eval_split"] if "data" in given and theirs["eval_data"] else []

@@ -54,48 +54,64 @@ def names_choice(answer: str, choices: list[str], index: int) -> bool:
     return said == text or bool(both and both[1] in (None, text))
 
 
-def among(names: list[str], answer: Any) -> int | None:
-    return names.index(str(answer)) if str(answer) in names else None
+def among(names: list[str], answer: str) -> int | None:
+    return names.index(answer) if answer in names else None
 
 
-def loosely(answer: Any, choices: list[str]) -> int | None:
-    return next((i for i in range(len(choices)) if names_choice(str(answer), choices, i)), None)
+def loosely(answer: str, choices: list[str]) -> int | None:
+    return next((i for i in range(len(choices)) if names_choice(answer, choices, i)), None)
 
 
-READINGS: dict[str, Callable[[Any, list[str]], int | None]] = {
-    "a letter": lambda answer, choices: among(list(LETTERS[: len(choices)]), answer),
-    "an index from 0": lambda answer, choices: among([str(i) for i in range(len(choices))], answer),
-    "a choice's text": lambda answer, choices: among(choices, answer),
-    "a number from 1": lambda answer, choices: among([str(i + 1) for i in range(len(choices))], answer),
-    "a letter or a text": loosely,
+READINGS: dict[str, Callable[[str, list[str]], int | None]] = {
+    "letter": lambda answer, choices: among(list(LETTERS[: len(choices)]), answer),
+    "index": lambda answer, choices: among([str(i) for i in range(len(choices))], answer),
+    "number": lambda answer, choices: among([str(i + 1) for i in range(len(choices))], answer),
+    "text": lambda answer, choices: among(choices, answer),
+    "loose": loosely,
 }
+MEANINGS = {
+    "letter": "letter", "index": "index from 0", "number": "number from 1", "text": "text", "loose": "letter or text",
+}  # fmt: skip
 
 
 class Reading:
-    """How a file's answers name their choices. It is the first of READINGS that fits every row.
+    """How a file's answers name their choices. All the READINGS that fit every row must agree.
 
     One row cannot tell: among the choices 1, 2, 3 and 4, the answer 2 may be any of three.
     """
 
-    def __init__(self) -> None:
-        self.fitting = list(READINGS)
-        self.in_doubt = False  # whether some digits name one choice as an index, and another as a text
+    def __init__(self, answer_is: str = "") -> None:
+        if answer_is and answer_is not in READINGS:
+            raise UserError(f"answer_is={answer_is} is unknown; choose letter, index, number or text")
+        self.picks = {name: bytearray() for name in ([answer_is] if answer_is else READINGS)}  # by each that fits
 
-    def narrow(self, answers: list[Any], choices: list[str], needed: bool) -> None:
+    def narrow(self, answers: list[str], choices: list[str], needed: bool) -> None:
         for answer in answers:
-            found = {name: READINGS[name](answer, choices) for name in self.fitting}
+            found = {name: READINGS[name](answer, choices) for name in self.picks}
             if needed and all(index is None for index in found.values()):
                 if len(found) == len(READINGS):
                     cause = f"its answer {answer!r} is neither a choice, nor a choice's letter or number"
                     raise UserError(f"{cause}; if {choices!r:.60} are no choices, give --task-option choices=none")
-                raise UserError(f"its answer {answer!r} names no choice as {self.fitting[0]}, as those above it do")
-            self.fitting = [name for name, index in found.items() if index is not None]
-            self.in_doubt |= isinstance(answer, str) and found.get("an index from 0") != found.get("a choice's text")
+                meaning = MEANINGS[next(iter(found))]
+                raise UserError(f"its answer {answer!r} is no choice's {meaning}, as the file's others are")
+            for name, index in found.items():
+                if index is None:
+                    del self.picks[name]
+                else:
+                    self.picks[name].append(index)
 
-    def settle(self, name: str) -> None:
-        if self.in_doubt and {"an index from 0", "a choice's text"} <= set(self.fitting):
-            raise UserError(f"the answers in {name} may be indices of choices, or their texts; write them as letters")
+    def settle(self, file: str) -> None:
+        exact = {name: bytes(picks) for name, picks in self.picks.items() if name != "loose"}
+        if len(set(exact.values())) > 1:
+            cause = f"each answer in {file} may be a choice's {' or its '.join(MEANINGS[name] for name in exact)}"
+            raise UserError(f"{cause}; give --task-option answer_is={' or ='.join(exact)}, or write them as letters")
 
-    def letters(self, answers: list[Any], choices: list[str]) -> list[str]:
-        found = [READINGS[name](answer, choices) for name in self.fitting[:1] for answer in answers]
+    @property
+    def remark(self) -> str:
+        """Which reading was taken, if any answer has been read."""
+        taken = [name for name, picks in self.picks.items() if picks]
+        return f"each answer is read as a choice's {MEANINGS[taken[0]]}" if taken else ""
+
+    def letters(self, answers: list[str], choices: list[str]) -> list[str]:
+        found = [READINGS[name](answer, choices) for name in list(self.picks)[:1] for answer in answers]
         return [LETTERS[index] for index in found if index is not None]

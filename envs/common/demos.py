@@ -3,8 +3,9 @@
 import unicodedata
 from pathlib import Path
 
+from .cells import Source, messages_of, sources, unshown
 from .files import load_picture
-from .problems import PICTURES, Source, identity, messages_of, sources
+from .problems import COLUMNS, PICTURES, identity, usual_columns
 from .tables import Record, uncased
 from .task import MARK, Observation, UserError
 
@@ -41,6 +42,11 @@ def conversation_of(item: Record, folder: Path) -> tuple[str, list[str], list[So
 def exchanges(item: Record, folder: Path) -> list[Exchange]:
     """The turns of one demonstration. The paths of its pictures are relative to the folder."""
     system, texts, pictures = conversation_of(item, folder)
+    row, shown = uncased(item), " ".join([system, *texts[::2]])
+    for column in [*COLUMNS["question"], *COLUMNS["context"], *usual_columns(row, "choices")]:
+        if unshown(row.get(column), shown):
+            raise UserError(f"its {column!r} would not be shown; write it into the prompt, or remove the column")
+
     loaded, turns = map(load_picture, pictures), []
     for prompt, reply in zip(texts[::2], texts[1::2], strict=True):
         its_own = [next(loaded) for _ in range(prompt.count(MARK))]

@@ -1,24 +1,22 @@
 """Rows, read as problems: a question with all its parts, and its right answers."""
 
-import base64
+import contextlib
 import hashlib
 import io
 import math
 import numbers
 import re
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import edge
 from .answers import final_answer
+from .cells import Source, is_picture, messages_of, sources, texts_in, tidy, unshown, words
 from .choices import LETTERS, Reading, choices_in, lettered, unlettered
 from .files import listed, opened
 from .tables import Record, Table, uncased
 from .task import MARK, Task, UserError
-
-Source = Path | io.BytesIO  # of a picture
 
 PICTURES = ["images", "image", "picture", "pictures", "image_path", "image_paths", "img", "file_name", "file_names"]
 COLUMNS = {  # as EasyR1, verl, TRL, GSM8K, MMLU, FlashRAG and others name them
@@ -29,11 +27,10 @@ COLUMNS = {  # as EasyR1, verl, TRL, GSM8K, MMLU, FlashRAG and others name them
     "answer": ["answer", "golden_answers", "reward_model.ground_truth", "solution", "answers", "answerkey"],
 }
 WHOLE = {"prompt", "messages", "conversations"}
+ALTERNATIVES = {"golden_answers", "answers", "reward_model.ground_truth"}  # of a list under these, any one is right
 EMPTY: tuple[Any, ...] = (None, "", [])
 CHOICE_COLUMNS = re.compile(r"(?:option|choice)?[_ ]?[a-j]|(?:option|choice)[_ ]?\d+")  # one column a choice
-IN_BASE64 = re.compile(r"data:image/[^,]*,|(?=iVBORw0|/9j/|R0lGOD|UklGR)")  # or how PNG, JPEG, GIF and WebP begin
 DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+),\d+")
-ROLES = {"human": "user", "gpt": "assistant"}  # LLaVA's names
 
 
 class Problem(NamedTuple):
@@ -51,19 +48,23 @@ class Problem(NamedTuple):
 class Problems:
     """A table, read as problems. All its rows are checked here, so that a bad one shows before any long work."""
 
-    def __init__(self, table: Table, named: dict[str, str], needs_answers: bool = True) -> None:
+    def __init__(self, table: Table, named: dict[str, str], needs_answers: bool = True, answer_is: str = "") -> None:
         """`named` has the columns that the user chose for a part, with commas between them, or `none`."""
         self.table, self.needs_answers = table, needs_answers
         self.named = {part: [name.strip() for name in given.split(",")] for part, given in named.items() if given}
         self.plans: dict[tuple[str, ...], dict[str, list[str]]] = {}
-        self.unused: dict[str, Any] = {}  # each column that is no part of a problem, with a value from it
-        self.reading = Reading()  # of the answers to choices
+        self.unused: dict[str, None] = {}  # the columns that are no part of a problem, in their order
+        self.bare_letters = 0  # how many rows have a letter as their answer, and show no choices
+        typed = table.class_labels & {name.lower() for name in self.named.get("answer", ["answer"])}
+        self.reading = Reading(answer_is or ("index" if typed else ""))
 
         self.identities = list(table.each(self.check))
         if not self.identities:
             raise UserError(f"{table.name} holds no problems")
-        if needs_answers:
-            self.reading.settle(table.name)
+        if 2 * self.bare_letters > len(self) and self.unused and "choices" not in self.named:
+            advice = f"name theirs among {', '.join(self.unused)} with --task-option choices=COLUMN,COLUMN, or =none"
+            raise UserError(f"the answers in {table.name} are letters, but its questions show no choices; {advice}")
+        self.reading.settle(table.name)
 
     def __len__(self) -> int:
         return len(self.identities)
@@ -75,15 +76,50 @@ class Problems:
     def check(self, row: Record) -> str:
         """Refuse a row that is broken, or that would lose a part. Returns its identity."""
         problem, given = self.read(row := uncased(row))
+        for picture in problem.pictures:
+            with opened(picture):  # this refuses what is no picture, by its header
+                pass
         if problem.choices:
             self.reading.narrow(given, problem.choices, self.needs_answers)
+        elif given and re.fullmatch(r"\(?[A-Ja-j][.)]?", given[0]):
+            self.bare_letters += not re.search(r"\bA\b.*\bB\b|\ba\).*\bb\)", problem.question, re.DOTALL)
+
         for column in self.plan(row)["unused"]:
-            if row[column] not in EMPTY and column not in self.unused:
-                self.unused[column] = row[column]
-                if is_picture(row[column]) and not problem.pictures and "pictures" not in self.named:
-                    advice = f"give --task-option pictures={column}, or =none"
-                    raise UserError(f"its column {column!r} holds a picture; {advice}")
-        return identity(problem.prompt, problem.pictures)
+            if row[column] not in EMPTY:
+                if column not in self.unused and is_picture(row[column]) and not problem.pictures:
+                    self.refuse_unused(column, "pictures")
+                for part in ("question", "context"):
+                    if column in COLUMNS[part] and unshown(row[column], f"{problem.system} {problem.prompt}"):
+                        self.refuse_unused(column, part)
+                self.unused[column] = None
+        return self.identity(row)
+
+    def refuse_unused(self, column: str, part: str) -> None:
+        """The user may leave a part out, by naming the columns that are meant."""
+        if part not in self.named:
+            what = "a picture" if part == "pictures" else f"a {part}"
+            advice = f"name all that it should see with --task-option {part}=COLUMN,COLUMN"
+            advice += ", or =none" * (part != "question")
+            raise UserError(f"its column {column!r} holds {what} that the model would not be shown; {advice}")
+
+    def identity(self, row: Record) -> str:
+        """A row is the same problem whichever of its context, choices and pictures the options show."""
+        plan, pictures = self.plan(row), list[Source]()
+        asked = [field(row, column) for column in plan["question"]]
+        text = "\n".join(texts_in(asked))
+        if context := [row[name] for name in plan["usual context"]]:
+            text = "\n".join([*unshown(context, text), text])
+        if given := [row[name] for name in plan["usual choices"] if row[name] not in EMPTY]:
+            with contextlib.suppress(UserError):  # what is not shown need not be sound
+                choices = choices_in(given)[0]
+                text = unlettered(text, choices) + lettered(choices)
+
+        found = [row[name] for name in plan["usual pictures"] if row[name]][:1]
+        found = found or (messages_of(asked[0])[2] if isinstance(asked[0], list) else [])
+        if found := found or [row[name] for name in plan["others"] if row[name] and is_picture(row[name])]:
+            with contextlib.suppress(UserError, ValueError):
+                pictures = sources(found, self.table.folder)
+        return identity(text, pictures)
 
     def plan(self, row: Record) -> dict[str, list[str]]:
         """Which of a row's columns hold each part."""
@@ -94,7 +130,9 @@ class Problems:
                 taken = plan["question"] + plan["answer"]
                 plan["context"] = [column for column in plan["context"] if not (whole or column in taken)]
             used = {column.partition(".")[0] for columns in plan.values() for column in columns} | {"system"}
-            self.plans[key] = plan | {"unused": [name for name in row if name not in used]}
+            plan["unused"] = [name for name in row if name not in used]
+            plan["others"] = [name for name in row if name not in plan["question"] + plan["answer"]]
+            self.plans[key] = plan | {f"usual {part}": usual_columns(row, part) for part in COLUMNS}
         return self.plans[key]
 
     def columns(self, row: Record, part: str) -> list[str]:
@@ -102,12 +140,7 @@ class Problems:
             return []
         if part in self.named:
             return [name if name in row else name.lower() for name in self.named[part]]
-        found = [name for name in COLUMNS[part] if name.partition(".")[0] in row]
-        if part == "choices" and not found:  # a and b alone are more often a sum's terms
-            spread = [name for name in row if CHOICE_COLUMNS.fullmatch(name)]
-            if {"a", "b", "c", "d"} <= set(spread) or sum(len(name) > 2 for name in spread) > 1:
-                return sorted(spread, key=lambda name: (len(name), name))
-        return found if part in ("context", "pictures") else found[:1]
+        return usual_columns(row, part)
 
     def values(self, row: Record, part: str) -> list[Any]:
         """What a row has under a part's columns, but for what is empty."""
@@ -124,8 +157,8 @@ class Problems:
         advice = f"Its columns are: {', '.join(map(repr, row))}. Name one with --task-option {part}=COLUMN"
         return UserError(f"it has no {part} under {columns}. {advice}")
 
-    def read(self, row: Record) -> tuple[Problem, list[Any]]:
-        """A row's problem, and its answers as the file gives them."""
+    def read(self, row: Record) -> tuple[Problem, list[str]]:
+        """A row's problem, and its answers as the file gives them, with any empty ones."""
         if not self.plan(row)["question"]:
             raise self.lacks(row, "question")
         asked = self.values(row, "question") or [""]
@@ -154,8 +187,9 @@ class Problems:
             if not self.plan(row)["answer"]:
                 raise self.lacks(row, "answer")
             raise UserError(f"its answer must be a text, a number or a list of those, not {given or None!r:.60}")
-        problem = Problem(system, unlettered(question, choices), choices, pictures, list(filter(None, answers)))
-        return problem, [number if type(number) is int else text for number, text in zip(given, answers, strict=True)]
+        if self.needs_answers and "answer" not in self.named:
+            check_gold("".join(self.plan(row)["answer"]), given, bool(choices))
+        return Problem(system, unlettered(question, choices), choices, pictures, list(filter(None, answers))), answers
 
     def answer_of(self, given: Any, as_written: bool = False) -> str:
         """An answer as a text, or an empty one. A spreadsheet that saves with semicolons has decimal commas."""
@@ -168,6 +202,33 @@ class Problems:
                 raise UserError(f"its answer {answer} may be {whole} or {fraction}; write the one that is meant")
             return re.sub(r"[.\s]", "", answer).replace(",", ".")
         return answer
+
+
+def usual_columns(row: Record, part: str) -> list[str]:
+    """Those that hold a part if no option names any."""
+    found = [name for name in COLUMNS[part] if name.partition(".")[0] in row]
+    if part == "choices" and not found:  # a and b alone are more often a sum's terms
+        spread = [name for name in row if CHOICE_COLUMNS.fullmatch(name)]
+        if {"a", "b", "c", "d"} <= set(spread) or sum(len(name) > 2 for name in spread) > 1:
+            return sorted(spread, key=lambda name: (len(name), name))
+    return found if part in ("context", "pictures") else found[:1]
+
+
+def check_gold(column: str, given: list[Any], has_choices: bool) -> None:
+    """Refuse an answer that may mean something else than we would pay for. With no column, it is a message's."""
+    text, option = str(given[0]).strip(), f"--task-option answer={column or 'COLUMN'}"
+    if len(given) > 1 and column not in ALTERNATIVES:
+        advice = f"If any one is right, call the column answers, or give {option}; if all are needed, write one text"
+        raise UserError(f"its answer is the list {given!r:.60}. {advice}")
+    if column in ("solution", "") and not has_choices and final_answer(text)[1] == len(text) and is_prose(text):
+        advice = f"put the answer in \\boxed{{}}, or give {option} to take a column as it stands"
+        raise UserError(f"its solution {text!r:.60} marks no answer; {advice}")
+
+
+def is_prose(text: str) -> bool:
+    """Whether it has a word outside TeX's commands, and a sentence's length or its end."""
+    has_word = re.search(r"(?<![\\\w{])[^\W\d_]{2}", text)
+    return bool(has_word and (len(text.split()) > 3 or re.search(r"\s.*\.$|。$", text)))
 
 
 def field(row: Record, column: str) -> Any:
@@ -187,23 +248,19 @@ def text_for(part: str, value: Any) -> str:
     return tidy(value)
 
 
-def tidy(text: str) -> str:
-    """As it would be typed: with plain spaces, none at its ends, and each accent joined to its letter."""
-    return unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " ").strip())
-
-
 def identity(prompt: str, pictures: Iterable[Source] = ()) -> str:
     """What makes a problem the one that it is: its words and its pictures.
 
     Spacing, case and the order of choices do not count. A picture counts by its size and its first bytes.
     """
     stem, *choices = re.split(r"\n\(?[A-Z][.)] ", tidy(prompt.replace(MARK, " ")))
-    digest = hashlib.sha256(" ".join(" ".join([stem, *sorted(choices)]).casefold().split()).encode(errors="replace"))
+    digest = hashlib.sha256(words(" ".join([stem, *sorted(choices)])).encode(errors="replace"))
     for picture in pictures:
-        with opened(picture):  # this refuses what is no picture, by its header
-            pass
-        with open(picture, "rb") if isinstance(picture, Path) else io.BytesIO(picture.getvalue()) as file:
-            digest.update(file.read(2**16) + b"%d" % file.seek(0, io.SEEK_END))
+        try:
+            with open(picture, "rb") if isinstance(picture, Path) else io.BytesIO(picture.getvalue()) as file:
+                digest.update(file.read(2**16) + b"%d" % file.seek(0, io.SEEK_END))
+        except (OSError, ValueError):  # it may be missing if it is not shown
+            digest.update(Path(str(picture)).name.encode(errors="replace"))
     return digest.hexdigest()[:16]
 
 
@@ -212,72 +269,3 @@ def first_shown(env: Task, problem: int) -> str:
     first = edge.start(env, 0, {"problem": problem})
     pixels = "".join(hashlib.sha256(picture.tobytes()).hexdigest() for picture in first.pictures)
     return identity(first.written()) + pixels
-
-
-# Pictures
-
-
-def sources(given: Any, folder: Path) -> list[Source]:
-    """Where some pictures are: at a path, relative to the folder, or embedded as bytes or in base64."""
-    match given:
-        case None | "":
-            return []
-        case list():
-            return [source for one in given for source in sources(one, folder)]
-        case bytes():
-            return [io.BytesIO(given)]
-        case str() if start := IN_BASE64.match(given):
-            return [io.BytesIO(base64.b64decode(given[start.end() :]))]
-        case str():
-            return [folder / given]
-        case {"bytes": str(encoded)} if encoded:
-            return [io.BytesIO(base64.b64decode(encoded))]
-        case dict() if where := given.get("bytes") or given.get("path") or given.get("url"):
-            return sources(where, folder)
-    raise UserError(f"{given!r:.60} is neither a picture's path nor its bytes")
-
-
-def is_picture(value: Any) -> bool:
-    first = listed(value)[0]
-    if isinstance(first, str):
-        return bool(IN_BASE64.match(first) or re.fullmatch(r".+\.(png|jpe?g|webp|gif|bmp|tiff?)", first.lower()))
-    return isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
-
-
-# Messages
-
-
-def messages_of(messages: Any) -> tuple[str, list[str], list[Any]]:
-    """A conversation's system text, the texts of user and assistant by turns, and any pictures that it holds itself.
-
-    The texts have a MARK for each picture.
-    """
-    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
-        raise UserError("its messages must be a list of objects")
-    for key in ("tool_calls", "function_call", "reasoning_content", "thinking"):
-        if any(message.get(key) for message in messages):
-            raise UserError(f'a message has "{key}", which would be lost; write it into the message\'s content')
-
-    pictures: list[Any] = []
-    roles = [str(message.get("role", message.get("from"))) for message in messages]
-    texts = [text_of(message.get("content", message.get("value")), pictures) for message in messages]
-    system = texts.pop(0) if roles[:1] == ["system"] else ""
-    speakers = [ROLES.get(role, role) for role in roles[len(roles) - len(texts) :]]
-    if not texts or speakers != (["user", "assistant"] * len(texts))[: len(texts)]:
-        raise UserError(f"its messages must go user (or human), assistant (or gpt) and so on by turns, not {roles}")
-    return system, texts, pictures
-
-
-def text_of(content: Any, pictures: list[Any]) -> str:
-    """A message's content: a text, or a list of parts. A picture that a part holds is added to `pictures`."""
-    match content:
-        case str():
-            return content
-        case list():
-            return "".join(text_of(part, pictures) for part in content)
-        case {"type": "image" | "image_url"}:
-            pictures += [content[key] for key in ("image", "image_url", "url", "path") if content.get(key)][:1]
-            return MARK
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise UserError(f'each message must have a text as its "content" or "value", not {content!r:.60}')

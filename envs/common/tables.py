@@ -13,6 +13,7 @@ import hashlib
 import io
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,10 +31,14 @@ EVALUATION_SPLITS = ["test", "validation", "dev", "val", "valid", "eval"]
 FAMILIAR = {"problem", "prompt", "question", "instruction", "messages", "conversations", "answer", "text", "contents"}
 # Columns whose cells, in a spreadsheet, may spell out a list.
 LISTS = {"choices", "options", "images", "pictures", "golden_answers", "answers", "prompt", "messages", "conversations"}
+# A value in a list, and any space that NumPy has put after it in place of a comma.
+LISTED = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\d.}])(\s+(?=['"{\d-]))?""")
 
 
 class Table:
     """Rows, each of which knows its place in its file."""
+
+    class_labels: frozenset[str] = frozenset()  # the columns whose type says that they are indices from 0
 
     def __init__(self, data: str, split: str = "", columns: Iterable[str] = ()) -> None:
         """Read one of the data's `splits`. `columns` are names that the user has given, beside the familiar ones."""
@@ -53,6 +58,9 @@ class Table:
             self.read_sheet(lines_of(source), familiar)
         else:
             self.read_json(lines_of(source), familiar)
+        if isinstance(self.rows, OnDisk):
+            kinds = self.rows.rest.features
+            self.class_labels = frozenset(name.lower() for name in kinds if repr(kinds[name]).startswith("ClassLabel("))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -153,12 +161,13 @@ def record_of(header: list[str], cells: tuple[str, ...]) -> Record:
 
 
 def cell_of(column: str, text: str) -> Any:
-    """A cell is a text, but for a list that JSON or pandas has spelt out in a column of lists."""
+    """A cell is a text, but for a list that JSON, pandas or NumPy has spelt out in a column of lists."""
     text = text.strip()
     if text.startswith("[") and column.lower() in LISTS:
+        spelt = LISTED.sub(lambda value: value[1] + "," * bool(value[2]), text)
         for parse in (json.loads, ast.literal_eval):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                items = parse(text)
+                items = parse(spelt)
                 if column.lower() != "prompt" or all(isinstance(item, dict) for item in items):
                     return items
     return text

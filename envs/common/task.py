@@ -62,6 +62,7 @@ class Task:
     max_turns: int = 50
     problems: int = 0  # how many there are, if finite: `problem` then tells `reset` which to play
     unread: Sequence[str] = ()  # the columns of its data that the model is not shown, which a command then names
+    remark: str = ""  # on how its data was read, which a command then says
     points: bool = False  # True: replies name pixels, so reset's options["grid"] tells which sizes are not resized
     luck: bool = False  # True: even the best play can lose, so the warm start imitates the expert's losses too
     tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form

@@ -13,7 +13,7 @@ import sft
 import train
 from envs import UserError
 from envs.common import edge
-from gtr_turbo import arms, cli, config, deals, holdout, settings
+from gtr_turbo import arms, cli, config, deals, holdout, runs, settings
 from gtr_turbo.chat import Chat
 
 SMALL = {"context": 256, "max_new_tokens": 2, "sampler": "transformers"}
@@ -170,6 +170,7 @@ def test_a_runs_model_plays_the_runs_task_and_nothing_that_it_has_trained_on(run
     assert {int(problem) for problem in json.loads((folder / "evaluation.json").read_text())["success"]} == held
     for name in ("agent", "base", "checkpoints/0001"):
         assert by_hand(model=folder / name) == by_hand("play", model=folder / name) == held
+        assert by_hand(model=shutil.copytree(folder / name, tmp_path / "copies" / name), data=flags["data"]) == held
     cfg = resolved("rollout", task="dataset", model=folder / "agent", out="unused")
     assert (cfg.task_option, cfg.max_new_tokens) == ({"system": "Hi."}, 2)
 
@@ -232,6 +233,41 @@ def test_a_run_goes_on_with_a_larger_context_but_with_other_data_only_if_told(ru
             file.write(before)
 
 
+def begun(**flags):
+    """Claim a run's folder, and leave it as a run that has started."""
+    cfg = resolved("train", task="dataset", **flags)
+    with runs.claim(cfg, flags) as run:
+        (run.folder / "metrics.jsonl").touch()
+
+
+@pytest.fixture
+def rewarded(tmp_path, monkeypatch):
+    """The flags of a run that was begun with relative paths."""
+    monkeypatch.chdir(tmp_path)
+    for name, numbers in {"a": range(5), "e": range(5, 9), "copy": range(5, 9), "other": range(9, 12)}.items():
+        written(tmp_path / f"{name}.jsonl", numbers)
+    (tmp_path / "mine.py").write_text("def score(reply, row): return 1")
+    flags = {"data": "a.jsonl", "eval_data": "e.jsonl", "task_option": {"reward": "mine.py:score"}, "out": "run"}
+    begun(**flags)
+    return flags
+
+
+def test_a_run_takes_another_evaluation_or_reward_only_if_told(rewarded, tmp_path):
+    begun(**rewarded | {"eval_data": "copy.jsonl"})
+    with pytest.raises(UserError, match=r"--eval-data has other contents.*--changed-data"):
+        begun(**rewarded | {"eval_data": "other.jsonl"})
+    (tmp_path / "mine.py").write_text("def score(reply, row): return 0")
+    with pytest.raises(UserError, match="--task-option reward has other contents"):
+        begun(**rewarded)
+    begun(**rewarded, changed_data=True)
+
+
+def test_a_runs_files_are_found_from_another_directory(rewarded, tmp_path, monkeypatch):
+    (tmp_path / "run/base").mkdir()
+    monkeypatch.chdir(tmp_path / "run")
+    assert by_hand(model="agent") == sides(from_=".")[1] == set(range(5, 9))
+
+
 def test_prompts_that_are_mostly_past_the_context_are_refused_before_the_warm_start(tmp_path, text_model):
     data = written(tmp_path / "a.jsonl", [f"{n}{'?' * 300 * (n % 4 > 0)}" for n in range(40)])
     with pytest.raises(UserError, match=r"cannot be played.*more than --context 256"):
@@ -239,8 +275,8 @@ def test_prompts_that_are_mostly_past_the_context_are_refused_before_the_warm_st
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("name", ["file", "folder"])
-def test_a_run_of_the_release_before_the_rule_goes_on_with_its_problems(tmp_path, monkeypatch, name):
+def released(name, tmp_path, monkeypatch):
+    """A run of the release before the rule, in the working directory."""
     stored = json.loads((ROOT / "tests/released/f66de9d/problems.json").read_text())[name]
     monkeypatch.chdir(tmp_path)
     written(tmp_path / name / "train.jsonl", range(20))
@@ -248,6 +284,23 @@ def test_a_run_of_the_release_before_the_rule_goes_on_with_its_problems(tmp_path
     (tmp_path / "run").mkdir()
     (tmp_path / "run/config.json").write_text(json.dumps(stored["config"]))
     (tmp_path / "run/metrics.jsonl").touch()
+    return stored
+
+
+def test_what_starts_from_a_run_of_the_release_before_the_rule_follows_the_rule(tmp_path, monkeypatch):
+    stored = released("file", tmp_path, monkeypatch)
+    settled = resolved("train", **stored["flags"], task_option={"answer": "answer"})
+    runs.check_settings(tmp_path / "run", settled)  # it may answer what the reader now asks
+    (tmp_path / "run/base").mkdir()
+    assert by_hand(model="run/agent", data=written(tmp_path / "new.jsonl", range(15, 30))) == set(range(20, 30))
+    assert [len(side) for side in sides(from_="run")] == [18, 2]  # its warm start took no steps
+    with pytest.raises(UserError, match="no problem is left"):
+        by_hand(model="run/agent")
+
+
+@pytest.mark.parametrize("name", ["file", "folder"])
+def test_a_run_of_the_release_before_the_rule_goes_on_with_its_problems(tmp_path, monkeypatch, name):
+    stored = released(name, tmp_path, monkeypatch)
     cfg = resolved("train", **stored["flags"])
     trains, evaluates = cfg.make_env(train=True), cfg.make_env(train=False)
     assert [sorted(shown(trains, deals.for_training(trains, cfg, i))) for i in (1, 2, 3)] == stored["training"]

@@ -191,6 +191,7 @@ def test_a_run_resumes_in_place_and_reports_pass_at_k(text_model, tmp_path, caps
     stage("train", **flags, hold_out=False, iterations=3)
     assert sum(2 * line["scores"]["n"] for line in metrics(tmp_path / "run")[1:]) == sum(range(6))
 
+    task["hold_out"] = False
     found = stage("rollout", **task, model=tmp_path / "run/agent", group_size=3, temperature=1, out=tmp_path / "test")
     wins = Counter()
     for episode in map(json.loads, (tmp_path / "test/episodes.jsonl").read_text().splitlines()):

@@ -90,7 +90,17 @@ def test_a_file_means_the_same_in_a_folder_and_to_search(tmp_path, name):
         ("a.csv", 'question,answer\n"One\nline?",1\nTwo?,1,000\n', "line 4: it has more cells than the header"),
         ("a.csv", "question,answer,answer\nOne?,1,2\n", "two columns named 'answer'"),
         ("a.csv", "question;answer\nOne?;1,250\n", "line 2: its answer 1,250 may be 1250 or 1.250"),
-        ("a.csv", "question,A,B,C,D,answer\n?,1,2,3,4,2\n", "may be indices of choices, or their texts"),
+        ("a.csv", "question,A,B,C,D,answer\n?,1,2,3,4,2\n", "answer_is=index or =number or =text"),
+        ("a.csv", "question,option1,option2,option3,option4,answer\n?,w,x,y,z,2\n!,w,x,y,z,1\n", "=index or =number,"),
+        ("a.jsonl", [{"question": "?", "choices": [2, 0, 3, 1], "answer": 2}], "answer_is="),
+        ("a.jsonl", [{"question": "Sort 3, 1, 2.", "answer": [1, 2, 3]}], "is the list .* answer=answer"),
+        ("a.jsonl", [{"question": "All?", "choices": list("xyz"), "answer": ["A", "C"]}], "is the list"),
+        ("a.jsonl", [{"problem": "2 + 2?", "solution": "Add them to get 4."}], "marks no answer.* answer=solution"),
+        ("a.csv", "question,A,B,C,answer\n?,x,y,z,B\n", "show no choices; name theirs among a, b, c"),
+        ("a.csv", "question,answer_a,answer_b,answer\n?,x,y,B\n", "show no choices"),
+        ("a.csv", "question,opa,opb,answer\n?,x,y,(b)\n", "show no choices"),
+        ("a.csv", "prompt,question,answer\nRead.,Age?,5\n", "column 'question' holds a question"),
+        ("a.csv", "prompt,passage,answer\nAge?,Bob is 5.,5\n", "column 'passage' holds a context"),
         ("a.csv", "question,A,B,C,D,answer\n?,w,,y,z,C\n", "one of its choices is empty"),
         ("a.xlsx", b"PK\3\4\x14\0\0\0\x08\0" + bytes(range(256)), "is not text"),
         ("a.jsonl", LINES + "\n{", "line 4: it is not one JSON object"),
@@ -119,9 +129,8 @@ def test_a_sheet_with_semicolons_has_decimal_commas(tmp_path):
 @pytest.mark.parametrize(
     "row",
     [
-        {"choices": ["3", "1", "4", "2"], "answer": 2},  # MMLU's, whose answer is an index and never a text
         {"choices": ["3", "1", "4", "2"], "answer": "C"},
-        {"options": [3, 1, 4, 2], "answer": 4},
+        {"options": [3, 1, 4, 2], "answer": "C"},
         {"options": ["(A) 3", "(B) 1", "(C) 4", "(D) 2"], "answer": "(c)"},
         {"choices": {"text": ["3", "1", "4", "2"], "label": ["1", "2", "3", "4"]}, "answerKey": "3"},  # ARC's
         {"options": {"A": "3", "B": "1", "C": "4", "D": "2", "E": None}, "answer": "C"},
@@ -141,6 +150,53 @@ def test_choices_are_shown_with_letters_and_the_answer_is_the_letter(tmp_path, r
 def test_the_whole_file_tells_whether_choices_count_from_one(tmp_path):
     frame = pandas.DataFrame({"question": "?", "choices": [["x", "y", "z"]] * 2, "answer": [1, 3]})
     assert read(written(tmp_path / "a.csv", frame.to_csv())) == [("?\nA. x\nB. y\nC. z", letter) for letter in "AC"]
+
+
+@pytest.mark.parametrize(("reading", "letter"), [("index", "C"), ("number", "B"), ("text", "A")])
+def test_an_option_says_how_answers_name_choices(tmp_path, reading, letter):
+    data = written(tmp_path / "a.jsonl", [{"question": "?", "choices": [2, 0, 3, 1], "answer": 2}])
+    assert read(data, answer_is=reading)[0][1] == letter
+    assert f"a choice's {reading}" in envs.make("dataset", data=data, answer_is=reading).remark
+
+
+def test_mmlu_loads_unasked_by_its_type_or_by_its_zeros(tmp_path):
+    rows = [{"question": "?", "choices": ["3", "1", "4", "2"], "answer": answer} for answer in (2, 0)]
+    typed = datasets.Dataset.from_list(rows[:1]).cast_column("answer", datasets.ClassLabel(names=list("ABCD")))
+    typed.to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet")[0][1] == read(written(tmp_path / "a.jsonl", rows))[0][1] == "C"
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "prompt", "answers"),
+    [
+        ("question,answers\n?,['Paris' 'St 1 2']\n", {}, "?", ["Paris", "St 1 2"]),
+        ("question,choices,answer\n?,[1.5 -2],B\n", {}, "?\nA. 1.5\nB. -2", ["B"]),
+        ([{"question": "?", "answer": [1, 2]}], {"answer": "answer"}, "?", ["1", "2"]),
+        ([{"question": "?", "reward_model": {"ground_truth": [1, 2]}}], {}, "?", ["1", "2"]),
+        ("problem,solution\n?,$2 \\cdot x + 1$\n", {}, "?", ["$2 \\cdot x + 1$"]),
+        ("problem,solution\n?,It is so.\n", {"answer": "solution"}, "?", ["It is so."]),
+        ("question,opa,opb,answer\n?,x,y,B\n", {"choices": "opa,opb"}, "?\nA. x\nB. y", ["B"]),
+        ("question,id,answer\nVitamin?,7,B\n", {"choices": "none"}, "Vitamin?", ["B"]),
+        ("question,id,answer\n(A) x (B) y,7,B\n", {}, "(A) x (B) y", ["B"]),
+        ("prompt,passage,question,answer\nP. Q?,P.,Q?,1\n", {}, "P. Q?", ["1"]),
+        ("prompt,passage,question,answer\nRead.,P.,Q?,1\n", {"question": "question"}, "P.\n\nQ?", ["1"]),
+    ],
+)
+def test_what_is_plain_or_has_been_settled_is_read(tmp_path, content, options, prompt, answers):
+    data = written(tmp_path / ("a.csv" if isinstance(content, str) else "a.jsonl"), content)
+    problem = envs.make("dataset", data=data, **options).rows[0]
+    assert (problem.prompt, problem.answers) == (prompt, answers)
+
+
+@pytest.mark.parametrize("column", ["image", "figure"])
+def test_a_problem_is_the_same_whatever_is_shown_of_it(tmp_path, column):
+    row = {"passage": "P", "question": "?", "choices": ["x", "y"], "hint": "H", column: BASE64, "answer": "x"}
+    data = written(tmp_path / "a.jsonl", [row, row | {"passage": "Q"}, row | {column: None}])
+    changes = [{}, {"pictures": "none"}, {"context": "none"}, {"context": "hint"}, {"choices": "none"}]
+    found = {tuple(envs.make("dataset", data=data, **{"pictures": column} | x).identities()) for x in changes}
+    assert [len(set(identities)) for identities in found] == [3]
+    demo = {"prompt": "P\n\n?\nA. x\nB. y", "reply": "A", "image": BASE64}
+    assert demos.problem_of(demo, tmp_path) == found.pop()[0]
 
 
 def test_a_passage_is_shown_and_other_columns_are_named(tmp_path):
@@ -200,3 +256,7 @@ def test_demonstrations_come_from_the_same_reader_and_lose_nothing(tmp_path):
     calls = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add"}}]}
     with pytest.raises(UserError, match='a message has "tool_calls"'):
         demos.exchanges({"messages": [*chat(), calls]}, tmp_path)
+    for part in ({"passage": "Ann has 3."}, {"choices": ["x", "y"]}):
+        with pytest.raises(UserError, match="would not be shown"):
+            demos.exchanges({"prompt": "?", "reply": "A"} | part, tmp_path)
+        assert demos.exchanges({"prompt": "Ann has 3. x or y?", "reply": "A"} | part, tmp_path)
