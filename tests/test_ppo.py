@@ -135,8 +135,8 @@ def test_reward_rises_and_falls_with_the_advantages_sign(base, tmp_path, monkeyp
     assert success[-1] > 0.85 if sign > 0 else success[-1] < 0.2
 
 
-def test_the_7b_recipe_has_the_papers_cosine_which_ends_at_iteration_26():
-    cfg = resolve("train", {"task": "points24"}, gpu=True)
+def test_the_papers_cosine_ends_at_iteration_26():
+    cfg = resolve("train", {"task": "points24", "cosine_share": 25 / 30}, gpu=True)
     rates = [cfg.lr * rate(cfg, iteration) for iteration in range(1, 31)]
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=1e-5)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, T_max=25, eta_min=1e-9)

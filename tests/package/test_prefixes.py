@@ -1,5 +1,7 @@
 """Shared prefixes, against flat rows as the oracle."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -46,7 +48,7 @@ def test_log_probs_and_gradients_equal_those_of_flat_rows(request, monkeypatch, 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=1, max_size=8))
 def test_there_is_one_node_for_each_distinct_prefix(lists):
-    tree = prefixes.Tree([Row(ids) for ids in lists], chat=None)
+    tree = prefixes.Tree([Row(ids) for ids in lists], SimpleNamespace(sees=False))
     stands_for = [lists[row][: at + 1] for row, at in zip(tree.row, tree.at, strict=True)]
     assert sorted(map(tuple, stands_for)) == sorted({tuple(ids[: i + 1]) for ids in lists for i in range(len(ids))})
     for row, ids in enumerate(lists):
