@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from envs import Observation, UserError
 from gtr_turbo import load, samplers, score
+from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config
 from gtr_turbo.records import Row
 
@@ -70,7 +71,7 @@ def test_a_tokenizer_that_was_saved_with_truncation_and_padding_cuts_nothing(tmp
     words("a", truncation=True, max_length=128, padding="max_length")
     words.backend_tokenizer.save(str(folder / "tokenizer.json"))
     assert json.loads((folder / "tokenizer.json").read_text())["truncation"]["max_length"] == 128
-    chat = load.frozen(folder, CFG).chat
+    chat = Chat(folder, CFG)
     assert [len(chat.ask("", Observation("x" * n)).ids) for n in (3, 218)] == [5, 220]
 
 
