@@ -1,6 +1,6 @@
 """The README's example: GRPO on SmolLM2-135M-Instruct and reasoning-gym's sums, with and without the merged teacher.
 
-    python bench/sums.py sums     measure afresh, in about 30 CPU-minutes
+    python bench/sums.py sums     measure afresh, in about 20 CPU-minutes
     python bench/sums.py          only print the table, from bench/results/
 
 Each model answers the 300 held-out sums, greedily. To see what format alone could explain, the untrained one also gets
@@ -78,7 +78,6 @@ def sums(seed: int) -> Rows:
     yield "untrained, with the sum restated for it", prompted_with_the_sum
     yield "GRPO", partial(trained, seed)
     yield "GRPO with the merged teacher", partial(trained, seed, guidance="kl", placement="loss", beta=0.1)
-    yield "GRPO, 60 iterations", partial(trained, seed, iterations=60)
 
 
 if __name__ == "__main__":
