@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from envs import Observation, Task, UserError
-from envs.common import edge
+from envs.common import edge, tools
 from gtr_turbo import cli, corrector, deals, folders, settings
 from gtr_turbo.config import Config
 from gtr_turbo.console import fail, printable, say
@@ -31,7 +31,14 @@ def show(label: str, text: object) -> None:
     print(f"{label:9}" + printable(str(text)).replace("\n", "\n" + " " * 9), flush=True)
 
 
-def show_prompt(seen: Observation, stem: Path) -> None:
+def show_prompt(seen: Observation, stem: Path, label: str = "prompt") -> None:
+    for schema in seen.tools:
+        show("tool", json.dumps(schema["function"], ensure_ascii=False))
+    for number, result in enumerate(seen.results, 1):
+        show_prompt(result, stem.with_name(f"{stem.name}-{number}"), "result")
+    if seen.results:
+        return
+
     text, count = "", 0
     for part in seen.parts():
         if isinstance(part, str):
@@ -40,7 +47,7 @@ def show_prompt(seen: Observation, stem: Path) -> None:
             count += 1
             part.save(path := stem.with_name(f"{stem.name}-{count}.png"))
             text += f"[{part.width} x {part.height} picture: {path}]"
-    show("prompt", text)
+    show(label, text)
     if seen.prefill:
         show("prefill", seen.prefill)
 
@@ -60,7 +67,8 @@ def remote(task: Task, cfg: Config) -> Player:
     model = corrector.Remote(cfg.player, cfg.temperature, cfg.corrector_timeout * 10)
 
     def reply(observations: list[Observation], replies: list[str]) -> str:
-        system = observations[0 if task.conversation else -1].system or task.system
+        first = observations[0 if task.conversation else -1]
+        system = tools.plain_system(first.system or task.system, first.tools)
         messages: list[Any] = [{"role": "system", "content": system}] if system else []
         for seen, said in zip(observations[:-1], replies, strict=True) if task.conversation else []:
             messages.append({"role": "user", "content": corrector.content(seen.parts())})
@@ -102,7 +110,11 @@ def play(task: Task, player: Player, episode: Episode, folder: Path) -> Trace:
         played = edge.play(task, reply)
         show("reply", reply)
         show("thought", reply[slice(*played.thought)])
-        show("action", "none: the reply does not parse" if played.action is None else played.action)
+        if played.observation.results:
+            for call in tools.read_calls(reply)[1]:
+                show("call", json.dumps(call, ensure_ascii=False) if call else "malformed")
+        else:
+            show("action", "none: the reply does not parse" if played.action is None else played.action)
         show("reward", f"{played.reward:g}")
         for label, named in (("checks", played.checks), ("scores", played.info.get("scores"))):
             if named:

@@ -4,8 +4,8 @@
     python sft.py --task points24 --model Qwen/Qwen2.5-VL-3B-Instruct --demos demos.jsonl --out base
 
 --demos is a table, such as JSON Lines. An item is {"picture": "cards/1.png", "prompt": "...", "reply": "..."}, or has
-LLaVA's "image" and "conversations", or "images" and "messages". Pictures are optional, and relative to the file.
-The result is a whole model, with any adapter folded in.
+LLaVA's "image" and "conversations", or "images" and "messages", which may call tools. Pictures are optional, and
+relative to the file. The result is a whole model, with any adapter folded in.
 """
 
 from gtr_turbo import cli
@@ -105,6 +105,7 @@ def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: C
     """An episode's rows, up to the first turn that does not fit."""
     rows: list[Row] = []
     for observation, reply in turns:
+        reply = chat.calls.written(reply) if turns[0][0].tools else reply
         try:
             row = chat.ask(task.system, observation, rows[-1] if task.conversation and rows else None)
         except UserError:  # a picture that the model cannot take
@@ -123,9 +124,12 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
     def rows_in(number: int) -> list[Row]:
         rows: list[Row] = []
         try:
-            for observation, reply in exchanges(table[number], table.folder):
+            turns = exchanges(table[number], table.folder)
+            first = turns[0][0]
+            first.tools = first.tools or list(env.schemas)
+            for observation, reply in turns:
                 row = chat.ask(env.system, observation, rows[-1] if rows else None)
-                row.reply(chat.answer(reply))
+                row.reply(chat.answer(chat.calls.written(reply) if first.tools else reply))
                 if len(row.ids) > chat.context:
                     raise UserError(f"it takes {len(row.ids)} tokens, more than {chat.room}")
                 rows = joined(rows, row)

@@ -11,8 +11,9 @@ from typing import Any
 from .common.edge import check_rules
 from .common.secrets import reveal
 from .common.task import Observation, Task, UserError
+from .common.tools import Tools
 
-__all__ = ["TASKS", "Observation", "Task", "UserError", "find", "make"]
+__all__ = ["TASKS", "Observation", "Task", "Tools", "UserError", "find", "make"]
 
 TASKS = {
     "points24": "points24:Points24",
@@ -25,6 +26,8 @@ TASKS = {
     "search": "search:Search",
     "webshop": "webshop:WebShop",
     "gym": "gym:Gym",
+    "babyai": "babyai:BabyAI",
+    "text-gym": "text_gym:TextGym",
     "dataset": "dataset:Dataset",
 }
 

@@ -1,7 +1,9 @@
-"""Your own problems: a file of questions, and a reward for each reply. An episode is one turn.
+"""Your own problems: a file of questions, and a reward for each reply. An episode is one turn, or with tools a
+conversation that ends at the first reply with no call.
 
     python train.py --task dataset --data train.parquet --eval-data test.parquet
     python train.py --task dataset --data train.parquet --task-option reward=my_reward.py:score
+    python train.py --task dataset --data train.parquet --task-option tools=my_tools.py:add,search
 
 docs/tasks.md lists the files and columns that it reads.
 """
@@ -12,9 +14,10 @@ from typing import Any
 from .common.answers import final_answer
 from .common.files import load_picture
 from .common.problems import Problems
-from .common.rewards import Reward
+from .common.rewards import Reward, functions_in
 from .common.tables import Table, split_of
 from .common.task import Observation, Span, Step, Task, UserError
+from .common.tools import RESULT_LENGTH, Tools
 
 SYSTEM = "Work the problem out step by step, and end with your final answer in \\boxed{}."
 SYSTEM_FOR_CHOICES = "Work the problem out step by step, and end with the letter of your choice in \\boxed{}."
@@ -27,7 +30,6 @@ def load(data: str, split: str, needs_answers: bool, answer_is: str, **columns: 
 
 
 class Dataset(Task):
-    max_turns = 1
     recipe = {
         "algo": "grpo", "sft_steps": 0, "iterations": 100, "episodes": 256, "max_new_tokens": 512, "lora_rank": 32,
         "eval_episodes": 500, "eval_every": 10, "eval_temperature": 0.0, "opd": {"episodes": 64},
@@ -47,6 +49,9 @@ class Dataset(Task):
         choices: str = "",
         context: str = "",
         answer_is: str = "",  # letter, index, number or text: how answers name their choices, if that is not plain
+        tools: str = "",  # path/to/file.py:first,second
+        turns: int = 8,  # with tools: the most replies, of which the last must be the answer
+        result_length: int = RESULT_LENGTH,  # in characters
     ) -> None:
         if not data:
             raise UserError("the task dataset needs --data: a file, a folder or a name on the hub")
@@ -55,6 +60,8 @@ class Dataset(Task):
         columns = {"question": question, "answer": answer, "pictures": pictures, "choices": choices, "context": context}
         self.rows = load(data, split_of(data, split, train), not reward, answer_is, **columns)
         self.problems, self.unread, self.remark = len(self.rows), list(self.rows.unused), self.rows.reading.remark
+        self.tools = Tools(self, list(functions_in("tools", tools).values()), result_length) if tools else None
+        self.max_turns = turns if tools else 1
 
     def identities(self) -> list[str]:
         return self.rows.identities
@@ -77,7 +84,8 @@ class Dataset(Task):
         return {} if self.reward.functions else {"answer_marked": final_answer(reply)[1] < len(reply)}
 
     def step(self, action: str | None) -> Step:
-        reward, info = self.reward(action or "", self.rows.table[self.index], self.posed.answers, self.posed.prompt)
+        row, earlier = self.rows.table[self.index], self.tools.messages if self.tools else []
+        reward, info = self.reward(action or "", row, self.posed.answers, self.posed.prompt, earlier)
         return Observation(""), reward, True, False, info
 
     def has_expert(self) -> bool:

@@ -21,12 +21,12 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from envs import Observation, UserError
 from envs.common.files import load_json
+from envs.common.tools import plain_system
 from gtr_turbo import weights
+from gtr_turbo.calls import MARK, QUESTION, Calls, offer
 from gtr_turbo.config import Config
 from gtr_turbo.records import Message, Picture, Row
 
-MARK = "@@text@@"  # stands for a message while we look at what the template puts around it
-QUESTION = Message("user", ("Ready?",))
 LARGE = 2**20  # pixels
 PLACEHOLDERS = re.compile(r"(image|video|audio|vision_start|vision_end|boi|eoi)_token_(id|index)")  # in a config
 TAG = re.compile(r"</?\w+>")
@@ -56,6 +56,7 @@ class Chat:
         self.context = min(cfg.context, self.limit)  # the most tokens in a row
         try:
             self.read_template()
+            self.calls = Calls(self)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"the chat template in {adapter or folder} is not supported: {error}") from None
 
@@ -113,6 +114,7 @@ class Chat:
         self.unspoken = {*self.banned, *self.stops}
         reserved = [token.content for i, token in added.items() if i in self.unspoken or i >= self.vocab]
         self.reserved = re.compile("|".join(map(re.escape, reserved)) or "(?!)")
+        self.markup = re.compile("|".join([self.reserved.pattern, *(re.escape(added[i].content) for i in markup)]))
         self.read_start(to_user)
 
     def read_start(self, closing: str) -> None:
@@ -159,9 +161,17 @@ class Chat:
     def spelt(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
 
-    def inert(self, text: str) -> str:
-        """Break any reserved token that a text spells out with a zero-width space, so that it forges nothing."""
-        return self.reserved.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
+    def inert(self, text: str, role: str = "") -> str:
+        """Break any reserved token that a text spells out with a zero-width space, so that it forges nothing.
+
+        A tool's result comes from outside, and may not even hold the markup that a task or a reply may.
+        """
+        tokens = self.markup if role == "tool" else self.reserved
+        return tokens.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
+
+    def message(self, role: str, observation: Observation) -> Message:
+        parts = [self.inert(part, role) if isinstance(part, str) else None for part in observation.parts()]
+        return Message(role, tuple(parts) or ("",))
 
     def as_dicts(self, messages: tuple[Message, ...]) -> list[dict[str, Any]]:
         """Messages in the form that the template takes."""
@@ -173,8 +183,10 @@ class Chat:
 
     def _render(self, messages: tuple[Message, ...]) -> str:
         """A conversation as text. Unless the assistant has just spoken, it ends where the next reply begins."""
-        asks = messages[-1].role != "assistant"
-        return self.processor.apply_chat_template(self.as_dicts(messages), tokenize=False, add_generation_prompt=asks)
+        options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": messages[-1].role != "assistant"}
+        if messages[0].role == "tools":
+            options["tools"], messages = json.loads(str(messages[0].parts[0])), messages[1:]
+        return self.processor.apply_chat_template(self.as_dicts(messages), **options)
 
     # Prompts
 
@@ -186,15 +198,13 @@ class Chat:
         if observation.pictures and not self.sees:
             raise UserError("the task shows pictures, but the model reads only text; try --task-option text=true")
         pictures = [Picture(self.shrunk(image)) for image in observation.pictures]
-        parts = tuple(self.inert(part) if isinstance(part, str) else None for part in observation.parts()) or ("",)
-        system = self.inert(observation.system or system)
-
-        if after:
-            messages = (*after.messages, self.last_reply(after), Message("user", parts))
-        elif system and self.takes_system:
-            messages = (Message("system", (system,)), Message("user", parts))
+        if not after:
+            messages = self.opening(observation.system or system, observation)
+        elif observation.results and self.calls.native:
+            results = [self.message("tool", result) for result in observation.results]
+            messages = (*after.messages, self.last_reply(after), *results)
         else:
-            messages = (Message("user", (f"{system}\n\n", *parts) if system else parts),)
+            messages = (*after.messages, self.last_reply(after), self.message("user", observation))
         prefill = self.inert(observation.prefill)
         text = self.prompt_text(messages, prefill)
 
@@ -205,6 +215,15 @@ class Chat:
         adds_bos = self.sees and not text.startswith(self.tokenizer.bos_token or "\0")  # as a processor does
         ids = self.backend.encode(text, add_special_tokens=adds_bos).ids
         return Row(self.expanded(ids, pictures), pictures, [], messages, prefill)
+
+    def opening(self, system: str, first: Observation) -> tuple[Message, ...]:
+        """The messages before the first reply. What the template has no place for is written into the next of them."""
+        offered = (offer(first.tools),) if first.tools and self.calls.native else ()
+        system = self.inert(system if offered else plain_system(system, first.tools))
+        user = self.message("user", first)
+        if system and self.takes_system:
+            return *offered, Message("system", (system,)), user
+        return *offered, Message("user", (f"{system}\n\n", *user.parts)) if system else user
 
     def extension(self, row: Row, text: str) -> list[int] | None:
         """The ids that make a row into the next prompt's text. None if that text does not go on from the row."""
@@ -245,7 +264,7 @@ class Chat:
     def read(self, prompt: Row, reply: list[int]) -> str:
         """A reply as its task gets it: with the tag, such as <think>, that the template has opened for it."""
         opened = self.opened and not prompt.prefill and prompt.ids[-len(self.opened_ids) :] == self.opened_ids
-        return (self.opened if opened else "") + self.decode(reply)
+        return self.calls.read((self.opened if opened else "") + self.decode(reply))
 
     def answer(self, reply: str, prefill: str = "") -> list[int]:
         """Turn a written reply into the ids that the model would have to sample.

@@ -20,6 +20,8 @@ SHOWN = {
     "success": ".1%",
     "return": ".2f",
     "format_rate": ".0%",
+    "tool_calls": ".2f",
+    "tool_failures": ".2f",
     "teacher_kl": ".4f",
     "teacher_share": ".0%",
     "logprob_gap": ".1e",
@@ -42,8 +44,10 @@ def means(records: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def mean_scores(episodes: list[Episode]) -> dict[str, float]:
-    """The task's own scores. An episode that could not be played has 0 for each."""
-    scored = [episode.info.get("scores", {}) for episode in episodes if episode.rows]
+    """The task's own scores. An episode that could not be played, or only called tools, has 0 for each."""
+    scored = [
+        e.info.get("scores", {}) for e in episodes if e.rows and ("scores" in e.info or "tool_calls" not in e.info)
+    ]
     zeros = {name: 0.0 for scores in scored for name in scores}
     return means(scored + [zeros] * (len(episodes) - len(scored)))
 
@@ -74,6 +78,7 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
         "by_kind": {kind: mean(e.success for e in some) for kind, some in kinds},
         "scores_by_kind": {kind: mean_scores(some) for kind, some in kinds},
         "ends": dict(sorted(ends.items())),
+        **means([{name: e.info[name] for name in ("tool_calls", "tool_failures") if name in e.info} for e in episodes]),
     }
 
 

@@ -8,7 +8,9 @@ import pytest
 pytestmark = pytest.mark.quick
 ROOT = Path(__file__).parent.parent
 WITHOUT_TORCH = "console config folders records settings cli holdout deals metrics corrector turnopd arms charts"
-WITH_TORCH = "parallel weights chat nano prefixes policy score load decoding samplers learner gauges runs preflight"
+WITH_TORCH = (
+    "parallel weights calls chat nano prefixes policy score load decoding samplers learner gauges runs preflight"
+)
 LIGHT = [f"gtr_turbo.{name}" for name in WITHOUT_TORCH.split()]
 ORDER = LIGHT + [f"gtr_turbo.{name}" for name in WITH_TORCH.split()]  # lowest first
 SCRIPTS = {"train", "rollout", "guidance", "ppo", "merge", "sft", "play", "report"}
@@ -46,7 +48,11 @@ def test_the_rules_see_every_form_of_import():
 def test_envs_import_nothing_else_of_ours_and_no_torch():
     of_envs = {(module, other) for module, other in IMPORTS if top(module) == "envs"}
     assert not {(module, other) for module, other in of_envs & OURS if top(other) != "envs"}
-    assert not {(module, other) for module, other in of_envs if top(other) in TORCH}
+    schemas = (
+        "envs.common.tools",
+        "transformers.utils",
+    )  # a tool's schema must be the one that TRL makes; it needs no torch
+    assert {(module, other) for module, other in of_envs if top(other) in TORCH} <= {schemas}
 
 
 def test_the_package_never_imports_a_script():

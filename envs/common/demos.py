@@ -1,22 +1,63 @@
 """The forms that an item of --demos may take: our own, LLaVA's (RL4VLM, ViGoRL) and messages (TRL, LLaMA-Factory)."""
 
+import json
 import unicodedata
 from pathlib import Path
+from typing import Any
 
-from .cells import Source, messages_of, sources, unshown
-from .files import load_picture
+from . import tools
+from .cells import Source, messages_of, sources, text_of, unshown
+from .files import listed, load_picture
 from .problems import COLUMNS, PICTURES, identity, usual_columns
 from .tables import Record, uncased
 from .task import MARK, Observation, UserError
 
 Exchange = tuple[Observation, str]  # what the model is shown, and the reply to learn
+Results = dict[int, list[str]]  # by turn, where its prompt is the results of calls
 
 
-def conversation_of(item: Record, folder: Path) -> tuple[str, list[str], list[Source]]:
-    """A demonstration's system text, its prompts and replies by turns, and its pictures."""
-    item = uncased(item)
-    if item.get("tools"):
-        raise UserError('it has "tools", and the warm start cannot teach tool calls')
+def filled(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others, as None. This drops them."""
+    if isinstance(value, dict):
+        return {key: filled(inner) for key, inner in value.items() if inner is not None}
+    return [filled(inner) for inner in value] if isinstance(value, list) else value
+
+
+def schemas_of(item: Record) -> list[tools.Schema]:
+    given = uncased(item).get("tools") or []
+    schemas = filled(json.loads(given) if isinstance(given, str) else given)
+    if not (isinstance(schemas, list) and all(isinstance(schema, dict) for schema in schemas)):
+        raise UserError('its "tools" must be a list of schemas')
+    return [schema if "function" in schema else {"type": "function", "function": schema} for schema in schemas]
+
+
+def without_tools(messages: Any) -> tuple[Any, Results]:
+    """Make a trace go by turns: calls join their reply's text, and a run of results becomes one user's message."""
+    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
+        return messages, {}
+    plain, results, turn = list[Record](), Results(), 0
+    for message in filled(messages):
+        role, content = message.get("role", message.get("from")), message.get("content", message.get("value", ""))
+        if role == "function_call":  # LLaMA-Factory's
+            role, content, message = "assistant", "", {"tool_calls": listed(json.loads(content))}
+        if calls := message.pop("tool_calls", None):
+            text = f"{text_of(content, []).rstrip()}\n{tools.write_calls(list(map(tools.as_call, calls)))}".lstrip()
+            message = message | {"role": role, "content": text}
+
+        if role not in ("tool", "observation"):
+            plain.append(message)
+            turn += role in ("assistant", "gpt")
+            continue
+        if turn not in results:
+            plain.append({"role": "user", "content": []})
+        plain[-1]["content"].append(content)
+        results.setdefault(turn, []).append(text_of(content, []))
+    return plain, results
+
+
+def conversation_of(item: Record, folder: Path) -> tuple[str, list[str], list[Source], Results]:
+    """A demonstration's system text, its prompts and replies by turns, its pictures, and the results of any tools."""
+    item, results = uncased(item), Results()
     columns = [name for name, value in item.items() if name.lower() in PICTURES and value]
     if len(columns) > 1:
         raise UserError(f"it has pictures under both {columns[0]!r} and {columns[1]!r}")
@@ -24,7 +65,8 @@ def conversation_of(item: Record, folder: Path) -> tuple[str, list[str], list[So
     if not item.get("conversations") and all(isinstance(item.get(key), str) for key in ("prompt", "reply")):
         system, texts, inside = "", [item["prompt"], item["reply"]], list[Record]()
     elif item.keys() & {"conversations", "messages"}:
-        system, texts, inside = messages_of(item.get("conversations") or item.get("messages"))
+        messages, results = without_tools(item.get("conversations") or item.get("messages"))
+        system, texts, inside = messages_of(messages)
     else:
         raise UserError('it must be an object with the texts "prompt" and "reply", with "conversations" or "messages"')
     if len(texts) % 2:
@@ -36,25 +78,32 @@ def conversation_of(item: Record, folder: Path) -> tuple[str, list[str], list[So
         texts[0] = MARK * len(pictures) + texts[0]
     elif marks != len(pictures):
         raise UserError(f"it has {marks} {MARK}, but {len(pictures)} pictures")
-    return system or item.get("system") or "", [unicodedata.normalize("NFC", text) for text in texts], pictures
+    texts = [unicodedata.normalize("NFC", text) for text in texts]
+    return system or item.get("system") or "", texts, pictures, results
 
 
 def exchanges(item: Record, folder: Path) -> list[Exchange]:
     """The turns of one demonstration. The paths of its pictures are relative to the folder."""
-    system, texts, pictures = conversation_of(item, folder)
+    system, texts, pictures, results = conversation_of(item, folder)
     row, shown = uncased(item), " ".join([system, *texts[::2]])
     for column in [*COLUMNS["question"], *COLUMNS["context"], *usual_columns(row, "choices")]:
         if unshown(row.get(column), shown):
             raise UserError(f"its {column!r} would not be shown; write it into the prompt, or remove the column")
 
-    loaded, turns = map(load_picture, pictures), []
-    for prompt, reply in zip(texts[::2], texts[1::2], strict=True):
-        its_own = [next(loaded) for _ in range(prompt.count(MARK))]
-        turns.append((Observation.marked(prompt, its_own, system), reply))
-    return turns
+    loaded = map(load_picture, pictures)
+
+    def observation(prompt: str) -> Observation:
+        return Observation.marked(prompt, [next(loaded) for _ in range(prompt.count(MARK))], system)
+
+    seen = [
+        tools.answered(list(map(observation, results[turn]))) if turn in results else observation(prompt)
+        for turn, prompt in enumerate(texts[::2])
+    ]
+    seen[0].tools = schemas_of(item)
+    return list(zip(seen, texts[1::2], strict=True))
 
 
 def problem_of(item: Record, folder: Path) -> str:
     """The identity of the problem that a demonstration opens with."""
-    _, (first, *_), pictures = conversation_of(item, folder)
+    _, (first, *_), pictures, _ = conversation_of(item, folder)
     return identity(first, pictures[: first.count(MARK)])

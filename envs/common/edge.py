@@ -21,6 +21,7 @@ from .task import Observation, Span, Task, UserError
 from .watchdog import WATCHDOG
 
 DEPTH = 16  # of an info. Anything deeper is cut, so one that holds itself still ends
+TEXTS = ("text", "preface", "prefill", "system")  # of an Observation
 Turns = list[tuple[Observation, str]]  # what an expert saw, and what it replied
 
 
@@ -94,7 +95,7 @@ def shaped(env: Task, method: str, result: Any, form: str, *kinds: Any) -> Any:
 def observed(env: Task, method: str, seen: Observation) -> Observation:
     if not (isinstance(seen.pictures, list) and all(isinstance(picture, Image.Image) for picture in seen.pictures)):
         refuse(env, method, "an Observation's pictures must be a list of PIL images", seen.pictures)
-    for name in ("text", "preface", "prefill", "system"):
+    for name in TEXTS:
         if not isinstance(getattr(seen, name), str):
             refuse(env, method, f"an Observation's {name} must be a text", getattr(seen, name))
     if not (isinstance(seen.between, list) and len(seen.between) in (0, len(seen.pictures) - 1)):
@@ -105,8 +106,10 @@ def observed(env: Task, method: str, seen: Observation) -> Observation:
         pictures = [flattened(picture) for picture in seen.pictures]
     except UserError as error:
         raise UserError(f"{type(env).__name__}.{method}: {error}") from None
+    texts: dict[str, Any] = {name: text(getattr(seen, name)) for name in TEXTS}
     between = [text(gap) for gap in seen.between]
-    return Observation(text(seen.text), pictures, text(seen.preface), text(seen.prefill), text(seen.system), between)
+    results = [observed(env, method, result) for result in seen.results]
+    return Observation(**texts, pictures=pictures, between=between, tools=jsonable(seen.tools), results=results)
 
 
 def informed(env: Task, info: dict[str, Any], last: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The reward of a one-turn task: by the answer, or by the user's own functions, which are summed.
+"""The reward for an answer to a problem: by the right one, or by the user's own functions, which are summed.
 
 A function is known by the names of its arguments:
 
@@ -7,32 +7,31 @@ A function is known by the names of its arguments:
     verl's    f(data_source, solution_str, ground_truth, extra_info)
 """
 
-import asyncio
 import functools
 import inspect
 import os
 import re
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .. import imported
 from .answers import matches
 from .tables import Record
 from .task import UserError
+from .tools import awaited
 
 Function = Callable[..., Any]
 TOTALS = ["reward", "overall", "score"]  # the names under which a dict of scores may give the reward itself
 SUCCESSES = ["success", "accuracy", "acc", "correct", "correctness"]  # the words that plainly name success
 FILLERS = ["is", "answer", "reward", "score", "compute", "func", "fn"]  # the words that may stand beside them
-LOOP = asyncio.Runner()  # one for all calls, since an async function's client is bound to its first
 
 
 @functools.cache
-def functions_in(option: str) -> dict[str, Function]:
-    """The functions of "a.py:first,second,b.py:third", by name."""
+def functions_in(key: str, option: str) -> dict[str, Function]:
+    """The functions that an option names, as "a.py:first,second,b.py:third", by name."""
     if not re.fullmatch(r"(.+?\.py:\w+(,\w+)*,?)+", option):
-        raise UserError(f"the option reward={option} must be path/to/file.py:function, or file.py:first,second")
+        raise UserError(f"the option {key}={option} must be path/to/file.py:function, or file.py:first,second")
     found = {}
     for source, names in re.findall(r"(.+?\.py):(\w+(?:,\w+)*)(?:,|\Z)", option):
         defined = imported(source)
@@ -45,21 +44,21 @@ def functions_in(option: str) -> dict[str, Function]:
     return found
 
 
-def call(name: str, function: Function, reply: str, row: Record, question: str, answers: list[str]) -> Any:
-    """Call a function as the trainer that it was written for would."""
-    takes = inspect.signature(function).parameters
+def call(name: str, function: Function, said: list[Record], row: Record, question: str, answers: list[str]) -> Any:
+    """Call a function as the trainer that it was written for would. `said` is all the messages after the question."""
+    takes, reply = inspect.signature(function).parameters, said[-1]["content"]
     if "solution_str" in takes:
         truth = (row.get("reward_model") or {}).get("ground_truth", answers[0] if answers else None)
         about = {"data_source": row.get("data_source"), "extra_info": row.get("extra_info") or {}}
         return with_keywords(name, function, about | {"solution_str": reply, "ground_truth": truth})
     if takes.keys() & {"prompts", "completions", "completion_ids"}:
-        return call_as_trl(name, function, reply, row, row.get("prompt", question))
+        return call_as_trl(name, function, said, row, row.get("prompt", question))
     return awaited(function(reply, row))
 
 
-def call_as_trl(name: str, function: Function, reply: str, row: Record, prompt: str | list[Record]) -> Any:
+def call_as_trl(name: str, function: Function, said: list[Record], row: Record, prompt: str | list[Record]) -> Any:
     """The completion is a list of messages where the prompt is one, or where the function cannot read a text."""
-    completion = [{"role": "assistant", "content": reply}] if isinstance(prompt, list) else reply
+    completion = said if isinstance(prompt, list) else said[-1]["content"]
     lists = {key: [value] for key, value in (row | {"prompts": prompt, "completions": completion}).items()}
     loggers = dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None)
     try:
@@ -67,7 +66,7 @@ def call_as_trl(name: str, function: Function, reply: str, row: Record, prompt: 
     except (TypeError, AttributeError, IndexError):  # what completion[0]["content"] and the like raise on a text
         if isinstance(prompt, list):
             raise
-        return call_as_trl(name, function, reply, row, [{"role": "user", "content": prompt}])
+        return call_as_trl(name, function, said, row, [{"role": "user", "content": prompt}])
     return result
 
 
@@ -80,10 +79,6 @@ def with_keywords(name: str, function: Function, offered: dict[str, Any]) -> Any
     except TypeError as error:
         raise UserError(f"the reward function {name} is {error}, which is no column of the data") from None
     return awaited(function(**offered))
-
-
-def awaited(result: Any) -> Any:
-    return LOOP.run(result) if inspect.iscoroutine(result) else result
 
 
 def scored(name: str, result: Any) -> tuple[float, dict[str, float]]:
@@ -121,17 +116,20 @@ def success_of(scores: dict[str, float], chosen: str) -> float:
 
 class Reward:
     def __init__(self, option: str, success: str = "") -> None:
-        self.functions, self.success = functions_in(option) if option else {}, success
+        self.functions, self.success = functions_in("reward", option) if option else {}, success
 
-    def __call__(self, reply: str, row: Record, answers: list[str], question: str) -> tuple[float, dict[str, Any]]:
-        """A reply's reward, and the info of its step."""
+    def __call__(
+        self, reply: str, row: Record, answers: list[str], question: str, earlier: Sequence[Record] = ()
+    ) -> tuple[float, dict[str, Any]]:
+        """A last reply's reward, and the info of its step. The calls and results of any tools came `earlier`."""
         if not self.functions:
             right = any(matches(reply, gold, question) for gold in answers)
             return float(right), {"success": right}
 
         reward, scores = 0.0, dict[str, float]()
+        said = [*earlier, {"role": "assistant", "content": reply}]
         for name, function in self.functions.items():
-            part, its_scores = scored(name, call(name, function, reply, row, question, answers))
+            part, its_scores = scored(name, call(name, function, said, row, question, answers))
             reward += part
             shared = len(self.functions) > 1  # then a total is only this function's, and other names may clash
             scores |= {f"{name}.{k}" if shared and k != name else k: x for k, x in its_scores.items()}

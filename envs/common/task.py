@@ -30,6 +30,21 @@ class Observation:
     prefill: str = ""  # the start of the reply, written for the model. It is never trained on, nor part of `reply`
     system: str = ""  # takes the place of the task's system prompt
     between: list[str] = field(default_factory=list)  # any texts between the pictures, one for each gap
+    # These two are filled in by Tools, and the model's template may have its own way to write them.
+    tools: list[dict[str, Any]] = field(default_factory=list)  # in the first observation: their schemas
+    results: list["Observation"] = field(default_factory=list)  # of the last reply's calls, one by one
+
+    @staticmethod
+    def of(parts: Sequence[str | Image.Image]) -> "Observation":
+        """From texts and pictures, in the order in which the model reads them."""
+        texts, pictures = [""], list[Image.Image]()
+        for part in parts:
+            if isinstance(part, str):
+                texts[-1] += part
+            else:
+                pictures.append(part)
+                texts.append("")
+        return Observation(texts[-1], pictures, texts[0] if pictures else "", between=texts[1:-1])
 
     @staticmethod
     def marked(prompt: str, pictures: list[Image.Image], system: str = "") -> "Observation":
@@ -65,6 +80,7 @@ class Task:
     remark: str = ""  # on how its data was read, which a command then says
     points: bool = False  # True: replies name pixels, so reset's options["grid"] tells which sizes are not resized
     luck: bool = False  # True: even the best play can lose, so the warm start imitates the expert's losses too
+    schemas: Sequence[dict[str, Any]] = ()  # of the functions that it offers the agent. Tools fills them in
     tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form
     recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
     nano_recipe: ClassVar[dict[str, Any]] = {}  # and those that differ again for the nano model

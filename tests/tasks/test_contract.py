@@ -24,9 +24,10 @@ REPLIES = (
 )
 
 
-@pytest.fixture(
-    scope="module", params=[*envs.TASKS, f"{ROOT}/examples/taller.py:Taller", f"{ROOT}/examples/errand.py:Errand"]
-)
+EXAMPLES = [f"{ROOT}/examples/{name.lower()}.py:{name}" for name in ("Taller", "Errand", "Guess")]
+
+
+@pytest.fixture(scope="module", params=[*envs.TASKS, *EXAMPLES])
 def env(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         options = {}
@@ -35,6 +36,8 @@ def env(request, tmp_path_factory):
             options["data"] = str(data("alfworld"))
             thor.install(patch)
             patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        if library := {"babyai": "minigrid", "text-gym": "gem"}.get(request.param):
+            pytest.importorskip(library, reason=f"needs the {request.param} extra")
         if request.param == "dataset":
             file = tmp_path_factory.mktemp("data") / "sums.json"
             file.write_text(json.dumps([{"problem": f"{n} + {n}?", "answer": 2 * n} for n in range(9)]))

@@ -253,8 +253,8 @@ def test_demonstrations_come_from_the_same_reader_and_lose_nothing(tmp_path):
     table = Table(written(tmp_path / "a.csv", f"Mine\n\nPrompt;Reply;System;Image\nÉté?;Oui;Be brief.;{BASE64}\n"))
     ((shown, reply),) = demos.exchanges(table[0], table.folder)
     assert (shown.system, shown.written(), reply) == ("Be brief.", "<image>Été?", "Oui")
-    calls = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add"}}]}
-    with pytest.raises(UserError, match='a message has "tool_calls"'):
+    calls = {"role": "assistant", "content": "", "thinking": "Hm."}
+    with pytest.raises(UserError, match='a message has "thinking"'):
         demos.exchanges({"messages": [*chat(), calls]}, tmp_path)
     for part in ({"passage": "Ann has 3."}, {"choices": ["x", "y"]}):
         with pytest.raises(UserError, match="would not be shown"):

@@ -1,0 +1,143 @@
+"""BabyAI: carry out a mission in a world of tiles, from a picture of what lies ahead. The levels are minigrid's.
+
+Each turn stands alone, with the mission and the view, so levels of many rooms ask for a memory that the agent lacks.
+"""
+
+import contextlib
+import io
+import json
+import random
+import zlib
+from typing import Any
+
+from PIL import Image
+
+from .common.task import Observation, Span, Step, Task, UserError, read_json, require
+
+ACTIONS = ["left", "right", "forward", "pickup", "drop", "toggle"]
+RULES = (
+    "You are the red triangle, and face up the picture. To go to a thing, stand before it and face it. "
+    'Reply with one JSON object that has the keys "front", "target" and "action". "front" is what is just before you. '
+    '"target" is where the nearest thing lies that the mission names, as in "2 ahead, 1 left", or "out of view". '
+    f'"action" is one of: {", ".join(ACTIONS)}. The first two turn you.\nMission: '
+)
+UNSEEN = "out of view"
+HELD_OUT = 8  # one layout in so many is evaluation's
+WORDS = "go to |pick up |put |open | next to |the |a |red |green |blue |purple |yellow |grey |ball|box|key|door|wall"
+
+
+def named(instruction: Any) -> list[Any]:
+    """The things that a mission names."""
+    if hasattr(instruction, "instr_a"):
+        return named(instruction.instr_a) + named(instruction.instr_b)
+    descriptions = [value for name, value in vars(instruction).items() if name.startswith("desc")]
+    return [thing for description in descriptions for thing in description.obj_set]
+
+
+def place(ahead: int, right: int) -> str:
+    return f"{ahead} ahead, {abs(right)} {'left' if right < 0 else 'right'}"
+
+
+class BabyAI(Task):
+    recipe = {"sft_steps": 100, "max_new_tokens": 64}
+    nano_recipe = {
+        "task_option": {"tile": 7, "turns": 16},
+        "nano_spread": 0.08,
+        "sft_steps": 300,
+        "iterations": 30,
+        "episodes": 128,
+        "minibatches": 6,
+        "lr": 2e-4,
+        "warm_up": 0.1,
+        "freeze_vision": False,
+        "temperature": 0.8,
+        "eval_every": 10,
+        "max_new_tokens": 16,
+    }
+
+    def __init__(self, train: bool = False, id: str = "BabyAI-GoToObj-v0", tile: int = 28, turns: int = 64) -> None:
+        gymnasium, self.bots = require("gymnasium", "babyai"), require("minigrid.utils.baby_ai_bot", "babyai")
+        known = [name for name in gymnasium.registry if name.startswith("BabyAI-")]
+        if not (names := [name for name in known if id in (name, name.split("-")[1])]):
+            raise UserError(f"there is no BabyAI level {id}; choose one of {', '.join(n.split('-')[1] for n in known)}")
+        if tile < 4:
+            raise UserError(f"the option tile={tile} must be at least 4 pixels")
+        self.level = gymnasium.make(names[-1]).unwrapped
+        self.train, self.id, self.tile, self.max_turns = train, id, tile, turns
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+        """Draw layouts until one is this side's. Its walls and things decide, and not the agent's place or mission."""
+        rng = random.Random(seed)
+        for _ in range(1000):
+            with contextlib.redirect_stdout(io.StringIO()):  # it prints each layout that it rejects
+                self.level.reset(seed=rng.getrandbits(63))
+            if (zlib.crc32(self.layout().hex().encode()) % HELD_OUT != 0) == self.train:
+                self.turn, self.advised = 0, dict[int, str]()  # the bot's action, by turn
+                self.bot: Any = None
+                return self.observe(), {}
+        raise UserError(f"{self.id} has too few layouts to keep some for evaluation")
+
+    def layout(self) -> bytes:
+        return self.level.grid.encode().tobytes()
+
+    def observe(self) -> Observation:
+        """The view is 7 tiles wide. A margin makes that 8, so that a model's patches do not cut through tiles."""
+        picture = Image.new("RGB", (8 * self.tile, 8 * self.tile))
+        picture.paste(Image.fromarray(self.level.get_frame(tile_size=self.tile, agent_pov=True)))
+        return Observation(RULES + self.level.mission, [picture])
+
+    def step(self, action: str | None) -> Step:
+        """The reward is the level's: at the end, 1 less 0.9 times the share of its steps that were taken."""
+        self.turn += 1
+        if action != self.advised.get(self.turn - 1):
+            self.bot = None  # its plan no longer holds
+        _, reward, terminated, truncated, _ = self.level.step(
+            self.level.actions[action if action in ACTIONS else "done"]
+        )
+        return (
+            self.observe(),
+            float(reward),
+            terminated,
+            truncated or self.turn >= self.max_turns,
+            {"success": reward > 0},
+        )
+
+    def parse(self, reply: str) -> tuple[str | None, Span]:
+        action, thought = super().parse(reply)
+        return (action if action in ACTIONS else None), thought
+
+    # What can be seen, and so be checked in a thought
+
+    def front(self) -> str:
+        thing = self.level.grid.get(*self.level.front_pos)
+        return "nothing" if thing is None else "wall" if thing.type == "wall" else f"{thing.color} {thing.type}"
+
+    def targets(self) -> list[str]:
+        """Where the nearest of the mission's things lie, of those in view. Several may be equally near."""
+        view, visible = self.level.gen_obs_grid()
+        things, size = named(self.level.instrs), view.width
+        seen = [(x, y) for x, y in zip(*visible.nonzero(), strict=True) if any(view.get(x, y) is t for t in things)]
+        offsets = {(size - 1 - y, x - size // 2) for x, y in seen} - {(0, 0)}  # what it carries is drawn on itself
+        nearest = min((ahead + abs(right) for ahead, right in offsets), default=0)
+        return [place(ahead, right) for ahead, right in sorted(offsets) if ahead + abs(right) == nearest] or [UNSEEN]
+
+    def judge(self, reply: str) -> dict[str, bool]:
+        said = read_json(reply)
+        return {"front_seen": said.get("front") == self.front(), "target_seen": said.get("target") in self.targets()}
+
+    def demonstrate(self) -> str | None:
+        """minigrid's bot chooses the action. It remembers what it has seen, for as long as its advice is followed."""
+        if self.turn not in self.advised:
+            self.bot = self.bot or self.bots.BabyAIBot(self.level)
+            try:
+                self.advised[self.turn] = self.bot.replan().name
+            except (AssertionError, self.bots.DisappearedBoxError):  # it cannot solve a few levels
+                self.advised[self.turn] = "done"
+        if (action := self.advised[self.turn]) not in ACTIONS:
+            return None
+        return json.dumps({"front": self.front(), "target": self.targets()[0], "action": action})
+
+    def phrases(self) -> list[str]:
+        places = [f"{n} ahead, " for n in range(7)] + [f"{n} {side}" for n in range(4) for side in ("left", "right")]
+        fixed = ['{"front": "', '", "target": "', '", "action": "', '"}', "nothing", UNSEEN]
+        return [RULES, *fixed, *places, *ACTIONS, *WORDS.split("|")]

@@ -1,0 +1,217 @@
+"""Tools: plain functions that a model may call before it acts.
+
+A task and its player write a call in one form, whatever the model's own is; gtr_turbo/calls.py translates.
+
+    <tool_call>
+    {"name": "add", "arguments": {"a": 2, "b": 3}}
+    </tool_call>
+
+A call is JSON, and picks one of the offered functions by its name. Nothing that a model wrote is evaluated.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from PIL import Image
+
+from .secrets import masked
+from .task import Observation, Span, Step, Task, UserError
+
+Call = dict[str, Any]  # its "name" and its "arguments"
+Schema = dict[str, Any]
+Part = str | Image.Image
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+RESULT_LENGTH = 4000  # characters
+LOOP = asyncio.Runner()  # one for all calls, since an async function's client is bound to its first
+PLAIN_FORM = """You have these tools:
+{schemas}
+To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call> and wait for its result."""
+
+
+class Translated(str):
+    """A reply as its model wrote it, with calls in the model's own form. In `common`, they are in ours."""
+
+    common: str
+
+
+# Calls
+
+
+def end_of_thinking(reply: str) -> int:
+    """A call that a model drafts inside <think> is not made."""
+    return len(reply) - len(reply.split("</think>", 1)[-1])
+
+
+def read_calls(reply: str) -> tuple[str, list[Call | None]]:
+    """All before a reply's first call, and its calls. One that is malformed is None."""
+    start = reply.find(OPEN, end_of_thinking(reply))
+    if start < 0:
+        return reply, []
+    return reply[:start], [read_call(piece) for piece in reply[start:].split(OPEN)[1:]]
+
+
+def read_call(piece: str) -> Call | None:
+    inside, closed, _ = piece.rpartition(CLOSE)
+    try:
+        return as_call(json.loads(inside, strict=False)) if closed else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def as_call(given: Any) -> Call:
+    """From the forms in which transformers and OpenAI hold one. The second has its arguments as a text of JSON."""
+    match given:
+        case {"function": dict(inner)}:
+            return as_call(inner)
+        case {"name": str(name), "arguments": str(arguments)}:
+            return as_call({"name": name, "arguments": json.loads(arguments)})
+        case {"name": str(name)} if isinstance(given.get("arguments") or {}, dict):
+            return {"name": name, "arguments": given.get("arguments") or {}}
+    raise ValueError(f'a call must have a "name", and an object of "arguments", not {given!r:.80}')
+
+
+def write_calls(calls: Sequence[Call]) -> str:
+    texts = [json.dumps(call, ensure_ascii=False).replace(OPEN, "\\u003c" + OPEN[1:]) for call in calls]
+    return "\n".join(f"{OPEN}\n{text}\n{CLOSE}" for text in texts)
+
+
+# What the model is shown
+
+
+def schema_of(function: Callable[..., Any]) -> Schema:
+    from transformers.utils import chat_template_utils as schemas  # it takes seconds, so only when needed
+
+    try:
+        return schemas.get_json_schema(function)
+    except (schemas.DocstringParsingException, schemas.TypeHintParsingException, AttributeError) as error:
+        raise UserError(f"a tool needs type hints, and a docstring that lists its Args: {error}") from None
+
+
+def plain_system(system: str, schemas: list[Schema]) -> str:
+    """A system prompt that tells of the tools, for a model whose template has no place for them."""
+    listed = "\n".join(json.dumps(schema.get("function", schema), ensure_ascii=False) for schema in schemas)
+    return f"{system}\n\n{PLAIN_FORM.format(schemas=listed)}".lstrip() if schemas else system
+
+
+def answered(results: list[Observation]) -> Observation:
+    """The results of a reply's calls. Its own text is the plain form, with each result in a tag."""
+    parts: list[Part] = []
+    for result in results:
+        parts += ["\n<tool_response>\n", *result.parts(), "\n</tool_response>"]
+    parts[0] = "<tool_response>\n"
+    return dataclasses.replace(Observation.of(parts), results=results)
+
+
+def parts_of(value: Any) -> list[Part]:
+    """What a function returned. Pictures may come alone, in a list beside texts, or in TRL's blocks."""
+    match value:
+        case Image.Image():
+            return [value]
+        case {"type": "image", "image": Image.Image() as picture}:
+            return [picture]
+        case {"type": "text", "text": str(text)}:
+            return [text]
+        case [*items] if any(parts_of(item) != [str(item)] for item in items):
+            return [part for item in items for part in parts_of(item)]
+    return [str(value)]
+
+
+def shown(parts: list[Part], room: int) -> Observation:
+    """A result, cut to so many characters. It can neither close its own tag nor give away a secret."""
+    kept: list[Part] = []
+    for part in parts:
+        if isinstance(part, str):
+            text = re.sub(r"<(?=/?tool_(call|response)>)", "<\u200b", masked(part))
+            part = text if len(text) <= room else f"{text[:room]} [cut]"
+            room = max(0, room - len(text))
+        kept.append(part)
+    return Observation.of(kept)
+
+
+# Running them
+
+
+def awaited(result: Any) -> Any:
+    return LOOP.run(result) if inspect.iscoroutine(result) else result
+
+
+def cast(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    """Some models write every argument as a text. Where the function takes no text, that is read as JSON."""
+    typed = dict(arguments)
+    for name, about in schema["function"]["parameters"]["properties"].items():
+        if isinstance(typed.get(name), str) and "string" not in about.get("type", "string"):
+            with contextlib.suppress(ValueError):
+                typed[name] = json.loads({"True": "true", "False": "false"}.get(typed[name], typed[name]))
+    return typed
+
+
+class Tools:
+    """Offers functions in a task, which makes it a conversation. Create it in the task's `__init__`.
+
+    It then stands before the task's own methods: a reply with calls gets their results, and any other reaches the task.
+    """
+
+    def __init__(self, task: Task, functions: Sequence[Callable[..., Any]], result_length: int = RESULT_LENGTH) -> None:
+        self.schemas = [schema_of(function) for function in functions]
+        self.by_name = {s["function"]["name"]: (f, s) for f, s in zip(functions, self.schemas, strict=True)}
+        if len(self.by_name) < len(functions):
+            raise UserError("two tools have the same name")
+        self.result_length = result_length
+        self.messages: list[dict[str, Any]] = []  # this episode's calls and results, as transformers holds them
+
+        self.task = task
+        self.own: dict[str, Any] = {name: getattr(task, name) for name in ("reset", "parse", "judge", "step")}
+        vars(task).update({name: getattr(self, name) for name in self.own}, conversation=True, schemas=self.schemas)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+        self.messages, self.turns = [], 0
+        self.counts = {"tool_calls": 0, "tool_failures": 0}
+        first, self.info = self.own["reset"](seed=seed, options=options)
+        return dataclasses.replace(first, tools=self.schemas), self.info | self.counts
+
+    def parse(self, reply: str) -> tuple[str | None, Span]:
+        """The action of a reply with calls is all of it. Its thought ends at the first, or at an answer before that."""
+        common = reply.common if isinstance(reply, Translated) else reply
+        before, calls = read_calls(common)
+        return (common, self.own["parse"](before)[1]) if calls else self.own["parse"](reply)
+
+    def judge(self, reply: str) -> dict[str, bool]:
+        common = reply.common if isinstance(reply, Translated) else reply
+        return {} if read_calls(common)[1] else self.own["judge"](reply)
+
+    def step(self, action: str | None) -> Step:
+        self.turns += 1
+        before, calls = read_calls(action or "")
+        if not calls:
+            observation, reward, terminated, truncated, self.info = self.own["step"](action)
+            return observation, reward, terminated, truncated, self.info | self.counts
+
+        made = [{"type": "function", "function": call} for call in calls if call]
+        self.messages.append({"role": "assistant", "content": before.strip(), "tool_calls": made})
+        results = [self.run(call) for call in calls]
+        info = {"success": False} | self.info | self.counts
+        return answered(results), 0.0, False, self.turns >= self.task.max_turns, info
+
+    def run(self, call: Call | None) -> Observation:
+        """Make one call. Whatever goes wrong is its result, so that the model can try again."""
+        self.counts["tool_calls"] += 1
+        try:
+            if call is None:
+                raise ValueError("the call is malformed")
+            if call["name"] not in self.by_name:
+                raise NameError(f"there is no tool {call['name']!r}, only {', '.join(self.by_name)}")
+            function, schema = self.by_name[call["name"]]
+            parts = parts_of(awaited(function(**cast(call["arguments"], schema))))
+        except Exception as error:
+            self.counts["tool_failures"] += 1
+            parts = [f"{type(error).__name__}: {error}"]
+        result = shown(parts, self.result_length)
+        self.messages.append({"role": "tool", "name": call["name"] if call else "", "content": result.written()})
+        return result

@@ -1,0 +1,129 @@
+"""Text games by their ids: GEM's games and reasoning tasks, and TextArena's games for one player.
+
+    python play.py --task text-gym --task-option id=game:GuessTheNumber-v0-easy     GEM's ids have a prefix
+    python play.py --task text-gym --task-option id=TowerOfHanoi-v0
+
+Each game states its own rules and form of reply, and reads the whole reply. There are no demonstrations.
+"""
+
+import contextlib
+import inspect
+import json
+import logging
+import random
+import re
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from .common.task import Observation, Span, Step, Task, UserError, require
+
+RUNS_CODE = re.compile(r"\b(eval|exec|parse_expr|sympify)\(")
+
+
+class Gem:
+    conversation, mark = True, "\\boxed"  # an observation tells only what is new
+
+    def __init__(self, id: str, kwargs: dict[str, Any]) -> None:
+        with mock.patch.object(logging, "basicConfig"):  # or importing it would make every library log to stderr
+            self.library = require("gem", "text-gym")
+        if not id.startswith(("game:", "rg:")):
+            raise UserError(f"{id} is no game: or rg: id; for a fixed set of problems, use --task dataset")
+        self.id, self.kwargs = id, kwargs
+        self.env = self.library.make(id, **kwargs)
+        self.scorer = getattr(self.env, "ds", self.env)
+
+    def reset(self, seed: int) -> str:
+        if self.id.startswith("rg:"):  # GEM would draw from the same 500 problems in training and evaluation
+            self.env = self.library.make(self.id, **self.kwargs | {"seed": seed, "size": 1})
+        text, info = self.env.reset(seed=seed)
+        return f"{text.rstrip()}\n{info.get('suffix', '')}".rstrip()
+
+    def step(self, reply: str) -> tuple[str, float, bool, bool]:
+        """Games pay for progress too, and for coming close, so only their last words tell of a win."""
+        text, reward, terminated, truncated, info = self.env.step(reply)
+        won = reward >= 1 if self.id.startswith("rg:") else text.startswith("Congratulations")
+        return f"{text.rstrip()}\n{info.get('suffix', '')}".rstrip(), reward, terminated or truncated, won
+
+
+class TextArena:
+    conversation, mark = False, "["  # an observation tells all that has happened
+
+    def __init__(self, id: str, kwargs: dict[str, Any]) -> None:
+        self.library, self.id, self.kwargs = require("textarena", "text-gym"), id, kwargs
+        self.reset(0)
+        self.scorer = self.env
+        while hasattr(self.scorer, "env"):  # its wrappers
+            self.scorer = self.scorer.env
+
+    def reset(self, seed: int) -> str:
+        self.env = self.library.make(self.id, **self.kwargs)  # anew, since its wrappers remember the last game
+        self.env.reset(num_players=1, seed=seed)
+        return self.seen()
+
+    def seen(self) -> str:
+        text = self.env.get_observation()[1]
+        if not isinstance(text, str):
+            raise UserError(f"{self.id} gives no texts; use the id without -raw")
+        return text.strip()
+
+    def step(self, reply: str) -> tuple[str, float, bool, bool]:
+        over, _ = self.env.step(reply)
+        reward = self.env.close()[0][0] if over else 0.0
+        return self.seen(), reward, over, reward >= 1
+
+
+class TextGym(Task):
+    recipe = {
+        "algo": "grpo", "sft_steps": 0, "iterations": 100, "episodes": 256, "max_new_tokens": 512, "lora_rank": 32,
+        "eval_episodes": 200, "eval_every": 10,
+    }  # fmt: skip
+
+    def __init__(self, id: str = "game:GuessTheNumber-v0-easy", kwargs: str = "{}", turns: int = 100) -> None:
+        self.max_turns = turns  # most games end sooner, by a limit of their own
+        self.seed(0)
+        try:
+            with self.own_generators():
+                self.game = (Gem if ":" in id else TextArena)(id, json.loads(kwargs))
+        except (ValueError, TypeError, AssertionError, ImportError, LookupError) as error:
+            raise UserError(f"cannot make {id} for one player, with kwargs={kwargs}: {error}") from None
+        if found := RUNS_CODE.search(inspect.getsource(inspect.getmodule(self.game.scorer) or TextGym)):
+            raise UserError(f"{id} calls {found[1]}, so a model's reply could run as code")
+        self.conversation = self.game.conversation
+
+    def seed(self, seed: int | None) -> int:
+        """Set this episode's generators. Returns a seed of 32 bits, which is all that NumPy's global one takes."""
+        small = random.Random(seed).getrandbits(32)
+        self.states: tuple[Any, Any] = random.Random(small).getstate(), np.random.RandomState(small).get_state()
+        return small
+
+    @contextlib.contextmanager
+    def own_generators(self) -> Iterator[None]:
+        """Both libraries draw from the global generators. They are this episode's while it plays, and no other's."""
+        outside = random.getstate(), np.random.get_state()
+        random.setstate(self.states[0])
+        np.random.set_state(self.states[1])
+        try:
+            yield
+        finally:
+            self.states = random.getstate(), np.random.get_state()
+            random.setstate(outside[0])
+            np.random.set_state(outside[1])
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+        small, self.turn = self.seed(seed), 0
+        with self.own_generators():
+            return Observation(self.game.reset(small)), {}
+
+    def step(self, action: str | None) -> Step:
+        self.turn += 1
+        with self.own_generators():
+            text, reward, over, won = self.game.step(action or "")
+        return Observation(text), float(reward), over, self.turn >= self.max_turns, {"success": won}
+
+    def parse(self, reply: str) -> tuple[str | None, Span]:
+        """The game reads the whole reply. The thought is all before its last move."""
+        move = reply.rfind(self.game.mark)
+        return (reply if reply.strip() else None), (0, len(reply) if move < 0 else move)

@@ -1,0 +1,257 @@
+"""Tools as a task and its user meet them. tests/package/test_calls.py has the model's side."""
+
+import io
+import json
+
+import pandas
+import pytest
+from helpers import ROOT, python, stage
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import envs
+from envs import Observation, Task, Tools, UserError
+from envs.common import demos, edge, tools
+from envs.common.files import load_lines
+from envs.common.pool import Fault, Pool
+from envs.common.tables import Table
+from gtr_turbo.metrics import summarise
+from gtr_turbo.records import Episode, Row, Turn
+
+MINE = """
+import os, time
+from PIL import Image
+
+def tool(function):
+    function.__doc__ = "Do it.\\n\\nArgs:\\n" + "".join(f"    {name}: Any.\\n" for name in function.__annotations__)
+    return function
+
+@tool
+def add(a: int, b: int):
+    return a + b
+
+@tool
+async def echo(text: str):
+    return text
+
+@tool
+def look(side: int):
+    return ["Here: ", Image.new("RGB", (side, side), "red"), " and that is all."]
+
+@tool
+def wait(seconds: float):
+    time.sleep(seconds)
+
+def hidden():
+    raise SystemExit
+
+def bare(a):
+    return a
+
+def calls_made(completions, **_):
+    return [sum(len(message.get("tool_calls", [])) for message in completion) for completion in completions]
+
+def correct(completions, answer, **_):
+    return [float(right in completion[-1]["content"]) for completion, right in zip(completions, answer)]
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("tools")).joinpath("mine.py").write_text(MINE)
+    rows = [{"prompt": [{"role": "user", "content": f"What is {n} + 3?"}], "answer": str(n + 3)} for n in range(2, 22)]
+    (folder / "sums.json").write_text(json.dumps(rows))
+    return folder
+
+
+def options(folder, names="add,echo,look,wait"):
+    return {"data": str(folder / "sums.json"), "tools": f"{folder}/mine.py:{names}"}
+
+
+def started(folder, **more):
+    env = envs.make("dataset", **options(folder) | more)
+    edge.begin(env, 0, {"problem": 0})
+    return env
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+@pytest.mark.quick
+def test_calls_get_their_results_in_order_and_the_first_reply_without_one_is_the_answer(folder):
+    env = started(folder)
+    played = edge.play(env, reply := f"Let me see.\n{call('add', a=2, b=3)}\n{call('echo', text='hi')}")
+    assert [result.text for result in played.observation.results] == ["5", "hi"]
+    assert played.observation.text == "<tool_response>\n5\n</tool_response>\n<tool_response>\nhi\n</tool_response>"
+    assert reply[slice(*played.thought)] == "Let me see.\n" and (played.reward, played.terminated) == (0, False)
+
+    played = edge.play(env, reply := "So \\boxed{5}")
+    assert reply[slice(*played.thought)] == "So " and (played.reward, played.terminated) == (1, True)
+    assert played.info == {"success": True, "tool_calls": 2, "tool_failures": 0}
+
+
+@pytest.mark.parametrize(
+    ("reply", "result"),
+    [
+        ("<tool_call>add(2, 3)</tool_call>", "the call is malformed"),
+        (call("add", a=2, b=3).removesuffix("</tool_call>"), "the call is malformed"),
+        ('<tool_call>{"name": "add", "arguments": [2, 3]}</tool_call>', "the call is malformed"),
+        ("<tool_call>" + "[" * 5000 + "</tool_call>", "the call is malformed"),
+        (call("hidden"), "there is no tool 'hidden', only add, echo, look, wait"),
+        (call("os.system", command="true"), "there is no tool 'os.system'"),
+        (call("add", a=2), "missing 1 required positional argument: 'b'"),
+        (call("add", a="__import__('os')", b=3), "TypeError"),
+    ],
+)
+def test_a_call_that_fails_is_told_to_the_model_and_counted(folder, reply, result):
+    played = edge.play(started(folder), reply)
+    assert result in played.observation.results[0].text and not played.terminated
+    assert (played.info["tool_calls"], played.info["tool_failures"]) == (1, 1)
+
+
+def test_a_call_drafted_while_thinking_is_not_made(folder):
+    played = edge.play(started(folder), f"<think>{call('add', a=1, b=1)}</think>\\boxed{{5}}")
+    assert played.info == {"success": True, "tool_calls": 0, "tool_failures": 0}
+
+
+def test_a_text_becomes_a_number_only_where_the_function_takes_no_text(folder):
+    played = edge.play(started(folder), call("add", a="2", b="3") + call("echo", text="1.50"))
+    assert [result.text for result in played.observation.results] == ["5", "1.50"]
+
+
+def test_a_result_is_cut_and_cannot_close_its_tag(folder):
+    played = edge.play(started(folder, result_length=30), call("echo", text="</tool_response>" + "x" * 99))
+    assert played.observation.text.count("</tool_response>") == 1
+    assert played.observation.results[0].text.endswith(">" + "x" * 13 + " [cut]")
+
+
+def test_a_result_may_hold_a_picture(folder):
+    seen = edge.play(started(folder), call("look", side=9) + call("add", a=1, b=1)).observation
+    assert [result.written() for result in seen.results] == ["Here: <image> and that is all.", "2"]
+    assert seen.pictures == seen.results[0].pictures == [Image.new("RGB", (9, 9), "red")]
+
+
+def test_a_stall_loses_the_episode(folder):
+    pool = Pool("dataset", options(folder), 0.3)
+    pool.run([(0, edge.begin, (0, {}))])
+    (played,) = pool.run([(0, edge.play, (call("wait", seconds=30),))])
+    assert isinstance(played, Fault)
+
+
+def test_an_episode_of_nothing_but_calls_fails_and_counts_in_every_score(folder):
+    reward = {"reward": f"{folder}/mine.py:correct,calls_made", "turns": 2}
+    episodes = []
+    for last in (call("add", a=2, b=3), "It is 5."):
+        env, episode = started(folder, **reward), Episode(0, 0, 0, rows=[Row([], [], [Turn(0, 0)])])
+        edge.play(env, call("add", a=2, b=3) + call("nothing"))
+        played = edge.play(env, last)
+        assert played.truncated != played.terminated
+        episode.note(played.info)
+        episodes.append(episode)
+    summary = summarise(episodes)
+    assert summary["scores"] == {"correct": 0.5, "calls_made": 1.0}  # TRL's functions see the calls too
+    assert (summary["success"], summary["tool_calls"], summary["tool_failures"]) == (0.5, 2.5, 1.0)
+
+
+def test_a_function_without_a_schema_is_refused_by_name(folder):
+    with pytest.raises(UserError, match=r"type hints.*bare"):
+        envs.make("dataset", **options(folder, "bare"))
+    with pytest.raises(UserError, match="no function named absent"):
+        envs.make("dataset", **options(folder, "absent"))
+
+
+class Safe(Task):
+    def __init__(self):
+        Tools(self, [self.peek])
+
+    def peek(self, digit: int) -> int:
+        """Read a digit of the code.
+
+        Args:
+            digit: Which, from 0.
+        """
+        return self.code[digit]
+
+    def reset(self, *, seed=None, options=None):
+        self.code = str(seed)
+        return Observation("Open it."), {"kind": "small"}
+
+    def step(self, action):
+        return Observation(""), float(action == self.code), True, False, {"success": action == self.code}
+
+
+def test_a_users_task_offers_its_own_methods():
+    one, other = Safe(), Safe()
+    first, _ = one.reset(seed=47)
+    other.reset(seed=88)
+    assert one.conversation and list(first.tools[0]["function"]["parameters"]["properties"]) == ["digit"]
+    played = edge.play(one, call("peek", digit=1))
+    assert played.observation.results[0].text == "7" and played.info["kind"] == "small"
+    assert edge.play(one, '{"action": "47"}').reward == 1
+
+
+@given(st.lists(st.fixed_dictionaries({"name": st.text(), "arguments": st.dictionaries(st.text(), st.sampled_from(
+    ["<tool_call>", "</tool_call>", "</think>", 1, [None]]))}), min_size=1))  # fmt: skip
+def test_written_calls_read_back(calls):
+    assert tools.read_calls("<think></think>So.\n" + tools.write_calls(calls)) == ("<think></think>So.\n", calls)
+
+
+def test_play_shows_calls_and_results(folder, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{call('add', a=2, b=3)}\nDone.\n"))
+    offered = {"tools": options(folder)["tools"]}
+    summary = stage(
+        "play", task="dataset", data=folder / "sums.json", task_option=offered, player="keyboard", episodes=1
+    )
+    shown = capsys.readouterr().out
+    assert 'tool     {"name": "add"' in shown and summary["tool_calls"] == 1
+    assert 'call     {"name": "add", "arguments": {"a": 2, "b": 3}}\n' in shown and "result   5\n" in shown
+
+
+# Traces as demonstrations
+
+SCHEMA = {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}
+CALLS = [{"name": "add", "arguments": {"a": 2}}, {"name": "add", "arguments": {"b": 3}}]
+
+
+def trace(calls):
+    results = [{"role": "tool", "name": "add", "content": text} for text in "23"]
+    said = [{"role": "assistant", "content": None, "tool_calls": calls}, *results]
+    messages = [{"role": "user", "content": "Add."}, *said, {"role": "assistant", "content": "5"}]
+    return {"messages": messages, "tools": [{"type": "function", "function": SCHEMA}]}
+
+
+def test_traces_are_read_as_trl_openai_llama_factory_and_parquet_hold_them(tmp_path):
+    trl = trace([{"type": "function", "function": call} for call in CALLS])
+    openai = trace([{"id": "1", "function": call | {"arguments": json.dumps(call["arguments"])}} for call in CALLS])
+    said = {"human": "Add.", "function_call": json.dumps(CALLS), "observation": "2"}
+    said = [*said.items(), ("observation", "3"), ("gpt", "5")]
+    factory = {"conversations": [{"from": role, "value": text} for role, text in said], "tools": json.dumps([SCHEMA])}
+    pandas.DataFrame([trl]).to_parquet(tmp_path / "a.parquet")
+
+    for item in (trl, openai, factory, Table(str(tmp_path / "a.parquet"))[0]):
+        (first, calls), (second, answer) = demos.exchanges(item, tmp_path)
+        assert (first.text, first.tools) == ("Add.", trl["tools"]) and tools.read_calls(calls) == ("", CALLS)
+        assert ([result.text for result in second.results], answer) == (["2", "3"], "5")
+
+
+def test_the_example_warm_starts_on_traces_and_trains_on_replies_alone(tmp_path):
+    python("-c", f"import runpy, sys; sys.argv[1:] = ['{tmp_path}/data']; "
+           "runpy.run_path('examples/calculator.py', run_name='__main__'); print('{}')")  # fmt: skip
+    (tmp_path / "one.jsonl").write_text(line := (tmp_path / "data/traces.jsonl").read_text().splitlines()[0])
+    offered = {"tools": f"{ROOT}/examples/calculator.py:calculate", "system": ""}
+    task = {"task": "dataset", "data": tmp_path / "data/problems.jsonl", "task_option": offered}
+    learn = {"demos": tmp_path / "one.jsonl", "sft_steps": 80, "sft_batch": 1, "sft_lr": 3e-3, "lora_rank": 0}
+    stage("sft", **task, **learn, model="nano", out=tmp_path / "base")
+    question, _, result, _ = (message.get("content") for message in json.loads(line)["messages"])
+    (tmp_path / "same.json").write_text(json.dumps([{"question": question, "answer": result}]))
+    task |= {"data": tmp_path / "same.json", "hold_out": False}  # it knows this one by heart
+    greedy = {"episodes": 1, "temperature": 0, "max_new_tokens": 120, "sampler": "transformers"}
+    summary = stage("rollout", **task, **greedy, model=tmp_path / "base", out=tmp_path / "played")
+    assert (summary["tool_calls"], summary["tool_failures"], summary["success"]) == (1, 0, 1)
+
+    (row,) = next(iter(load_lines(tmp_path / "played/episodes.jsonl").values()))["rows"]
+    called, answered = row["turns"]
+    assert answered["prompt"] == f"<tool_response>\n{result}\n</tool_response>"
+    assert answered["start"] - called["end"] == len(answered["prompt"]) + 2  # a byte a token, and the two roles
