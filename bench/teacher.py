@@ -6,7 +6,7 @@
 It goes on where it stopped: each result is stored as it comes, and runs/teacher/ holds the run in hand.
 
 The plan. `tuning` has seed 0, and chooses two recipes by PPO alone: the paper's, at the lowest rate of those tried at
-which success ends below the warm start's (or else at the highest), and the one with the best success. It then chooses
+which fewer than half as many thoughts are true as at the start, and the one with the best success. It then chooses
 each guided form's beta, by success at the paper's recipe. `teacher` has seeds 2, 3 and 4, and runs once those choices
 stand in CHOSEN. Its arms share a seed's warm start and deals, and their last agents play the same 200 fresh deals,
 greedily. The measure is the difference from PPO alone under the same recipe, with Student's interval over seeds.
@@ -57,7 +57,7 @@ def guided(placement: str, beta: float, teacher: str = "merged") -> Flags:
 
 
 ALONE = {"guidance": "none"}
-CHOSEN: dict[str, Any] = {}  # the recipes "the paper's" and "PPO's best", and a beta for "reward" and for "loss"
+CHOSEN: dict[str, Any] = {"the paper's": papers(1e-3)}  # then "PPO's best", and a beta for "reward" and for "loss"
 
 
 def tested(model: Path, seed: int, deals: int) -> Result:
@@ -97,7 +97,7 @@ def trained(seed: int, name: str, flags: Flags, deals: int) -> Result:
 
 
 def tuning(seed: int) -> Rows:
-    rows = {WARM: {}} | {f"PPO alone, the paper's recipe at {lr:g}": papers(lr) | ALONE for lr in (1e-3, 6e-4, 1.5e-3)}
+    rows = {WARM: {}} | {f"PPO alone, the paper's recipe at {lr:g}": papers(lr) | ALONE for lr in (6e-4, 1e-3)}
     rows |= {f"PPO alone, gentle at {lr:g}": gentle(lr) | ALONE for lr in (3e-4, 6e-4)}
     for placement, betas in {"reward": (50, 200), "loss": (30, 100)}.items() if "the paper's" in CHOSEN else []:
         rows |= {f"{placement}, beta {beta}": CHOSEN["the paper's"] | guided(placement, beta) for beta in betas}

@@ -21,6 +21,7 @@ RULES = (
     '"target" is where the nearest thing lies that the mission names, as in "2 ahead, 1 left", or "out of view". '
     f'"action" is one of: {", ".join(ACTIONS)}. The first two turn you.\nMission: '
 )
+DIRECTIONS = [(1, 0), (0, 1), (-1, 0), (0, -1)]  # in minigrid's order
 UNSEEN = "out of view"
 HELD_OUT = 8  # one layout in so many is evaluation's
 WORDS = "go to |pick up |put |open | next to |the |a |red |green |blue |purple |yellow |grey |ball|box|key|door|wall"
@@ -41,7 +42,7 @@ def place(ahead: int, right: int) -> str:
 class BabyAI(Task):
     recipe = {"sft_steps": 100, "max_new_tokens": 64}
     nano_recipe = {
-        "task_option": {"tile": 7, "turns": 16},
+        "task_option": {"tile": 8, "turns": 16},
         "nano_spread": 0.08,
         "sft_steps": 300,
         "iterations": 30,
@@ -55,7 +56,14 @@ class BabyAI(Task):
         "max_new_tokens": 16,
     }
 
-    def __init__(self, train: bool = False, id: str = "BabyAI-GoToObj-v0", tile: int = 28, turns: int = 64) -> None:
+    def __init__(
+        self,
+        train: bool = False,
+        id: str = "BabyAI-GoToRedBallGrey-v0",
+        tile: int = 28,  # its side, in pixels
+        turns: int = 64,
+        progress: float = 0.0,  # in training, the reward for coming one move nearer to a thing that the mission names
+    ) -> None:
         gymnasium, self.bots = require("gymnasium", "babyai"), require("minigrid.utils.baby_ai_bot", "babyai")
         known = [name for name in gymnasium.registry if name.startswith("BabyAI-")]
         if not (names := [name for name in known if id in (name, name.split("-")[1])]):
@@ -64,6 +72,7 @@ class BabyAI(Task):
             raise UserError(f"the option tile={tile} must be at least 4 pixels")
         self.level = gymnasium.make(names[-1]).unwrapped
         self.train, self.id, self.tile, self.max_turns = train, id, tile, turns
+        self.progress = progress if train else 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         """Draw layouts until one is this side's. Its walls and things decide, and not the agent's place or mission."""
@@ -74,6 +83,7 @@ class BabyAI(Task):
             if (zlib.crc32(self.layout().hex().encode()) % HELD_OUT != 0) == self.train:
                 self.turn, self.advised = 0, dict[int, str]()  # the bot's action, by turn
                 self.bot: Any = None
+                self.moves = self.distance() if self.progress else 0
                 return self.observe(), {}
         raise UserError(f"{self.id} has too few layouts to keep some for evaluation")
 
@@ -81,26 +91,41 @@ class BabyAI(Task):
         return self.level.grid.encode().tobytes()
 
     def observe(self) -> Observation:
-        """The view is 7 tiles wide. A margin makes that 8, so that a model's patches do not cut through tiles."""
-        picture = Image.new("RGB", (8 * self.tile, 8 * self.tile))
-        picture.paste(Image.fromarray(self.level.get_frame(tile_size=self.tile, agent_pov=True)))
-        return Observation(RULES + self.level.mission, [picture])
+        view = self.level.get_frame(tile_size=self.tile, agent_pov=True)  # 7 tiles by 7
+        return Observation(RULES + self.level.mission, [Image.fromarray(view)])
 
     def step(self, action: str | None) -> Step:
         """The reward is the level's: at the end, 1 less 0.9 times the share of its steps that were taken."""
         self.turn += 1
         if action != self.advised.get(self.turn - 1):
             self.bot = None  # its plan no longer holds
-        _, reward, terminated, truncated, _ = self.level.step(
-            self.level.actions[action if action in ACTIONS else "done"]
-        )
-        return (
-            self.observe(),
-            float(reward),
-            terminated,
-            truncated or self.turn >= self.max_turns,
-            {"success": reward > 0},
-        )
+        move = self.level.actions[action if action in ACTIONS else "done"]  # "done" does nothing
+        _, reward, terminated, truncated, _ = self.level.step(move)
+        info, truncated = {"success": reward > 0}, truncated or self.turn >= self.max_turns
+        if self.progress:
+            before, self.moves = self.moves, self.distance()
+            reward += self.progress * (before - self.moves)
+        return self.observe(), float(reward), terminated, truncated, info
+
+    def distance(self) -> int:
+        """The fewest moves after which the agent faces a thing that the mission names, or 0 if there is no way."""
+        grid, things = self.level.grid, named(self.level.instrs)
+        front = {(*map(int, self.level.agent_pos), int(self.level.agent_dir))}  # (x, y, direction), after `moves`
+        reached, moves = set(front), 0
+        while front:
+            following = set()
+            for x, y, direction in front:
+                dx, dy = DIRECTIONS[direction]
+                ahead = grid.get(x + dx, y + dy)
+                if any(ahead is thing for thing in things):
+                    return moves
+                following |= {(x, y, (direction + 1) % 4), (x, y, (direction - 1) % 4)}
+                if ahead is None or ahead.type == "door":
+                    following.add((x + dx, y + dy, direction))
+            front = following - reached
+            reached |= front
+            moves += 1
+        return 0
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
         action, thought = super().parse(reply)

@@ -12,7 +12,7 @@ pytest.importorskip("minigrid", reason="needs the babyai extra")
 
 @pytest.mark.parametrize("level", ["GoToObj", "BabyAI-GoToLocal-v0", "PickupLoc", "PutNextLocal"])
 def test_the_bot_wins_and_its_thoughts_pass_the_checks(level):
-    env = envs.make("babyai", id=level, tile=7)
+    env = envs.make("babyai", id=level, tile=4)
     for seed in range(5):
         turns, lost = edge.expert_episode(env, seed, {})
         assert turns and not lost and turns[0][0].text.endswith(f"Mission: {env.level.mission}")
@@ -22,9 +22,9 @@ def test_the_bot_wins_and_its_thoughts_pass_the_checks(level):
 
 def test_a_thought_is_true_of_the_pixels():
     """In GoToObj, the one thing is all that has a colour, apart from the agent."""
-    env, seen = envs.make("babyai", tile=8), 0
+    env, seen = envs.make("babyai", id="GoToObj", tile=8), 0
     for seed in range(40):
-        picture = np.asarray(env.reset(seed=seed)[0].pictures[0], int)[:56, :56]
+        picture = np.asarray(env.reset(seed=seed)[0].pictures[0], int)
         coloured = np.ptp(picture, axis=2).reshape(7, 8, 7, 8).max(axis=(1, 3)) > 30  # [row, column]
         coloured[6, 3] = False
         if "grey" in env.level.mission:
@@ -48,6 +48,27 @@ def test_the_bot_takes_over_after_the_agents_own_moves():
     while not (played := edge.play(env, env.demonstrate())).terminated:
         assert not played.truncated
     assert played.info["success"] and 0 < played.reward < 1
+
+
+def test_progress_is_paid_in_training_alone_and_sums_to_the_shortest_way():
+    """The shortest way is found by trying every sequence of moves, on copies of the level."""
+    env = envs.make("babyai", True, id="GoToObjS6", tile=4, progress=10.0)
+    for seed in range(3):
+        env.reset(seed=seed)
+        ways, start = [[]], (env.level.agent_pos, env.level.agent_dir)
+
+        def wins(way, start=start):
+            env.level.agent_pos, env.level.agent_dir = start
+            return [env.level.step(env.level.actions[move])[2] for move in way][-1]
+
+        while not (way := next(filter(wins, filter(None, ways)), None)):
+            ways = [[*way, move] for way in ways for move in ("left", "right", "forward")]
+        env.reset(seed=seed)
+        assert [int(env.step(move)[1]) for move in way] == [10] * len(way)
+
+    env = envs.make("babyai", id="GoToObjS6", progress=10.0)
+    env.reset(seed=0)
+    assert all(0 <= env.step("left")[1] <= 1 for _ in range(4))
 
 
 def test_evaluation_plays_no_layout_that_training_draws():
