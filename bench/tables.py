@@ -1,17 +1,22 @@
-"""The tables of docs/results.md beyond Points24: the other games, visual search and distillation, all with nano.
+"""The tables of docs/results.md beyond Points24: the other games, BabyAI, visual search and distillation, all with nano.
 
-    python bench/tables.py games vstar distill deadline     measure afresh, and print the tables
-    python bench/tables.py                                          only print them, from bench/results/
+    python bench/tables.py games babyai vstar distill deadline    measure afresh, and print the tables
+    python bench/tables.py                                        only print them, from bench/results/
 
 The rows of a seed share its warm start. Each model then plays fresh problems, greedily.
 """
 
+import json
+import random
 from functools import partial
 from typing import Any
 
 from measure import ROOT, Result, Rows, Table, measure, tested, trained, untrained, warm_start
 
+from envs.babyai import MOVES
+from envs.common import edge
 from envs.vstar import ABLATIONS
+from gtr_turbo import deals, settings
 
 SCHEDULES: dict[str, dict[str, Any]] = {
     "vanilla": {"schedule": "vanilla"},
@@ -41,6 +46,29 @@ def games(seed: int) -> Rows:
             yield f"{name}, {attempt}", partial(trained, given, {"placement": "loss"} | more, episodes)
 
 
+def scripted(given: dict[str, Any], player: Any, episodes: int) -> Result:
+    """A player that is no model, on the deals that `tested` plays."""
+    cfg = settings.resolve("play", given | {"model": "nano", "episodes": episodes})
+    env, wins = cfg.make_env(False), 0
+    for episode in deals.for_script(env, cfg):
+        edge.begin(env, episode.seed, episode.options)
+        while not ((played := edge.play(env, player(env) or "")).terminated or played.truncated):
+            pass
+        wins += played.info["success"]
+    return {"success": round(wins / episodes, 4)}
+
+
+def babyai(seed: int) -> Rows:
+    rules, rng = {"task": "babyai", "seed": seed}, random.Random(seed)
+    given, bot = rules | {"sampler": "transformers"}, {"task_option": {"wander": "false"}}
+    yield "random moves", partial(scripted, rules, lambda _: json.dumps({"action": rng.choice(MOVES)}), 300)
+    yield "the bot", partial(scripted, rules | bot, edge.expert_reply, 300)
+    yield "warm start", partial(untrained, given, 300)
+    yield "PPO alone", partial(trained, given, {"guidance": "none"}, 300)
+    yield "PPO with the merged teacher", partial(trained, given, {}, 300)
+    yield "no RL: a warm start on the bot's moves", partial(untrained, given | bot, 300)
+
+
 def vstar(seed: int) -> Rows:
     """As in the reproduction, the ablations start from the baseline's warm start. One without a tool has its own."""
     given = {"task": "vstar", "seed": seed, "sampler": "transformers"}
@@ -67,6 +95,7 @@ def distill(seed: int, options: dict[str, str], schedules: list[str]) -> Rows:
 DISTILLED = {"played": ",.0f", "minutes": ".2f", "minutes to 80%": ".2f"}
 TABLES = [  # each with the columns to show
     (Table("games", games, [2, 3, 4]), {"return": ".3f", "minutes with the warm start": ".1f"}),
+    (Table("babyai", babyai, [1, 2, 3]), {"front_seen": ".0%", "target_seen": ".0%", "minutes": ".1f"}),
     (Table("vstar", vstar, [3, 4, 5]), {"format": ".2f", "tool_calls": ".2f", "minutes": ".1f"}),
     (Table("distill", partial(distill, options={}, schedules=list(SCHEDULES)), [2, 3, 4]), DISTILLED),
     (

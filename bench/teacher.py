@@ -97,7 +97,7 @@ def trained(seed: int, name: str, flags: Flags, deals: int) -> Result:
 
 
 def tuning(seed: int) -> Rows:
-    rows = {WARM: {}} | {f"PPO alone, the paper's recipe at {lr:g}": papers(lr) | ALONE for lr in (6e-4, 1e-3)}
+    rows = {WARM: {}} | {f"PPO alone, the paper's recipe at {lr:g}": papers(lr) | ALONE for lr in (6e-4, 1e-3, 1.5e-3)}
     rows |= {f"PPO alone, gentle at {lr:g}": gentle(lr) | ALONE for lr in (3e-4, 6e-4)}
     for placement, betas in {"reward": (50, 200), "loss": (30, 100)}.items() if "the paper's" in CHOSEN else []:
         rows |= {f"{placement}, beta {beta}": CHOSEN["the paper's"] | guided(placement, beta) for beta in betas}

@@ -14,7 +14,8 @@ from PIL import Image
 
 from .common.task import Observation, Span, Step, Task, UserError, read_json, require
 
-ACTIONS = ["left", "right", "forward", "pickup", "drop", "toggle"]
+MOVES = ["left", "right", "forward"]
+ACTIONS = [*MOVES, "pickup", "drop", "toggle"]
 RULES = (
     "You are the red triangle, and face up the picture. To go to a thing, stand before it and face it. "
     'Reply with one JSON object that has the keys "front", "target" and "action". "front" is what is just before you. '
@@ -41,20 +42,14 @@ def place(ahead: int, right: int) -> str:
 
 class BabyAI(Task):
     recipe = {"sft_steps": 100, "max_new_tokens": 64}
-    nano_recipe = {
-        "task_option": {"tile": 8, "turns": 16},
-        "nano_spread": 0.08,
-        "sft_steps": 300,
-        "iterations": 30,
-        "episodes": 128,
-        "minibatches": 6,
-        "lr": 2e-4,
-        "warm_up": 0.1,
-        "freeze_vision": False,
-        "temperature": 0.8,
-        "eval_every": 10,
-        "max_new_tokens": 16,
-    }
+    nano_recipe = {  # the warm start teaches it to see, and leaves where to go for RL to find
+        "task_option": {"tile": "8", "turns": "16", "progress": "1", "wander": "true"},
+        "nano_spread": 0.08, "sft_steps": 500, "iterations": 24, "episodes": 64, "eval_every": 12, "max_new_tokens": 16,
+        "ppo": {
+            "temperature": 1.0, "epochs": 1, "minibatches": 8, "lr": 8e-4, "final_lr": 2e-4, "warm_up": 0.1,
+            "gamma": 0.3, "freeze_vision": True, "placement": "loss", "beta": 1.0,
+        },
+    }  # fmt: skip
 
     def __init__(
         self,
@@ -63,6 +58,7 @@ class BabyAI(Task):
         tile: int = 28,  # its side, in pixels
         turns: int = 64,
         progress: float = 0.0,  # in training, the reward for coming one move nearer to a thing that the mission names
+        wander: bool = False,  # demonstrations say truly what they see, but move at random
     ) -> None:
         gymnasium, self.bots = require("gymnasium", "babyai"), require("minigrid.utils.baby_ai_bot", "babyai")
         known = [name for name in gymnasium.registry if name.startswith("BabyAI-")]
@@ -72,14 +68,15 @@ class BabyAI(Task):
             raise UserError(f"the option tile={tile} must be at least 4 pixels")
         self.level = gymnasium.make(names[-1]).unwrapped
         self.train, self.id, self.tile, self.max_turns = train, id, tile, turns
+        self.wander = self.luck = wander
         self.progress = progress if train else 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         """Draw layouts until one is this side's. Its walls and things decide, and not the agent's place or mission."""
-        rng = random.Random(seed)
+        self.rng = random.Random(seed)
         for _ in range(1000):
             with contextlib.redirect_stdout(io.StringIO()):  # it prints each layout that it rejects
-                self.level.reset(seed=rng.getrandbits(63))
+                self.level.reset(seed=self.rng.getrandbits(63))
             if (zlib.crc32(self.layout().hex().encode()) % HELD_OUT != 0) == self.train:
                 self.turn, self.advised = 0, dict[int, str]()  # the bot's action, by turn
                 self.bot: Any = None
@@ -160,6 +157,8 @@ class BabyAI(Task):
                 self.advised[self.turn] = "done"
         if (action := self.advised[self.turn]) not in ACTIONS:
             return None
+        if self.wander and action in MOVES:
+            action = self.rng.choice(MOVES)
         return json.dumps({"front": self.front(), "target": self.targets()[0], "action": action})
 
     def phrases(self) -> list[str]:
