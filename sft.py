@@ -126,7 +126,7 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
         try:
             turns = exchanges(table[number], table.folder)
             first = turns[0][0]
-            first.tools = first.tools or list(env.schemas)
+            first.tools = first.tools or list(env.tool_schemas)
             for observation, reply in turns:
                 row = chat.ask(env.system, observation, rows[-1] if rows else None)
                 row.reply(chat.answer(chat.calls.written(reply) if first.tools else reply))

@@ -1,4 +1,4 @@
-"""The tables of docs/results.md beyond Points24: the other games, BabyAI, visual search and distillation, all with nano.
+"""The tables of docs/results.md beyond Points24: the other games, BabyAI, visual search and distillation, with nano.
 
     python bench/tables.py games babyai vstar distill deadline    measure afresh, and print the tables
     python bench/tables.py                                        only print them, from bench/results/

@@ -202,6 +202,12 @@ class StopRequest:
         self.asked = True
 
 
+def interrupt(number: int, frame: object) -> None:
+    if number == signal.SIGTERM and WORLD > 1:
+        raise KeyboardInterrupt(" by SIGTERM, as when another rank has died; torchrun then names it below")
+    raise KeyboardInterrupt
+
+
 def explained(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]], again: str) -> dict[str, Any]:
     """Run a stage, and turn what a user can act on into one message."""
     try:
@@ -222,7 +228,7 @@ def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None
     """Run a stage as a command: join the ranks, and print its summary as the last line."""
     gc.freeze()  # what the imports made never dies, and scanning it takes seconds at exit alone
     for stop in STOPS:
-        signal.signal(stop, signal.default_int_handler)
+        signal.signal(stop, interrupt)
     stdout = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever libraries print is progress
     if GPU:
@@ -231,11 +237,12 @@ def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # sum in fp32
     if WORLD > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if GPU else "gloo", timeout=datetime.timedelta(minutes=60))
-    again = " Run the same command to go on from the last saved iteration." if stage == "train" else ""
+    saves = stage == "train" and "--preflight" not in sys.argv
+    again = " Run the same command to go on from the last saved iteration." if saves else ""
     try:
         summary = explained(stage, main, again)
-    except KeyboardInterrupt:
-        say(f"stopped.{again}")
+    except KeyboardInterrupt as cause:
+        say(f"stopped{cause}.{again}")
         sys.exit(130)
     if RANK == 0:
         print(json.dumps(summary), file=stdout, flush=True)

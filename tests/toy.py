@@ -1,11 +1,15 @@
 """Tiny tasks for the tests."""
 
+import dataclasses
 import json
+import os
 import random
+import signal
 
 from PIL import Image
 
 from envs import Observation, Task
+from envs.common import tools
 
 
 class Lever(Task):
@@ -104,6 +108,24 @@ class Chatter(Glance):
 
     def step(self, action):
         return self.reset(seed=self.rng.random())[0], self.rng.random(), False, False, {"success": False}
+
+
+class Caller(Chatter):
+    """The same with a tool, whose results come whatever is said."""
+
+    def reset(self, **options):
+        first, info = super().reset(**options)
+        return dataclasses.replace(first, tools=[{"type": "function", "function": {"name": "add"}}]), info
+
+    def step(self, action):
+        return tools.answered([Observation("5"), Observation("7")]), *super().step(action)[1:]
+
+
+class Mortal(Lever):
+    def step(self, action):
+        if os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
 
 
 def call(env, function, argument):

@@ -80,7 +80,7 @@ class Task:
     remark: str = ""  # on how its data was read, which a command then says
     points: bool = False  # True: replies name pixels, so reset's options["grid"] tells which sizes are not resized
     luck: bool = False  # True: even the best play can lose, so the warm start imitates the expert's losses too
-    schemas: Sequence[dict[str, Any]] = ()  # of the functions that it offers the agent. Tools fills them in
+    tool_schemas: Sequence[dict[str, Any]] = ()  # of the functions that it offers the agent, filled in by Tools
     tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form
     recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
     nano_recipe: ClassVar[dict[str, Any]] = {}  # and those that differ again for the nano model

@@ -168,7 +168,9 @@ class Tools:
 
         self.task = task
         self.own: dict[str, Any] = {name: getattr(task, name) for name in ("reset", "parse", "judge", "step")}
-        vars(task).update({name: getattr(self, name) for name in self.own}, conversation=True, schemas=self.schemas)
+        vars(task).update(
+            {name: getattr(self, name) for name in self.own}, conversation=True, tool_schemas=self.schemas
+        )
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         self.messages, self.turns = [], 0

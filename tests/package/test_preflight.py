@@ -2,11 +2,14 @@
 
 import contextlib
 import copy
+import re
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
-from helpers import LEVER, stage
+from helpers import LEVER, ROOT, argv, environment, stage, torchrun
 
 from envs import UserError
 from gtr_turbo import preflight, runs, samplers
@@ -49,6 +52,18 @@ def test_a_sampler_with_stale_weights_is_found(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="preflight, sync: the sampler has stale weights"):
         stage("train", **flags(tmp_path))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dead_rank_is_found(tmp_path):
+    command = [
+        sys.executable,
+        *torchrun(2),
+        "train.py",
+        *argv(**flags(tmp_path, task=LEVER.replace("Lever", "Mortal"))),
+    ]
+    done = subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True, timeout=300)
+    assert done.returncode and re.search("another rank has died|lost contact with another rank", done.stderr)
+    assert "Run the same command" not in done.stderr
 
 
 def test_too_little_disk_is_found(tmp_path, monkeypatch):
