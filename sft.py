@@ -124,12 +124,10 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
     def rows_in(number: int) -> list[Row]:
         rows: list[Row] = []
         try:
-            turns = exchanges(table[number], table.folder)
-            first = turns[0][0]
-            first.tools = first.tools or list(env.tool_schemas)
+            turns = exchanges(table[number], table.folder, env.tool_schemas)
             for observation, reply in turns:
                 row = chat.ask(env.system, observation, rows[-1] if rows else None)
-                row.reply(chat.answer(chat.calls.written(reply) if first.tools else reply))
+                row.reply(chat.answer(chat.calls.written(reply) if turns[0][0].tools else reply))
                 if len(row.ids) > chat.context:
                     raise UserError(f"it takes {len(row.ids)} tokens, more than {chat.room}")
                 rows = joined(rows, row)

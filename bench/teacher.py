@@ -5,8 +5,9 @@
 
 It goes on where it stopped: each result is stored as it comes, and runs/teacher/ holds the run in hand.
 
-The plan. `tuning` has seed 0, and chooses two recipes by PPO alone: the paper's, at the lowest rate of those tried at
-which fewer than half as many thoughts are true as at the start, and the one with the best success. It then chooses
+The plan. `tuning` has seed 0, and chooses two recipes by PPO alone: the one with the best success, and the paper's at
+a rate where it collapses: its thoughts turn false, and it ends well below that best, but its replies still parse. That
+rate is chosen for the collapse, so it favours a teacher, and the first recipe is the fair test. `tuning` then chooses
 each guided form's beta, by success at the paper's recipe. `teacher` has seeds 2, 3 and 4, and runs once those choices
 stand in CHOSEN. Its arms share a seed's warm start and deals, and their last agents play the same 200 fresh deals,
 greedily. The measure is the difference from PPO alone under the same recipe, with Student's interval over seeds.

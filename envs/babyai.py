@@ -4,6 +4,7 @@ Each turn stands alone, with the mission and the view, so levels of many rooms a
 """
 
 import contextlib
+import functools
 import io
 import json
 import random
@@ -40,6 +41,22 @@ def place(ahead: int, right: int) -> str:
     return f"{ahead} ahead, {abs(right)} {'left' if right < 0 else 'right'}"
 
 
+def draw(level: Any, rng: random.Random, train: bool) -> None:
+    """Reset a level until its layout is this side's. Walls and things decide, and not the agent's place or mission."""
+    for _ in range(1000):
+        with contextlib.redirect_stdout(io.StringIO()):  # it prints each layout that it rejects
+            level.reset(seed=rng.getrandbits(63))
+        if (zlib.crc32(level.grid.encode().tobytes().hex().encode()) % HELD_OUT != 0) == train:
+            return
+    raise UserError(f"{level.spec.id} has too few layouts to keep some for evaluation")
+
+
+@functools.cache
+def check_sides(id: str) -> None:
+    for train in (True, False):
+        draw(require("gymnasium", "babyai").make(id).unwrapped, random.Random(0), train)
+
+
 class BabyAI(Task):
     recipe = {"sft_steps": 100, "max_new_tokens": 64}
     nano_recipe = {  # the warm start teaches it to see, and leaves where to go for RL to find
@@ -66,26 +83,19 @@ class BabyAI(Task):
             raise UserError(f"there is no BabyAI level {id}; choose one of {', '.join(n.split('-')[1] for n in known)}")
         if tile < 4:
             raise UserError(f"the option tile={tile} must be at least 4 pixels")
+        check_sides(names[-1])
         self.level = gymnasium.make(names[-1]).unwrapped
-        self.train, self.id, self.tile, self.max_turns = train, id, tile, turns
+        self.train, self.tile, self.max_turns = train, tile, turns
         self.wander = self.luck = wander
         self.progress = progress if train else 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
-        """Draw layouts until one is this side's. Its walls and things decide, and not the agent's place or mission."""
         self.rng = random.Random(seed)
-        for _ in range(1000):
-            with contextlib.redirect_stdout(io.StringIO()):  # it prints each layout that it rejects
-                self.level.reset(seed=self.rng.getrandbits(63))
-            if (zlib.crc32(self.layout().hex().encode()) % HELD_OUT != 0) == self.train:
-                self.turn, self.advised = 0, dict[int, str]()  # the bot's action, by turn
-                self.bot: Any = None
-                self.moves = self.distance() if self.progress else 0
-                return self.observe(), {}
-        raise UserError(f"{self.id} has too few layouts to keep some for evaluation")
-
-    def layout(self) -> bytes:
-        return self.level.grid.encode().tobytes()
+        draw(self.level, self.rng, self.train)
+        self.turn, self.advised = 0, dict[int, str]()  # the bot's action, by turn
+        self.bot: Any = None
+        self.moves = self.distance() if self.progress else 0
+        return self.observe(), {}
 
     def observe(self) -> Observation:
         view = self.level.get_frame(tile_size=self.tile, agent_pov=True)  # 7 tiles by 7
@@ -101,7 +111,7 @@ class BabyAI(Task):
         info, truncated = {"success": reward > 0}, truncated or self.turn >= self.max_turns
         if self.progress:
             before, self.moves = self.moves, self.distance()
-            reward += self.progress * (before - self.moves)
+            reward += self.progress * (before - self.moves) if action in MOVES else 0  # others change what is nearest
         return self.observe(), float(reward), terminated, truncated, info
 
     def distance(self) -> int:

@@ -55,6 +55,8 @@ class Dataset(Task):
     ) -> None:
         if not data:
             raise UserError("the task dataset needs --data: a file, a folder or a name on the hub")
+        if tools and turns < 2:
+            raise UserError(f"the option turns={turns} must leave room for a call and an answer")
         self.reward = Reward(reward, success)
         self.system = ("" if reward else SYSTEM) if system is None else system
         columns = {"question": question, "answer": answer, "pictures": pictures, "choices": choices, "context": context}

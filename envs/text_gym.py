@@ -21,10 +21,11 @@ import numpy as np
 from .common.task import Observation, Span, Step, Task, UserError, require
 
 RUNS_CODE = re.compile(r"\b(eval|exec|parse_expr|sympify)\(")
+UNSCORED = ["Set", "Bandit", "Countdown", "Slitherlink", "ThreeCardMonte"]  # TextArena pays points, regret, or a text
 
 
 class Gem:
-    conversation, mark = True, "\\boxed"  # an observation tells only what is new
+    conversation = True  # an observation tells only what is new
 
     def __init__(self, id: str, kwargs: dict[str, Any]) -> None:
         with mock.patch.object(logging, "basicConfig"):  # or importing it would make every library log to stderr
@@ -33,11 +34,17 @@ class Gem:
             raise UserError(f"{id} is no game: or rg: id; for a fixed set of problems, use --task dataset")
         self.id, self.kwargs = id, kwargs
         self.env = self.library.make(id, **kwargs)
+        if id.startswith("rg:"):
+            self.reset(0)
+        elif unknown := set(kwargs) - set(inspect.signature(type(self.env)).parameters):
+            raise ValueError(f"it takes no {min(unknown)}")
         self.scorer = getattr(self.env, "ds", self.env)
 
     def reset(self, seed: int) -> str:
         if self.id.startswith("rg:"):  # GEM would draw from the same 500 problems in training and evaluation
-            self.env = self.library.make(self.id, **self.kwargs | {"seed": seed, "size": 1})
+            self.env = self.library.make(self.id)
+            generate = require("reasoning_gym", "text-gym").create_dataset
+            self.env.ds = generate(self.env.name, size=1, seed=seed, **self.kwargs)
         text, info = self.env.reset(seed=seed)
         return f"{text.rstrip()}\n{info.get('suffix', '')}".rstrip()
 
@@ -47,11 +54,18 @@ class Gem:
         won = reward >= 1 if self.id.startswith("rg:") else text.startswith("Congratulations")
         return f"{text.rstrip()}\n{info.get('suffix', '')}".rstrip(), reward, terminated or truncated, won
 
+    @staticmethod
+    def thought_ends(reply: str) -> int:
+        """The last box is the move."""
+        return reply.rfind("\\boxed") if "\\boxed" in reply else len(reply)
+
 
 class TextArena:
-    conversation, mark = False, "["  # an observation tells all that has happened
+    conversation = False  # an observation tells all that has happened
 
     def __init__(self, id: str, kwargs: dict[str, Any]) -> None:
+        if id.partition("-")[0] in UNSCORED:
+            raise UserError(f"the reward of {id} does not tell whether it was won")
         self.library, self.id, self.kwargs = require("textarena", "text-gym"), id, kwargs
         self.reset(0)
         self.scorer = self.env
@@ -74,6 +88,11 @@ class TextArena:
         reward = self.env.close()[0][0] if over else 0.0
         return self.seen(), reward, over, reward >= 1
 
+    @staticmethod
+    def thought_ends(reply: str) -> int:
+        """The first brackets are a move, and a reply with none is put into them whole."""
+        return max(0, reply.find("["))
+
 
 class TextGym(Task):
     recipe = {
@@ -87,7 +106,7 @@ class TextGym(Task):
         try:
             with self.own_generators():
                 self.game = (Gem if ":" in id else TextArena)(id, json.loads(kwargs))
-        except (ValueError, TypeError, AssertionError, ImportError, LookupError) as error:
+        except (ValueError, TypeError, AssertionError, ImportError, SyntaxError, LookupError) as error:
             raise UserError(f"cannot make {id} for one player, with kwargs={kwargs}: {error}") from None
         if found := RUNS_CODE.search(inspect.getsource(inspect.getmodule(self.game.scorer) or TextGym)):
             raise UserError(f"{id} calls {found[1]}, so a model's reply could run as code")
@@ -124,6 +143,5 @@ class TextGym(Task):
         return Observation(text), float(reward), over, self.turn >= self.max_turns, {"success": won}
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
-        """The game reads the whole reply. The thought is all before its last move."""
-        move = reply.rfind(self.game.mark)
-        return (reply if reply.strip() else None), (0, len(reply) if move < 0 else move)
+        """The game reads the whole reply. The thought is all before its move."""
+        return (reply if reply.strip() else None), (0, self.game.thought_ends(reply))

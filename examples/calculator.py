@@ -22,7 +22,7 @@ def calculate(a: int, op: str, b: int) -> int:
         op: +, - or *
         b: A number.
     """
-    return OPERATIONS[op](int(a), int(b))
+    return OPERATIONS[op](operator.index(a), operator.index(b))  # whole numbers only
 
 
 def problem_and_trace(rng: random.Random) -> tuple[dict, dict]:

@@ -55,7 +55,7 @@ class Calls:
 
     def read(self, reply: str) -> str:
         """A reply as it is. If the tokenizer finds calls in it, it also carries them in the common form."""
-        first = self.opening and self.opening.search(reply, tools.end_of_thinking(reply))
+        first = self.opening and self.opening.search(tools.aloud(reply))
         if not first:
             return reply
         try:

@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,7 @@ def without_tools(messages: Any) -> tuple[Any, Results]:
             continue
         if turn not in results:
             plain.append({"role": "user", "content": []})
+        content = content if isinstance(content, str | list) else str(content)  # as a tool's own value is shown
         plain[-1]["content"].append(content)
         results.setdefault(turn, []).append(text_of(content, []))
     return plain, results
@@ -82,8 +84,11 @@ def conversation_of(item: Record, folder: Path) -> tuple[str, list[str], list[So
     return system or item.get("system") or "", texts, pictures, results
 
 
-def exchanges(item: Record, folder: Path) -> list[Exchange]:
-    """The turns of one demonstration. The paths of its pictures are relative to the folder."""
+def exchanges(item: Record, folder: Path, offered: Sequence[tools.Schema] = ()) -> list[Exchange]:
+    """The turns of one demonstration. The paths of its pictures are relative to the folder.
+
+    If it lists no tools of its own, it has those that the task has `offered`.
+    """
     system, texts, pictures, results = conversation_of(item, folder)
     row, shown = uncased(item), " ".join([system, *texts[::2]])
     for column in [*COLUMNS["question"], *COLUMNS["context"], *usual_columns(row, "choices")]:
@@ -95,11 +100,14 @@ def exchanges(item: Record, folder: Path) -> list[Exchange]:
     def observation(prompt: str) -> Observation:
         return Observation.marked(prompt, [next(loaded) for _ in range(prompt.count(MARK))], system)
 
-    seen = [
-        tools.answered(list(map(observation, results[turn]))) if turn in results else observation(prompt)
-        for turn, prompt in enumerate(texts[::2])
-    ]
-    seen[0].tools = schemas_of(item)
+    def answered(turn: int) -> Observation:
+        return tools.answered([tools.shown(observation(result).parts(), len(result)) for result in results[turn]])
+
+    seen = [answered(turn) if turn in results else observation(prompt) for turn, prompt in enumerate(texts[::2])]
+    seen[0].tools = schemas_of(item) or list(offered)
+    called = {call["name"] for turn in results for call in tools.read_calls(texts[2 * turn - 1])[1] if call}
+    if unknown := called - {schema["function"].get("name") for schema in seen[0].tools}:
+        raise UserError(f'it calls {min(unknown)!r}, which neither its "tools" nor the task offers')
     return list(zip(seen, texts[1::2], strict=True))
 
 

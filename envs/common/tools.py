@@ -20,6 +20,7 @@ from typing import Any
 
 from PIL import Image
 
+from .files import flattened
 from .secrets import masked
 from .task import Observation, Span, Step, Task, UserError
 
@@ -44,25 +45,28 @@ class Translated(str):
 # Calls
 
 
-def end_of_thinking(reply: str) -> int:
-    """A call that a model drafts inside <think> is not made."""
-    return len(reply) - len(reply.split("</think>", 1)[-1])
+def aloud(reply: str) -> str:
+    """A reply with its thinking blanked out, since a call that a model drafts inside <think> is not made."""
+    return re.sub(r"(?s)<think>.*?(</think>|\Z)", lambda thinking: " " * len(thinking[0]), reply)
 
 
 def read_calls(reply: str) -> tuple[str, list[Call | None]]:
     """All before a reply's first call, and its calls. One that is malformed is None."""
-    start = reply.find(OPEN, end_of_thinking(reply))
-    if start < 0:
-        return reply, []
-    return reply[:start], [read_call(piece) for piece in reply[start:].split(OPEN)[1:]]
+    before, rest, calls = reply, reply, list[Call | None]()
+    while (start := aloud(rest).find(OPEN)) >= 0:
+        before = before if calls else reply[:start]
+        call, rest = read_call(rest[start + len(OPEN) :].lstrip())
+        calls.append(call)
+    return before, calls
 
 
-def read_call(piece: str) -> Call | None:
-    inside, closed, _ = piece.rpartition(CLOSE)
+def read_call(text: str) -> tuple[Call | None, str]:
+    """The call with which a text begins, and what follows it."""
     try:
-        return as_call(json.loads(inside, strict=False)) if closed else None
+        given, end = json.JSONDecoder(strict=False).raw_decode(text)
+        return (as_call(given), text[end:]) if text[end:].lstrip().startswith(CLOSE) else (None, text)
     except (ValueError, RecursionError):
-        return None
+        return None, text
 
 
 def as_call(given: Any) -> Call:
@@ -70,16 +74,16 @@ def as_call(given: Any) -> Call:
     match given:
         case {"function": dict(inner)}:
             return as_call(inner)
-        case {"name": str(name), "arguments": str(arguments)}:
-            return as_call({"name": name, "arguments": json.loads(arguments)})
+        case {"name": str(name), "arguments": str(arguments)} if arguments:
+            with contextlib.suppress(json.JSONDecodeError):
+                return as_call({"name": name, "arguments": json.loads(arguments)})
         case {"name": str(name)} if isinstance(given.get("arguments") or {}, dict):
             return {"name": name, "arguments": given.get("arguments") or {}}
     raise ValueError(f'a call must have a "name", and an object of "arguments", not {given!r:.80}')
 
 
 def write_calls(calls: Sequence[Call]) -> str:
-    texts = [json.dumps(call, ensure_ascii=False).replace(OPEN, "\\u003c" + OPEN[1:]) for call in calls]
-    return "\n".join(f"{OPEN}\n{text}\n{CLOSE}" for text in texts)
+    return "\n".join(f"{OPEN}\n{json.dumps(call, ensure_ascii=False)}\n{CLOSE}" for call in calls)
 
 
 # What the model is shown
@@ -110,12 +114,16 @@ def answered(results: list[Observation]) -> Observation:
 
 
 def parts_of(value: Any) -> list[Part]:
-    """What a function returned. Pictures may come alone, in a list beside texts, or in TRL's blocks."""
+    """What a function returned. Pictures may come alone, in a list or a dict beside texts, or in TRL's blocks."""
     match value:
+        case Image.Image() if 0 in value.size:
+            raise ValueError("the picture is empty")
         case Image.Image():
-            return [value]
+            return [flattened(value)]
         case {"type": "image", "image": Image.Image() as picture}:
-            return [picture]
+            return parts_of(picture)
+        case dict() if any(isinstance(item, Image.Image) for item in value.values()):
+            return [part for key, item in value.items() for part in (f"{key}: ", *parts_of(item), "\n")]
         case {"type": "text", "text": str(text)}:
             return [text]
         case [*items] if any(parts_of(item) != [str(item)] for item in items):
@@ -163,6 +171,8 @@ class Tools:
         self.by_name = {s["function"]["name"]: (f, s) for f, s in zip(functions, self.schemas, strict=True)}
         if len(self.by_name) < len(functions):
             raise UserError("two tools have the same name")
+        if result_length < 1:
+            raise UserError(f"result_length={result_length} must be at least 1")
         self.result_length = result_length
         self.messages: list[dict[str, Any]] = []  # this episode's calls and results, as transformers holds them
 
@@ -179,27 +189,27 @@ class Tools:
         return dataclasses.replace(first, tools=self.schemas), self.info | self.counts
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
-        """The action of a reply with calls is all of it. Its thought ends at the first, or at an answer before that."""
+        """The action of a reply with calls is all of it. Its thought ends at the first call."""
         common = reply.common if isinstance(reply, Translated) else reply
         before, calls = read_calls(common)
-        return (common, self.own["parse"](before)[1]) if calls else self.own["parse"](reply)
+        return (common, (0, len(before))) if calls else self.own["parse"](reply)
 
     def judge(self, reply: str) -> dict[str, bool]:
         common = reply.common if isinstance(reply, Translated) else reply
         return {} if read_calls(common)[1] else self.own["judge"](reply)
 
     def step(self, action: str | None) -> Step:
+        """Calls on the last turn reach the task as a reply that did not parse, so never answering has its cost."""
         self.turns += 1
-        before, calls = read_calls(action or "")
-        if not calls:
-            observation, reward, terminated, truncated, self.info = self.own["step"](action)
-            return observation, reward, terminated, truncated, self.info | self.counts
+        (before, calls), last = read_calls(action or ""), self.turns >= self.task.max_turns
+        if last or not calls:
+            observation, reward, terminated, truncated, self.info = self.own["step"](None if calls else action)
+            return observation, reward, terminated, truncated or (last and not terminated), self.info | self.counts
 
         made = [{"type": "function", "function": call} for call in calls if call]
         self.messages.append({"role": "assistant", "content": before.strip(), "tool_calls": made})
         results = [self.run(call) for call in calls]
-        info = {"success": False} | self.info | self.counts
-        return answered(results), 0.0, False, self.turns >= self.task.max_turns, info
+        return answered(results), 0.0, False, False, {"success": False} | self.info | self.counts
 
     def run(self, call: Call | None) -> Observation:
         """Make one call. Whatever goes wrong is its result, so that the model can try again."""
@@ -211,7 +221,7 @@ class Tools:
                 raise NameError(f"there is no tool {call['name']!r}, only {', '.join(self.by_name)}")
             function, schema = self.by_name[call["name"]]
             parts = parts_of(awaited(function(**cast(call["arguments"], schema))))
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             self.counts["tool_failures"] += 1
             parts = [f"{type(error).__name__}: {error}"]
         result = shown(parts, self.result_length)

@@ -71,6 +71,15 @@ def test_progress_is_paid_in_training_alone_and_sums_to_the_shortest_way():
     assert all(0 <= env.step("left")[1] <= 1 for _ in range(4))
 
 
+def test_progress_does_not_charge_for_picking_a_thing_up():
+    env = envs.make("babyai", True, id="PickupLoc", tile=4, progress=1.0)
+    for seed in range(6):
+        env.reset(seed=seed)
+        while not (played := edge.play(env, env.demonstrate())).terminated:
+            pass
+        assert played.action == "pickup" and 0 < played.reward <= 1
+
+
 def test_evaluation_plays_no_layout_that_training_draws():
     """This level has 72 layouts, so any leak would show."""
     drawn = []

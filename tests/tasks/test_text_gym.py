@@ -1,4 +1,5 @@
 import random
+import re
 
 import numpy as np
 import pytest
@@ -54,6 +55,18 @@ def test_a_reward_for_coming_close_is_no_success():
     assert played.terminated and played.reward == pytest.approx(8 / 9) and not played.info["success"]
 
 
+def test_no_move_that_is_played_counts_as_thought():
+    assert envs.make("text-gym", id="GuessTheNumber-v0").parse("Not [3], but [9]")[1] == (0, 4)
+    assert envs.make("text-gym").parse("Not \\boxed{3}, but \\boxed{9}")[1] == (0, 19)
+
+
+def test_kwargs_reach_the_generator_or_are_refused():
+    env = envs.make("text-gym", id="rg:chain_sum", kwargs='{"min_terms": 6, "max_terms": 6}')
+    assert all(len(re.findall(r"\d+", env.reset(seed=seed)[0].text)) == 6 for seed in range(5))
+    with pytest.raises(UserError, match="takes no max_turn"):
+        envs.make("text-gym", kwargs='{"max_turn": 1}')
+
+
 def test_reasoning_problems_are_fresh_and_their_answers_are_paid():
     env = envs.make("text-gym", id="rg:chain_sum")
     assert len({env.reset(seed=seed)[0].text for seed in range(150)}) > 145  # of 500, about 130 would differ
@@ -66,6 +79,7 @@ def test_reasoning_problems_are_fresh_and_their_answers_are_paid():
         ("rg:countdown", "could run as code"),
         ("code:CodeContest", "no game: or rg: id"),
         ("math:GSM8K", "use --task dataset"),
+        ("Set-v0", "does not tell whether it was won"),
         ("TicTacToe-v0", "for one player"),
         ("game:Absent", "not found"),
     ],

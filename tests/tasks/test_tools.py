@@ -82,10 +82,13 @@ def call(name, **arguments):
 @pytest.mark.quick
 def test_calls_get_their_results_in_order_and_the_first_reply_without_one_is_the_answer(folder):
     env = started(folder)
-    played = edge.play(env, reply := f"Let me see.\n{call('add', a=2, b=3)}\n{call('echo', text='hi')}")
+    played = edge.play(env, reply := f"I must end in \\boxed{{}}.\n{call('add', a=2, b=3)}\n{call('echo', text='hi')}")
     assert [result.text for result in played.observation.results] == ["5", "hi"]
     assert played.observation.text == "<tool_response>\n5\n</tool_response>\n<tool_response>\nhi\n</tool_response>"
-    assert reply[slice(*played.thought)] == "Let me see.\n" and (played.reward, played.terminated) == (0, False)
+    assert reply[slice(*played.thought)] == "I must end in \\boxed{}.\n" and (played.reward, played.terminated) == (
+        0,
+        False,
+    )
 
     played = edge.play(env, reply := "So \\boxed{5}")
     assert reply[slice(*played.thought)] == "So " and (played.reward, played.terminated) == (1, True)
@@ -101,6 +104,7 @@ def test_calls_get_their_results_in_order_and_the_first_reply_without_one_is_the
         ("<tool_call>" + "[" * 5000 + "</tool_call>", "the call is malformed"),
         (call("hidden"), "there is no tool 'hidden', only add, echo, look, wait"),
         (call("os.system", command="true"), "there is no tool 'os.system'"),
+        (call("look", side=0), "the picture is empty"),
         (call("add", a=2), "missing 1 required positional argument: 'b'"),
         (call("add", a="__import__('os')", b=3), "TypeError"),
     ],
@@ -111,9 +115,11 @@ def test_a_call_that_fails_is_told_to_the_model_and_counted(folder, reply, resul
     assert (played.info["tool_calls"], played.info["tool_failures"]) == (1, 1)
 
 
-def test_a_call_drafted_while_thinking_is_not_made(folder):
-    played = edge.play(started(folder), f"<think>{call('add', a=1, b=1)}</think>\\boxed{{5}}")
-    assert played.info == {"success": True, "tool_calls": 0, "tool_failures": 0}
+@pytest.mark.parametrize(
+    ("reply", "made"), [("<think>@</think>5", 0), ("<think>@", 0), ("@<think>@</think>", 1), ("<think></think>@@", 2)]
+)
+def test_a_call_drafted_while_thinking_is_not_made(folder, reply, made):
+    assert edge.play(started(folder), reply.replace("@", call("add", a=1, b=1))).info["tool_calls"] == made
 
 
 def test_a_text_becomes_a_number_only_where_the_function_takes_no_text(folder):
@@ -140,19 +146,19 @@ def test_a_stall_loses_the_episode(folder):
     assert isinstance(played, Fault)
 
 
-def test_an_episode_of_nothing_but_calls_fails_and_counts_in_every_score(folder):
+def test_an_episode_of_nothing_but_calls_is_scored_as_an_empty_answer(folder):
     reward = {"reward": f"{folder}/mine.py:correct,calls_made", "turns": 2}
     episodes = []
     for last in (call("add", a=2, b=3), "It is 5."):
         env, episode = started(folder, **reward), Episode(0, 0, 0, rows=[Row([], [], [Turn(0, 0)])])
         edge.play(env, call("add", a=2, b=3) + call("nothing"))
         played = edge.play(env, last)
-        assert played.truncated != played.terminated
+        assert played.terminated
         episode.note(played.info)
         episodes.append(episode)
     summary = summarise(episodes)
-    assert summary["scores"] == {"correct": 0.5, "calls_made": 1.0}  # TRL's functions see the calls too
-    assert (summary["success"], summary["tool_calls"], summary["tool_failures"]) == (0.5, 2.5, 1.0)
+    assert summary["scores"] == {"correct": 0.5, "calls_made": 2.0}  # TRL's functions see the calls too
+    assert (summary["success"], summary["tool_calls"], summary["tool_failures"]) == (0.5, 2.0, 1.0)
 
 
 def test_a_function_without_a_schema_is_refused_by_name(folder):
@@ -193,7 +199,7 @@ def test_a_users_task_offers_its_own_methods():
 
 
 @given(st.lists(st.fixed_dictionaries({"name": st.text(), "arguments": st.dictionaries(st.text(), st.sampled_from(
-    ["<tool_call>", "</tool_call>", "</think>", 1, [None]]))}), min_size=1))  # fmt: skip
+    ["<tool_call>", "</tool_call>", "<think>", "</think>", 1, [None]]))}), min_size=1))  # fmt: skip
 def test_written_calls_read_back(calls):
     assert tools.read_calls("<think></think>So.\n" + tools.write_calls(calls)) == ("<think></think>So.\n", calls)
 
@@ -234,6 +240,8 @@ def test_traces_are_read_as_trl_openai_llama_factory_and_parquet_hold_them(tmp_p
         (first, calls), (second, answer) = demos.exchanges(item, tmp_path)
         assert (first.text, first.tools) == ("Add.", trl["tools"]) and tools.read_calls(calls) == ("", CALLS)
         assert ([result.text for result in second.results], answer) == (["2", "3"], "5")
+    with pytest.raises(UserError, match="it calls 'add', which neither"):
+        demos.exchanges(trl | {"tools": None}, tmp_path)
 
 
 def test_the_example_warm_starts_on_traces_and_trains_on_replies_alone(tmp_path):
