@@ -19,8 +19,8 @@ from measure import ROOT, Result, Rows, Table, measure, new_folder
 
 MODEL, OPTIONS = "HuggingFaceTB/SmolLM2-135M-Instruct", {"system": "Answer in \\boxed{}."}
 TOOL = {"tools": f"{ROOT}/examples/calculator.py:calculate", "turns": "2"}
-WARM_START = {"sft_steps": 12, "sft_batch": 2, "sft_lr": 1.5e-3, "lora_rank": 8}
-TRAINING = {"iterations": 8, "episodes": 24, "group_size": 6, "lr": 4e-4, "reference_weight": 0.0}
+WARM_START = {"sft_steps": 6, "sft_batch": 2, "sft_lr": 1.3e-3, "lora_rank": 8}
+TRAINING = {"iterations": 8, "episodes": 24, "group_size": 6, "lr": 1.5e-4, "temperature": 0.7, "reference_weight": 0.0}
 PROBLEMS = 100
 
 
