@@ -1,16 +1,16 @@
 """Does the teacher help a pretrained model that thinks in prose? SmolLM2-135M-Instruct with LoRA, on bench/prose.py.
 
-    python bench/teacher.py tuning teacher    measure what is not stored yet, in about 13 CPU-hours
+    python bench/teacher.py tuning teacher    measure what is not stored yet, in about 8 CPU-hours
     python bench/teacher.py                   only print the tables, from bench/results/
 
 It goes on where it stopped: each result is stored as it comes, and runs/teacher/ holds the run in hand.
 
 The plan. `tuning` has seed 0, and chooses two recipes by PPO alone: the one with the best success, and the paper's at
 a rate where it collapses: its thoughts turn false, and it ends well below that best, but its replies still parse. That
-rate is chosen for the collapse, so it favours a teacher, and the first recipe is the fair test. `tuning` then chooses
-each guided form's beta, by success at the paper's recipe. `teacher` has seeds 2, 3 and 4, and runs once those choices
-stand in CHOSEN. Its arms share a seed's warm start and deals, and their last agents play the same 200 fresh deals,
-greedily. The measure is the difference from PPO alone under the same recipe, with Student's interval over seeds.
+rate is chosen for the collapse, so it favours a teacher, and the first recipe is the fair test. The betas are not tuned
+for success, but set so that the teacher has a real share of the signal. `teacher` has seeds 2 and 3, and runs a recipe
+once it stands in RECIPES. Its arms share a seed's warm start and deals, and their last agents play the same 200 fresh
+deals, greedily. The measure is the difference from PPO alone under the same recipe, with Student's interval over seeds.
 """
 
 import os
@@ -58,7 +58,13 @@ def guided(placement: str, beta: float, teacher: str = "merged") -> Flags:
 
 
 ALONE = {"guidance": "none"}
-CHOSEN: dict[str, Any] = {"the paper's": papers(1e-3)}  # then "PPO's best", and a beta for "reward" and for "loss"
+METHODS = {
+    "PPO alone": ALONE,
+    "loss form": guided("loss", 30),  # on seed 0, its share of the gradient grows to 7%
+    "the paper's form": guided("reward", 100),  # K is 0.01 to 0.02 on seed 0, and a win is worth 10
+    "loss form, static teacher": guided("loss", 30, "static"),
+}
+RECIPES = {"the paper's": papers(1e-3)}
 
 
 def tested(model: Path, seed: int, deals: int) -> Result:
@@ -100,18 +106,14 @@ def trained(seed: int, name: str, flags: Flags, deals: int) -> Result:
 def tuning(seed: int) -> Rows:
     rows = {WARM: {}} | {f"PPO alone, the paper's recipe at {lr:g}": papers(lr) | ALONE for lr in (6e-4, 1e-3, 1.5e-3)}
     rows |= {f"PPO alone, gentle at {lr:g}": gentle(lr) | ALONE for lr in (3e-4, 6e-4)}
-    for placement, betas in {"reward": (50, 200), "loss": (30, 100)}.items() if "the paper's" in CHOSEN else []:
-        rows |= {f"{placement}, beta {beta}": CHOSEN["the paper's"] | guided(placement, beta) for beta in betas}
+    rows["loss, beta 30"] = RECIPES["the paper's"] | METHODS["loss form"]
     yield from ((name, partial(trained, seed, name, flags, 100)) for name, flags in rows.items())
 
 
 def teacher(seed: int) -> Rows:
     rows: dict[str, Flags] = {WARM: {}}
-    for recipe in ("the paper's", "PPO's best") if "loss" in CHOSEN else []:
-        methods = {"PPO alone": ALONE, "the paper's form": guided("reward", CHOSEN["reward"])}
-        methods["loss form"] = guided("loss", CHOSEN["loss"])
-        methods["loss form, static teacher"] = guided("loss", CHOSEN["loss"], "static")
-        rows |= {f"{name}: {recipe} recipe": CHOSEN[recipe] | flags for name, flags in methods.items()}
+    for recipe, flags in RECIPES.items():
+        rows |= {f"{name}: {recipe} recipe": flags | method for name, method in METHODS.items()}
     yield from ((name, partial(trained, seed, name, flags, 200)) for name, flags in rows.items())
 
 
@@ -144,7 +146,7 @@ def compare(table: Table, recipe: str, figure: Path | None) -> None:
 if __name__ == "__main__":
     os.chdir(ROOT)
     sys.argv.append("--resume")
-    tables = [Table("tuning", tuning, [0]), Table("teacher", teacher, [2, 3, 4])]
+    tables = [Table("tuning", tuning, [0]), Table("teacher", teacher, [2, 3])]
     measure(tables, __doc__)
     for table in tables:
         table.show({"teacher": ".1%", "thought_true": ".0%", "winners_true": ".0%", "minutes": ".1f"})
