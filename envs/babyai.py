@@ -117,7 +117,8 @@ class BabyAI(Task):
     def distance(self) -> int:
         """The fewest moves after which the agent faces a thing that the mission names, or 0 if there is no way."""
         grid, things = self.level.grid, named(self.level.instrs)
-        front = {(*map(int, self.level.agent_pos), int(self.level.agent_dir))}  # (x, y, direction), after `moves`
+        x, y = map(int, self.level.agent_pos)
+        front = {(x, y, int(self.level.agent_dir))}  # where the agent can be, and face, after `moves`
         reached, moves = set(front), 0
         while front:
             following = set()
