@@ -100,6 +100,7 @@ def check_going_on(run: runs.Run) -> None:
     before = sums()
     for tensor in run.state.values():
         tensor.detach().zero_()
+    parallel.barrier()  # rank 0 may still be writing metrics.jsonl
     again = runs.Run(run.folder, run.cfg)
     again.check_whole()
     again.restore(run.state, run.agent)

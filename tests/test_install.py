@@ -46,7 +46,7 @@ def install(source, folder):
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git", "editable"])
+@pytest.mark.parametrize("source", ["git", *(pytest.param(x, marks=pytest.mark.slow) for x in ("wheel", "editable"))])
 def test_an_install_runs_the_main_job_from_another_folder(source, tmp_path):
     install(source, tmp_path / "venv")
     command, python = tmp_path / "venv/bin/gtr-turbo", tmp_path / "venv/bin/python"

@@ -135,6 +135,7 @@ def start(launcher, flags, until):
     return process
 
 
+@pytest.mark.slow
 def test_two_ranks_survive_a_dead_rank_and_sigterm_and_go_on_as_one(base, tmp_path):
     flags = argv(task=LEVER, model=base, sft_steps=0, iterations=6, shard=True, guidance="sft")
     python(*torchrun(2), "train.py", *flags, "--out", tmp_path / "calm")

@@ -19,7 +19,7 @@ def env():
     return {}
 
 
-@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("lora_rank", [pytest.param(0, marks=pytest.mark.slow), 4])
 def test_vllm_and_the_trainer_agree_after_every_kind_of_update(base, env, lora_rank):
     found = python("tests/as_gpu.py", "tests/on_vllm.py", base, lora_rank, **env)
     results = found["results"]
@@ -43,6 +43,7 @@ def test_both_samplers_follow_a_real_template_and_the_models_end_tokens(env, tmp
         assert len({reply[-1] for reply in replies} & stops) > 2
 
 
+@pytest.mark.slow
 def test_two_ranks_with_an_engine_each_go_on_from_a_lora_run(base, env, tmp_path):
     flags = {
         "task": LEVER,
@@ -90,7 +91,8 @@ def shallow_smolvlm(tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize(("how", "whole"), [pytest.param("kl", True, marks=pytest.mark.slow), ("sft", False)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "whole"), [("kl", True), ("sft", False)])
 def test_smolvlm_with_lora(env, tmp_path, request, how, whole):
     model = SMOLVLM if whole else request.getfixturevalue("shallow_smolvlm")
     flags = argv(
@@ -121,7 +123,7 @@ def test_a_tied_text_model_distilled_in_full_from_a_teacher_that_the_engine_cann
     assert all(line["logprob_gap"] < 1e-3 for line in metrics(tmp_path / "run")[1:])
 
 
-@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize("caching", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_four_appended_crops_with_and_without_prefix_caching(env, tmp_path, caching):
     stage("sft", task="vstar", model="nano", sft_steps=0, out=tmp_path / "base")
     found = python("tests/on_vllm_crops.py", tmp_path / "base", caching, **env)
