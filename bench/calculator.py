@@ -1,10 +1,10 @@
 """Does RL teach a pretrained model to use a tool? SmolLM2-135M-Instruct, on the sums of examples/calculator.py.
 
-    python bench/calculator.py calculator     measure afresh, in about 20 CPU-minutes
+    python bench/calculator.py calculator     measure afresh, in about 35 CPU-minutes
     python bench/calculator.py                only print the table, from bench/results/
 
-The warm start on traces is too short to be reliable, and GRPO goes on from it. Each model then answers held-out sums,
-greedily.
+A warm start of a few steps on traces comes first, and GRPO goes on from it. Each model then answers held-out sums,
+greedily. Seed 2 has the longest warm start that still failed on most of 12 training problems.
 """
 
 import functools
@@ -19,7 +19,8 @@ from measure import ROOT, Result, Rows, Table, measure, new_folder
 
 MODEL, OPTIONS = "HuggingFaceTB/SmolLM2-135M-Instruct", {"system": "Answer in \\boxed{}."}
 TOOL = {"tools": f"{ROOT}/examples/calculator.py:calculate", "turns": "2"}
-WARM_START = {"sft_steps": 6, "sft_batch": 2, "sft_lr": 1.3e-3, "lora_rank": 8}
+WARM_START = {"sft_batch": 2, "sft_lr": 1.3e-3, "lora_rank": 8}
+SFT_STEPS = {1: 6, 2: 4}  # by seed
 TRAINING = {"iterations": 8, "episodes": 24, "group_size": 6, "lr": 1.5e-4, "temperature": 0.7, "reference_weight": 0.0}
 PROBLEMS = 100
 
@@ -39,7 +40,8 @@ def task(seed: int, tool: dict[str, str]) -> dict[str, Any]:
 def run(seed: int) -> tuple[Path, float]:
     import train
 
-    out, start, demos = new_folder(), time.process_time(), {"demos": str(data() / "traces.jsonl")}
+    out, start = new_folder(), time.process_time()
+    demos = {"demos": str(data() / "traces.jsonl"), "sft_steps": SFT_STEPS[seed]}
     train.main(task(seed, TOOL) | demos | WARM_START | TRAINING | {"model": MODEL, "eval_episodes": 0, "out": str(out)})
     return out, round((time.process_time() - start) / 60, 1)
 
@@ -62,5 +64,5 @@ def calculator(seed: int) -> Rows:
 
 
 if __name__ == "__main__":
-    measure([table := Table("calculator", calculator, [1])], __doc__)
+    measure([table := Table("calculator", calculator, list(SFT_STEPS))], __doc__)
     table.show({"tool_calls": ".2f", "tool_failures": ".2f", "minutes": ".1f"})
