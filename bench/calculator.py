@@ -1,6 +1,6 @@
 """Does RL teach a pretrained model to use a tool? SmolLM2-135M-Instruct, on the sums of examples/calculator.py.
 
-    python bench/calculator.py calculator     measure afresh, in about 35 CPU-minutes
+    python bench/calculator.py calculator     measure afresh, in about 45 CPU-minutes
     python bench/calculator.py                only print the table, from bench/results/
 
 A warm start of a few steps on traces comes first, and GRPO goes on from it. Each model then answers held-out sums,
@@ -20,8 +20,8 @@ from measure import ROOT, Result, Rows, Table, measure, new_folder
 MODEL, OPTIONS = "HuggingFaceTB/SmolLM2-135M-Instruct", {"system": "Answer in \\boxed{}."}
 TOOL = {"tools": f"{ROOT}/examples/calculator.py:calculate", "turns": "2"}
 WARM_START = {"sft_batch": 2, "sft_lr": 1.3e-3, "lora_rank": 8}
-SFT_STEPS = {1: 6, 2: 4}  # by seed
-TRAINING = {"iterations": 8, "episodes": 24, "group_size": 6, "lr": 1.5e-4, "temperature": 0.7, "reference_weight": 0.0}
+LENGTHS = {1: {"sft_steps": 6, "iterations": 8}, 2: {"sft_steps": 4, "iterations": 14}}  # by seed
+TRAINING = {"episodes": 24, "group_size": 6, "lr": 1.5e-4, "temperature": 0.7, "reference_weight": 0.0}
 PROBLEMS = 100
 
 
@@ -41,8 +41,8 @@ def run(seed: int) -> tuple[Path, float]:
     import train
 
     out, start = new_folder(), time.process_time()
-    demos = {"demos": str(data() / "traces.jsonl"), "sft_steps": SFT_STEPS[seed]}
-    train.main(task(seed, TOOL) | demos | WARM_START | TRAINING | {"model": MODEL, "eval_episodes": 0, "out": str(out)})
+    given = {"model": MODEL, "demos": str(data() / "traces.jsonl"), "eval_episodes": 0, "out": str(out)}
+    train.main(task(seed, TOOL) | WARM_START | TRAINING | LENGTHS[seed] | given)
     return out, round((time.process_time() - start) / 60, 1)
 
 
@@ -64,5 +64,5 @@ def calculator(seed: int) -> Rows:
 
 
 if __name__ == "__main__":
-    measure([table := Table("calculator", calculator, list(SFT_STEPS))], __doc__)
+    measure([table := Table("calculator", calculator, list(LENGTHS))], __doc__)
     table.show({"tool_calls": ".2f", "tool_failures": ".2f", "minutes": ".1f"})
