@@ -138,7 +138,7 @@ def test_a_game_that_is_won_at_reset_ends_at_its_first_step(visual, monkeypatch)
 def test_why_unity_cannot_start_is_said_at_once(visual, monkeypatch):
     def start(self, **_):  # as AI2-THOR's does
         threading.Thread(target=subprocess.check_call, args=["false"]).start()
-        threading.Event().wait()
+        threading.Event().wait(30)
 
     monkeypatch.setattr(thor.ThorEnv, "__init__", start)
     with pytest.raises(RuntimeError, match=r"Unity cannot start; .* exit status 1"):
