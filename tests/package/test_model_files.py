@@ -1,7 +1,6 @@
 """What a model's own files say is the rule: its end tokens, its tokenizer, an adapter's template, its stored form."""
 
 import json
-from pathlib import Path
 
 import families
 import peft
@@ -224,10 +223,9 @@ def test_an_adapter_on_the_vision_tower_is_not_left_to_vllm(tmp_path, monkeypatc
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOLLM, SMOLVLM])
 def test_greedy_replies_of_a_published_model_equal_generates(name):
-    sees = name == SMOLVLM
+    policy, sees = load.frozen(name, CFG), name == SMOLVLM
     loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     net, processor = loader.from_pretrained(name, dtype=torch.float32), transformers.AutoProcessor.from_pretrained(name)
-    policy = load.frozen(Path(transformers.utils.cached_file(name, "config.json")).parent, CFG)  # the very same files
     for one in (processor, policy.chat.processor) if sees else ():
         one.image_processor.do_image_splitting = False  # 17 tiles a picture take minutes
     policy.chat.layout.cache_clear()
