@@ -31,6 +31,7 @@ import sharing
 import torch
 import transformers
 import yaml
+from PIL import Image, ImageChops
 
 import merge
 import ppo
@@ -253,6 +254,25 @@ def bench_episodes(base: str) -> Figures:
             with tempfile.TemporaryDirectory() as out:
                 seen.append((peak_mb(start_training(base, out, episodes, 1)), last_iteration(out)[0]))
         yield {"time ratio": seen[1][1] / seen[0][1], "peak MB at 128": seen[0][0], "peak MB at 1,280": seen[1][0]}
+
+
+def bench_photos(base: str) -> Figures:
+    """The peak memory that each further photo of 4000 x 3000 adds to rollout.py, in which two episodes show it."""
+    counts, photo = (16, 80), Image.effect_noise((400, 300), 60).convert("RGB").resize((4000, 3000))
+    with tempfile.TemporaryDirectory() as folder:
+        problems = [{"prompt": "What is this?", "answer": "noise", "image": f"{i}.jpg"} for i in range(max(counts))]
+        Path(folder, "photos.jsonl").write_text("\n".join(map(json.dumps, problems)))
+        for i, problem in enumerate(problems):
+            ImageChops.offset(photo, 10 * i).save(Path(folder, problem["image"]))
+        seen = load.frozen(base, configured(base)).chat.ask("", Observation("", [photo])).pictures[0].image
+
+        command = [sys.executable, "rollout.py", "--task", "dataset", "--data", f"{folder}/photos.jsonl", "--train"]
+        command += ["--model", base, "--sampler", "transformers", "--max-new-tokens", "2", "--group-size", "2"]
+        while True:
+            with tempfile.TemporaryDirectory() as out:
+                few, many = (peak_mb(start(*command, "--episodes", 2 * n, "--out", f"{out}/{n}")) for n in counts)
+            a_photo = (many - few) / (counts[1] - counts[0])
+            yield {"MB a photo": a_photo, "MB of the picture seen": 4 * seen.width * seen.height / 2**20}
 
 
 def bench_ranks(base: str) -> Figures:
