@@ -36,7 +36,7 @@ class Table:
     def stored(self) -> dict[str, dict[int, Result]]:
         """The results so far, by row and seed, in the table's order."""
         lines = list(map(json.loads, self.file.read_text().splitlines())) if self.file.exists() else []
-        names = [name for name, _ in self.rows(self.seeds[0])]
+        names = [name for seed in self.seeds for name, _ in self.rows(seed)]
         found = {name: {line["seed"]: line for line in lines if line["row"] == name} for name in names}
         return {name: dict(sorted(by_seed.items())) for name, by_seed in found.items() if by_seed}
 

@@ -5,12 +5,12 @@
 
 It goes on where it stopped: each result is stored as it comes, and runs/teacher/ holds the run in hand.
 
-The plan. `tuning` has seed 0, and chooses two recipes by PPO alone: the one with the best success, and the paper's at
-a rate where it collapses: its thoughts turn false, and it ends well below that best, but its replies still parse. That
-rate is chosen for the collapse, so it favours a teacher, and the first recipe is the fair test. The betas are not tuned
-for success, but set so that the teacher has a real share of the signal. `teacher` has seeds 2 and 3, and runs a recipe
-once it stands in RECIPES. Its arms share a seed's warm start and deals, and their last agents play the same 200 fresh
-deals, greedily. The measure is the difference from PPO alone under the same recipe, with Student's interval over seeds.
+The plan. `tuning` has seed 0, and runs PPO alone by the paper's recipe at three rates. It chooses two: the best, and
+the one where PPO collapses: its thoughts turn false, and it ends well below that best, but its replies still parse.
+The second favours a teacher, so the first is the fair test. The betas are not tuned for success, but set so that the
+teacher has a real share of the signal. `teacher` runs the arms of `PLAN`, on other seeds. A seed's arms share its warm
+start and deals, and their last agents play the same 200 fresh deals, greedily. The measure is the difference from PPO
+alone at the same rate, with Student's interval over seeds.
 """
 
 import os
@@ -46,13 +46,6 @@ def papers(lr: float) -> Flags:
     return sizes | {"lr": lr, "value_lr": lr, "final_lr": lr, "warm_up": 0.3}
 
 
-def gentle(lr: float) -> Flags:
-    """One epoch at a higher temperature, with a critic that leaves the model alone."""
-    sizes = {"episodes": 16, "minibatches": 4, "iterations": 12, "epochs": 1, "temperature": 0.6, "clip": 0.2}
-    critic = {"value_lr": 1e-3, "detach_value": True, "value_clip": 100.0, "valid_reward": 0.0}
-    return sizes | critic | {"lr": lr, "final_lr": lr / 3, "thought_weight": 1.0}
-
-
 def guided(placement: str, beta: float, teacher: str = "merged") -> Flags:
     return {"guidance": "kl", "placement": placement, "beta": beta, "teacher": teacher}
 
@@ -61,10 +54,17 @@ ALONE = {"guidance": "none"}
 METHODS = {
     "PPO alone": ALONE,
     "loss form": guided("loss", 30),  # on seed 0, its share of the gradient grows to 7%
-    "the paper's form": guided("reward", 100),  # K is 0.01 to 0.02 on seed 0, and a win is worth 10
+    "the paper's form, in the reward": guided("reward", 100),  # K is 0.01 to 0.02 on seed 0, and a win is worth 10
+    "the paper's form, in the advantage": guided("advantage", 100),  # added after the row above was seen to fail
     "loss form, static teacher": guided("loss", 30, "static"),
 }
-RECIPES = {"the paper's": papers(1e-3)}
+COLLAPSE, BEST = 1e-3, 6e-4  # the two rates
+PLAN = {  # by seed and rate, the arms. Those that the README quotes get more seeds
+    2: {COLLAPSE: ["PPO alone", "loss form"]},
+    3: {COLLAPSE: ["PPO alone", "loss form"]},
+    4: {BEST: list(METHODS), COLLAPSE: list(METHODS)},
+    5: {BEST: ["PPO alone", "loss form"]},
+}
 
 
 def tested(model: Path, seed: int, deals: int) -> Result:
@@ -105,15 +105,14 @@ def trained(seed: int, name: str, flags: Flags, deals: int) -> Result:
 
 def tuning(seed: int) -> Rows:
     rows = {WARM: {}} | {f"PPO alone, the paper's recipe at {lr:g}": papers(lr) | ALONE for lr in (6e-4, 1e-3, 1.5e-3)}
-    rows |= {f"PPO alone, gentle at {lr:g}": gentle(lr) | ALONE for lr in (3e-4, 6e-4)}
-    rows["loss, beta 30"] = RECIPES["the paper's"] | METHODS["loss form"]
+    rows["loss, beta 30"] = papers(COLLAPSE) | METHODS["loss form"]
     yield from ((name, partial(trained, seed, name, flags, 100)) for name, flags in rows.items())
 
 
 def teacher(seed: int) -> Rows:
     rows: dict[str, Flags] = {WARM: {}}
-    for recipe, flags in RECIPES.items():
-        rows |= {f"{name}: {recipe} recipe": flags | method for name, method in METHODS.items()}
+    for lr, names in PLAN[seed].items():
+        rows |= {f"{name}: at {lr:g}": papers(lr) | METHODS[name] for name in names}
     yield from ((name, partial(trained, seed, name, flags, 200)) for name, flags in rows.items())
 
 
@@ -131,14 +130,14 @@ def arm(row: str, by_seed: dict[int, Result]) -> Arm:
     return Arm(row.partition(":")[0], trials)
 
 
-def compare(table: Table, recipe: str, figure: Path | None) -> None:
-    rows = {row: by_seed for row, by_seed in table.stored().items() if row.endswith(f"{recipe} recipe")}
+def compare(table: Table, lr: float, figure: Path | None) -> None:
+    rows = {row: by_seed for row, by_seed in table.stored().items() if row.endswith(f"at {lr:g}")}
     found = [arm(row, by_seed) for row, by_seed in rows.items()]
     for seed in table.seeds:
         if len({by_seed[seed]["base"] for by_seed in rows.values() if seed in by_seed}) > 1:
-            print(f"\nunder {recipe} recipe, seed {seed}'s warm start was made on more than one kind of CPU")
+            print(f"\nat {lr:g}, seed {seed}'s warm start was made on more than one kind of CPU")
     if len(found) > 1:
-        print(f"\n{recipe} recipe\n{arms.markdown(arms.table(found))}")
+        print(f"\nat {lr:g}\n{arms.markdown(arms.table(found))}")
     if len(found) > 1 and figure:
         figure.write_bytes(charts.rendered(charts.figure(found, ["success", "checks/winners_true"]), "svg"))
 
@@ -146,9 +145,9 @@ def compare(table: Table, recipe: str, figure: Path | None) -> None:
 if __name__ == "__main__":
     os.chdir(ROOT)
     sys.argv.append("--resume")
-    tables = [Table("tuning", tuning, [0]), Table("teacher", teacher, [2, 3])]
+    tables = [Table("tuning", tuning, [0]), Table("teacher", teacher, list(PLAN))]
     measure(tables, __doc__)
     for table in tables:
         table.show({"teacher": ".1%", "thought_true": ".0%", "winners_true": ".0%", "minutes": ".1f"})
-    compare(tables[1], "the paper's", ROOT / "docs" / "teacher.svg")
-    compare(tables[1], "PPO's best", None)
+    compare(tables[1], COLLAPSE, ROOT / "docs" / "teacher.svg")
+    compare(tables[1], BEST, None)
