@@ -38,6 +38,7 @@ def at_rate(lr: float) -> dict[str, float]:
 
 def rates(seed: int) -> Rows:
     given = points24(seed, task_option={"ranks": "5"}, sft_steps=480, iterations=16, episodes=192)
+    given |= {"epochs": 1, "minibatches": 4, "whole_episodes": False}
     yield WARM, partial(untrained, given, 600)
     for lr in RATES:
         for name, changes in METHODS.items():
@@ -55,6 +56,7 @@ def methods(seed: int) -> Rows:
     """The paper's forms, with equal weights in the merge, at one gentle rate."""
     given = points24(seed, task_option={"ranks": "7"}, sft_steps=700, iterations=8, episodes=256)
     gentle = {"epochs": 2, "minibatches": 3, "warm_up": 0.0, "temperature": 0.7, **at_rate(1e-4)}
+    gentle |= {"whole_episodes": False}
     paper = METHODS["the paper's KL"] | {"weighting": "sma"}
     yield WARM, partial(untrained, given, 1000)
     for name, changes in {
@@ -97,7 +99,7 @@ def draw(table: Table) -> None:
 
 
 if __name__ == "__main__":
-    tables = [Table("rates", rates, SEEDS), Table("full", full, SEEDS[:1]), Table("methods", methods, SEEDS)]
+    tables = [Table("rates", rates, SEEDS), Table("full", full, SEEDS), Table("methods", methods, SEEDS)]
     measure(tables, __doc__)
     for table in tables:
         table.show({"teacher": ".1%", "return": ".2f", "cards_read": ".0%", "plan_valid": ".0%", "minutes": ".1f"})

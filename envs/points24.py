@@ -112,25 +112,23 @@ class Points24(Task):
         },
     }
     recipe = {  # the paper's numbers, where they are not config.py's defaults
-        "task_option": {
-            "taught": "0.1",
-            "held_out": "0.1",
-        },  # ours, so that RL has hands left to solve
+        "task_option": {"taught": "0.1", "held_out": "0.1"},  # ours, so that RL has hands left to solve
         "sft_steps": 782,  # 50,000 rows
         "sft_batch": 64,
         "episodes": 152,  # about 1,024 turns
-        "placement": "advantage",
+        "ppo": {"placement": "loss", "beta": 30.0},  # ours, from docs/results.md
         "opd": {"episodes": 64},
     }
     nano_recipe = {
         "task_option": {"size": "112x28", "taught": "1", "held_out": "0"},  # one image token a card
-        "sft_steps": 2500,
-        "iterations": 40,
-        "eval_every": 10,
-        "episodes": 512,
+        "sft_steps": 3500,
+        "iterations": 24,
+        "eval_every": 8,
+        "episodes": 384,
+        "whole_episodes": True,
         "max_new_tokens": 48,
         "ppo": {  # docs/results.md says how these were chosen
-            "temperature": 1.0, "epochs": 1, "minibatches": 4, "lr": 2.5e-4, "final_lr": 5e-5, "warm_up": 0.2,
+            "temperature": 1.0, "epochs": 3, "minibatches": 3, "lr": 1.5e-4, "final_lr": 3e-5, "warm_up": 0.2,
             "placement": "loss", "beta": 3.0, "weighting": "ema", "ema_alpha": 0.3,
         },
     }  # fmt: skip

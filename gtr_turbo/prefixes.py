@@ -23,7 +23,7 @@ from gtr_turbo.chat import Chat
 from gtr_turbo.parallel import DEVICE
 from gtr_turbo.records import Picture, Row
 
-WORTHWHILE = 2 / 3  # sharing is used if it leaves at most this share of the tokens. The copying costs time too
+WORTHWHILE = 0.9  # sharing is used if it leaves at most this share of the tokens. The copying costs time too
 
 
 def can_share(net: Any) -> bool:

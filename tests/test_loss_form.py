@@ -109,10 +109,10 @@ def test_by_hand_a_teachers_folder_may_be_named_merged(base, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("flags", "wanted"),
     [
-        ({}, ("loss", 3, 4)),
-        ({"placement": "advantage"}, ("advantage", 3, 4)),
-        ({"estimator": "k3", "placement": "advantage", "beta": 10}, ("advantage", 10, 4)),
-        ({"placement": "reward", "beta": 2}, ("reward", 2, 4)),
+        ({}, ("loss", 3, 3)),
+        ({"placement": "advantage"}, ("advantage", 3, 3)),
+        ({"estimator": "k3", "placement": "advantage", "beta": 10}, ("advantage", 10, 3)),
+        ({"placement": "reward", "beta": 2}, ("reward", 2, 3)),
         ({"algo": "grpo", "guidance": "kl"}, ("advantage", 10, 2)),
     ],
 )

@@ -30,7 +30,7 @@ def test_each_layer_is_named(capsys):
     assert found["clip-high"] == ("0.28", "--algo grpo")
     assert found["sft-batch"] == ("32", "nano's defaults")
     assert found["max-new-tokens"] == ("48", "the task's nano_recipe")
-    assert found["episodes"] == ("512", "the task's nano_recipe")  # though groups of 7 do not divide it
+    assert found["episodes"] == ("384", "the task's nano_recipe")  # though groups of 7 do not divide it
     assert printed("sft", capsys, task="points24", model="a/b", out="x")["sft-steps"] == ("782", "the task's recipe")
 
 
