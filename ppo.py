@@ -317,6 +317,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     if cfg.guides_by_loss and learner.teacher:  # its hidden states are not stored, so it computes them again
         stored = mean(turn.kl for turn in turns_of(rows_of(episodes)))
         now = guidance.kl_guidance(agent, learner.teacher, episodes, cfg)
+        learner.teacher.offload()  # the update needs only its head
         if stored and "teacher" not in given and not math.isclose(now, stored, rel_tol=0.1, abs_tol=1e-4):
             say(f"warning: K is {now:.3g}, but guidance.py found {stored:.3g}; has {cfg.teacher} changed?")
 

@@ -1,12 +1,17 @@
 #!/usr/bin/env bash
 # Does the teacher help? Trains each arm for each seed from that seed's warm start, and draws the paired differences.
 #     examples/compare.sh runs/night --task points24                 all further flags go to every run
-#     SEEDS="1 2" RANKS=4 examples/compare.sh runs/night --task points24
+#     SEEDS="1 2" RANKS=4 ONLY="ppo kl paper" examples/compare.sh runs/night --task points24
 # If it is stopped, the same command goes on. Scripts with other SEEDS may share the folder, each on its own GPUs.
 set -euo pipefail
 root=$(dirname "$0")/.. out=$1
 shift
-declare -A ARMS=([ppo]="--guidance none" [kl]="--guidance kl" [static]="--guidance kl --teacher static")
+declare -A ARMS=(  # the flags that not every arm takes, such as --beta, go here
+    [ppo]="--guidance none"
+    [kl]="--guidance kl"
+    [static]="--guidance kl --teacher static"
+    [paper]="--guidance kl --placement advantage --beta 1"
+)
 read -ra arms <<<"${ONLY:-ppo kl}"  # the first is the baseline
 ranks=${RANKS:-$(python -c 'import torch; print(max(1, torch.cuda.device_count()))')}
 train=(python "$root/train.py")

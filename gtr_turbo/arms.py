@@ -39,6 +39,10 @@ class Trial:
         return any("minutes" in line for line in self.lines)
 
     @property
+    def unfinished(self) -> bool:
+        return self.trained and self.lines[-1]["iteration"] < self.settings.get("iterations", 0)
+
+    @property
     def last(self) -> dict[str, Any]:
         """The line of its last evaluation. Empty if it has had none."""
         return next((line for line in reversed(self.lines) if "eval_success" in line), {})
@@ -53,6 +57,10 @@ class Arm:
     def successes(self) -> dict[int, float]:
         """In the last evaluation, by seed."""
         return mean_by_key([(trial.seed, trial.last["eval_success"]) for trial in self.trials if trial.last])
+
+    def unfinished(self) -> set[int]:
+        """The seeds whose runs have iterations left."""
+        return {trial.seed for trial in self.trials if trial.unfinished}
 
     def outcomes(self, seeds: set[int]) -> dict[tuple[int, str], float]:
         """The same for some seeds, by seed and deal."""
@@ -185,9 +193,9 @@ class Difference:
 
 
 def difference(arm: Arm, other: Arm) -> Difference | None:
-    """None if the two arms have no seed in common, or were evaluated on different problems."""
+    """None if the two arms have no finished seed in common, or were evaluated on different problems."""
     ours, theirs = arm.successes(), other.successes()
-    seeds = ours.keys() & theirs.keys()
+    seeds = (ours.keys() & theirs.keys()) - arm.unfinished() - other.unfinished()
     by_seed = [ours[seed] - theirs[seed] for seed in sorted(seeds)]
     if not by_seed or any(arm.trials[0].settings.get(name) != other.trials[0].settings.get(name) for name in PROBLEMS):
         return None
@@ -207,14 +215,15 @@ def table(arms: list[Arm]) -> list[list[str]]:
 
     rows = [["arm", "success %", "by seed", f"minus {arms[0].label}", "95% over seeds", "95% over deals"]]
     for arm in arms:
-        wins = [100 * success for _, success in sorted(arm.successes().items())]
-        row = [arm.label, f"{mean(wins):.1f}" if wins else "", ", ".join(f"{x:.1f}" for x in wins)]
+        wins = {seed: 100 * success for seed, success in sorted(arm.successes().items())}
+        by_seed = [f"{x:.1f} so far" if seed in arm.unfinished() else f"{x:.1f}" for seed, x in wins.items()]
+        row = [arm.label, f"{mean(wins.values()):.1f}" if wins else "", ", ".join(by_seed)]
         if arm is arms[0]:
             rows.append([*row, "", "", ""])
         elif found := difference(arm, arms[0]):
             rows.append([*row, f"{100 * found.mean:+.1f}", span(found.over_seeds), span(found.over_deals)])
         else:
-            rows.append([*row, "no seed and problems in common", "", ""])
+            rows.append([*row, "no finished seed and problems in common", "", ""])
     return rows
 
 

@@ -283,7 +283,7 @@ def check(cfg: Config, given: Values) -> None:
             flag = dashed(f"no_{name}" if given[name] is False else name)
             raise UserError(f"{flag} needs {what}")
     if "estimator" in given and cfg.guides_by_loss and not given.keys() & {"placement", "rollouts"}:
-        advice = "for the paper's form, give --placement advantage and a --beta, such as 10"
+        advice = "for the paper's form, give --placement advantage and a --beta: the paper's is 1, and nano's 10"
         raise UserError(f"--estimator does not change training under this recipe's --placement loss; {advice}")
     for name, package in (("wandb", "wandb"), ("corrector", "openai")):
         if getattr(cfg, name) not in ("", "solver") and importlib.util.find_spec(package) is None:

@@ -32,4 +32,4 @@ def test_a_merge_equals_the_cpus(base, tmp_path):
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_the_preflight_passes_in_16_bits(tmp_path, lora_rank):
     flags = {"task": LEVER, "model": "nano", "sampler": "auto", "lora_rank": lora_rank, "eval_episodes": 4}
-    assert on_gpu("train", **flags, preflight=True, out=tmp_path / "run")["projected_seconds"] > 0
+    assert on_gpu("train", **flags, placement="loss", preflight=True, out=tmp_path / "run")["projected_seconds"] > 0

@@ -40,7 +40,9 @@ def made_up(folder, seed, wins, more=None, **settings):
     lines[1] |= more or {}
     folder.mkdir()
     (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    (folder / "config.json").write_text(json.dumps({"settings": {"task": "t", "seed": seed} | settings}))
+    (folder / "config.json").write_text(
+        json.dumps({"settings": {"task": "t", "seed": seed, "iterations": 1} | settings})
+    )
     deals = {f"{seed}-{i}": x for i, x in enumerate(wins)}
     (folder / "evaluation.json").write_text(json.dumps({"iteration": 1, "success": deals}))
     return folder
@@ -74,6 +76,13 @@ def test_a_difference_is_paired_by_seed_and_has_students_interval(made_up_arms):
     assert found.over_seeds == pytest.approx((0.5 - seeds, 1), abs=1e-3)
     assert found.over_deals == pytest.approx((0.5 - deals, 0.5 + deals), abs=1e-3)
     assert arms.table(made_up_arms)[2][3:] == ["+50.0", "-12.1 to +100.0", "+16.8 to +83.2"]
+
+
+def test_an_unfinished_run_is_marked_and_left_out_of_the_difference(made_up_arms, tmp_path):
+    (cut := tmp_path / "ppo-4/metrics.jsonl").write_text(cut.read_text().splitlines()[0])
+    ppo, kl = arms_in(*sorted(tmp_path.glob("ppo-*")), *tmp_path.glob("$kl_*"))
+    assert arms.difference(kl, ppo).by_seed == [0.25, 0.5]
+    assert arms.table([ppo, kl])[1][2] == "25.0, 50.0, 0.0 so far"
 
 
 def test_runs_that_were_evaluated_on_other_data_are_neither_pooled_nor_subtracted(tmp_path):

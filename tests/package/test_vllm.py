@@ -72,9 +72,11 @@ def test_two_ranks_take_every_gpu_branch_in_fp16_pass_the_preflight_and_go_on_fr
     run, asked = tmp_path / "run", tmp_path / "asked"
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "lora_rank": 4, "lr": 3e-3, "guidance": "sft", "out": run}
     stage("train", **flags, iterations=1, sampler="transformers")
-    command = ["tests/as_gpu.py", "train.py", *argv(**flags, iterations=3, eval_episodes=2, sampler="vllm")]
-    assert python(*torchrun(2), *command, "--preflight", **env, GPU_CONDITIONS=str(asked))["projected_seconds"] > 0
-    assert python(*torchrun(2), *command, **env, GPU_CONDITIONS=str(asked))["sampler"] == "vllm"
+    flags |= {"iterations": 3, "eval_episodes": 2, "sampler": "vllm"}
+    trial = flags | {"guidance": "kl", "placement": "loss", "preflight": True, "out": tmp_path / "trial"}
+    command, env = [*torchrun(2), "tests/as_gpu.py", "train.py"], env | {"GPU_CONDITIONS": str(asked)}
+    assert python(*command, *argv(**trial), **env)["projected_seconds"] > 0
+    assert python(*command, *argv(**flags), **env)["sampler"] == "vllm"
     for line in metrics(run)[2:]:
         assert 0 < line["logprob_gap"] < 0.05 and line["loss_scale"] > 1 and line["skipped_steps"] == 0
         assert line["targets"] > 0 and 0 < line["teacher_serving_error"] < 0.5
