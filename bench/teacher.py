@@ -61,7 +61,7 @@ METHODS = {
 COLLAPSE, BEST = 1e-3, 6e-4  # the two rates
 PLAN = {  # by seed and rate, the arms. Those that the README quotes get more seeds
     2: {BEST: ["PPO alone", "loss form"], COLLAPSE: list(METHODS)},
-    3: {BEST: ["PPO alone", "loss form"], COLLAPSE: ["PPO alone", "loss form"]},
+    3: {BEST: ["PPO alone", "loss form"], COLLAPSE: ["PPO alone", "loss form", "the paper's form, in the advantage"]},
 }
 
 
