@@ -103,6 +103,10 @@ if __name__ == "__main__":
     measure(tables, __doc__)
     for table in tables:
         table.show({"teacher": ".1%", "return": ".2f", "cards_read": ".0%", "plan_valid": ".0%", "minutes": ".1f"})
+    if {"PPO alone", "loss form (the default)"} <= tables[1].stored().keys():
+        print(
+            "\n" + arms.markdown(arms.table([arm(tables[1], "PPO alone"), arm(tables[1], "loss form (the default)")]))
+        )
     if sum(map(len, tables[0].stored().values())) == len(SEEDS) * (1 + len(RATES) * len(METHODS)):
         compare_at_best_rates(tables[0])
         draw(tables[0])
