@@ -1,4 +1,4 @@
-"""Does the teacher help? The Points24 tables of docs/results.md, with nano, and the README's picture.
+"""Does the teacher help? The Points24 tables of docs/results.md, with nano, and their picture.
 
     python bench/results.py rates           success against learning rate, in about three CPU-hours; redraws the picture
     python bench/results.py full methods    the default run on the full deck, and the paper's other methods
