@@ -75,12 +75,16 @@ def arm(table: Table, row: str) -> Arm:
     return Arm(row, [Trial(row, seed, {}, [{"eval_success": result["success"]}]) for seed, result in by_seed])
 
 
+def compare(found: list[Arm]) -> None:
+    print("\n" + arms.markdown(arms.table(found)))
+
+
 def compare_at_best_rates(table: Table) -> None:
     def best(name: str) -> Arm:
         return max((arm(table, f"{name} at {lr:g}") for lr in RATES), key=lambda one: mean(one.successes().values()))
 
     for names in (["PPO alone", "the paper's KL", "loss form"], ["loss form, static teacher", "loss form"]):
-        print("\n" + arms.markdown(arms.table([best(name) for name in names])))
+        compare([best(name) for name in names])
 
 
 def draw(table: Table) -> None:
@@ -103,10 +107,9 @@ if __name__ == "__main__":
     measure(tables, __doc__)
     for table in tables:
         table.show({"teacher": ".1%", "return": ".2f", "cards_read": ".0%", "plan_valid": ".0%", "minutes": ".1f"})
-    if {"PPO alone", "loss form (the default)"} <= tables[1].stored().keys():
-        print(
-            "\n" + arms.markdown(arms.table([arm(tables[1], "PPO alone"), arm(tables[1], "loss form (the default)")]))
-        )
+    pair = ["PPO alone", "loss form (the default)"]
+    if set(pair) <= tables[1].stored().keys():
+        compare([arm(tables[1], row) for row in pair])
     if sum(map(len, tables[0].stored().values())) == len(SEEDS) * (1 + len(RATES) * len(METHODS)):
         compare_at_best_rates(tables[0])
         draw(tables[0])

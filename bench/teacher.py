@@ -136,7 +136,8 @@ def compare(table: Table, lr: float, figure: Path | None) -> None:
             print(f"\nat {lr:g}, seed {seed}'s warm start was made on more than one kind of CPU")
     if len(found) > 1:
         print(f"\nat {lr:g}\n{arms.markdown(arms.table(found))}")
-    if figure and len(whole := [one for one in found if len(one.trials) == len(table.seeds)]) > 1:
+    whole = [one for one in found if len(one.trials) == len(table.seeds)]  # so that all intervals are of one kind
+    if figure and len(whole) > 1:
         figure.write_bytes(charts.rendered(charts.figure(whole, ["success", "checks/winners_true"]), "svg"))
 
 
