@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 
 from envs import Task, UserError
-from envs.common import edge
+from envs.common import validation
 from envs.common.pool import Fault, Pool
 from gtr_turbo import folders, holdout, load, parallel, records, samplers, score, settings, weights
 from gtr_turbo.chat import Chat
@@ -35,14 +35,14 @@ from gtr_turbo.corrector import Endpoint, by_solver, connect
 from gtr_turbo.policy import Policy
 from gtr_turbo.records import Episode, Row, Turn, mean, rows_of, turns_of
 from gtr_turbo.samplers import Sampler
-from gtr_turbo.score import Sampling, Scores, micro_batches, reverse_kl
+from gtr_turbo.score import ForwardPass, Sampling, micro_batches, reverse_kl
 
 TEACHER_TEMPERATURES = [min(0.2 * 1.1**retry, 0.9) for retry in range(4)]  # a malformed reply is tried again, hotter
 
 # KL guidance, in the paper's form: one number K for each turn, which ppo.py takes from the reward or the advantage.
 
 
-def turn_kl(x: Tensor, scores: Scores, cfg: Config) -> Tensor:
+def turn_kl(x: Tensor, scores: ForwardPass, cfg: Config) -> Tensor:
     """K = max(0, mean(x)) over a turn's thought, or another --estimator of it: [tokens] -> [turns].
 
     x = log p_agent - log p_teacher, at each token that the agent sampled. An empty thought has K = 0.
@@ -63,7 +63,7 @@ def turn_kl(x: Tensor, scores: Scores, cfg: Config) -> Tensor:
     return average(x)  # raw; and exact and forward, whose x is a KL over the whole vocabulary already
 
 
-def guided_tokens(scores: Scores, cfg: Config) -> Tensor:
+def guided_tokens(scores: ForwardPass, cfg: Config) -> Tensor:
     """[tokens]: whether each reply token is one that the teacher guides."""
     if cfg.scope == "reply":
         return torch.ones_like(scores.in_thought)
@@ -79,11 +79,11 @@ def kl_guidance(agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Co
     rows, sampling = rows_of(episodes), Sampling.of(cfg)
     batches = micro_batches(rows, cfg.token_budget, teacher)
     for batch, _ in progress("guide", batches):
-        theirs = Scores(teacher, batch, sampling)
+        theirs = ForwardPass(teacher, batch, sampling)
         if cfg.estimator == "exact":
-            x = Scores(agent, batch, sampling).against(theirs, reverse_kl)
+            x = ForwardPass(agent, batch, sampling).against(theirs, reverse_kl)
         elif cfg.estimator == "forward":
-            x = theirs.against(Scores(agent, batch, sampling), reverse_kl)
+            x = theirs.against(ForwardPass(agent, batch, sampling), reverse_kl)
         else:
             x = theirs.old_logprobs() - theirs.logprobs()
 
@@ -98,14 +98,14 @@ def kl_guidance(agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Co
             for turn, states in zip(theirs.turns, theirs.hidden[guided].cpu().split(counts), strict=True):
                 turn.teacher_states = states.clone()  # a view would take the whole batch along to other ranks
 
-    score.publish(rows, batches, ["kl", "token_kl", "teacher_states"])
+    score.all_gather_fields(rows, batches, ["kl", "token_kl", "teacher_states"])
     return mean(turn.kl for turn in turns_of(rows))
 
 
 # KL guidance as a term of the loss (--placement loss). This form is ours, and not the paper's.
 
 
-def thought_kl(scores: Scores, teacher: Policy, cfg: Config) -> Tensor:
+def thought_kl(scores: ForwardPass, teacher: Policy, cfg: Config) -> Tensor:
     """[turns]: KL(agent || teacher) over the whole vocabulary at temperature 1, averaged over the guided tokens.
 
     Only the teacher's head runs, on the states that `kl_guidance` left on each turn.
@@ -142,19 +142,19 @@ def sft_guidance(
 ) -> list[Row]:
     """Let the teacher, which the sampler is serving, answer each of the agent's prompts. Returns its thoughts."""
     prompts = [row.prompt(turn) for row in rows_of(episodes) for turn in row.turns]
-    waiting = list(parallel.share(range(len(prompts))))  # this rank's prompts that have no well-formed answer yet
+    waiting = list(parallel.shard(range(len(prompts))))  # this rank's prompts that have no well-formed answer yet
     answered = []
     for attempt, temperature in enumerate(TEACHER_TEMPERATURES):
         asked, waiting = waiting, []
         sampling = dataclasses.replace(Sampling.of(cfg), temperature=temperature)
         seeds = [seed_of(cfg.seed, "teacher", iteration, i, attempt) for i in asked]
         for i, (ids, _) in zip(asked, sampler.generate([prompts[i] for i in asked], seeds, sampling), strict=True):
-            action, thought = edge.parse(task, text := chat.read(prompts[i], ids))
+            action, thought = validation.parse(task, text := chat.read(prompts[i], ids))
             if action is None:
                 waiting.append(i)
             else:
                 answered.append((i, ids, chat.span(ids, text, thought)))
-    rows = [target(prompts[i], ids, thought, cfg.scope) for i, ids, thought in sorted(parallel.gather(answered))]
+    rows = [target(prompts[i], ids, thought, cfg.scope) for i, ids, thought in sorted(parallel.all_gather(answered))]
     return [row for row in rows if row]
 
 
@@ -162,7 +162,7 @@ def corrector_guidance(
     endpoint: Endpoint | None, pool: Pool, chat: Chat, episodes: list[Episode], cfg: Config
 ) -> tuple[list[Row], dict[str, int]]:
     """GTR: an outside model, or else the task's solver, rewrites the thoughts it rejects. Returns those, and counts."""
-    mine = parallel.share(episodes)
+    mine = parallel.shard(episodes)
     replies = [[chat.read(r.prompt(t), r.ids[t.start : t.end]) for r in e.rows for t in r.turns] for e in mine]
     prompts = [(episode.index, row.prompt(turn)) for episode in mine for row in episode.rows for turn in row.turns]
 
@@ -185,14 +185,14 @@ def corrector_guidance(
         if not correction:
             continue
         reply, thought = correction
-        ids = chat.answer(reply)
+        ids = chat.encode_reply(reply)
         if len(ids) > cfg.max_new_tokens:  # the agent could never say it
             counts["corrector_skipped"] += 1
             continue
         found.append((index, target(prompt, ids, chat.span(ids, reply, thought), "thought")))
 
-    totals = {name: sum(parallel.gather([count])) for name, count in counts.items()}
-    in_order = sorted(parallel.gather(found), key=lambda pair: pair[0])
+    totals = {name: sum(parallel.all_gather([count])) for name, count in counts.items()}
+    in_order = sorted(parallel.all_gather(found), key=lambda pair: pair[0])
     return [row for _, row in in_order if row], totals
 
 

@@ -57,7 +57,7 @@ def trim_threshold(delta: torch.Tensor, cfg: Config) -> float:
     dropped = delta.numel() - max(1, int(cfg.density * delta.numel()))
     if cfg.method != "ties" or dropped <= 0:
         return 0.0
-    magnitudes = parallel.whole(delta).abs().flatten()
+    magnitudes = parallel.full_tensor(delta).abs().flatten()
     if parallel.GPU:
         return magnitudes.topk(dropped + 1, largest=False, sorted=False).values.max().item()
     # Floats without a sign are in the same order as their bits, and NumPy selects faster among integers.
@@ -157,7 +157,7 @@ class Stored:
         layers.sort(key=lambda pair: pair[1].base_layer.weight.numel())  # so that the ranks get equal work
 
         # Each rank merges its share of the layers, and sends them to the others.
-        for name, layer in parallel.share(layers):
+        for name, layer in parallel.shard(layers):
             base = layer.base_layer.weight
             layer.delta = self.delta(f"{name}.weight", base).to(base.dtype)
         for i, (_, layer) in enumerate(layers):
@@ -174,14 +174,14 @@ class Running:
         self.cfg, self.pieces = cfg, pieces
         self.base = {}
         for name, tensor in base:
-            self.base[name] = (parallel.split(tensor.detach()) if cfg.shard else tensor.detach()).clone()
+            self.base[name] = (parallel.to_dtensor(tensor.detach()) if cfg.shard else tensor.detach()).clone()
         self.sums = {name: Sums(tensor, cfg) for name, tensor in self.base.items()}
 
     def add(self, tensors: Tensors) -> None:
         for name, tensor in tensors:
             delta = parallel.placed_like(tensor.detach(), self.base[name]) - self.base[name]
             if pieces := self.pieces(name):  # each is trimmed by itself, as it is when files are merged
-                flat = parallel.whole(delta).flatten()
+                flat = parallel.full_tensor(delta).flatten()
                 for piece in pieces:
                     flat[piece] *= flat[piece].abs() >= trim_threshold(flat[piece], self.cfg)
                 self.sums[name].add(parallel.placed_like(flat.view(delta.shape), delta), 0.0)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from envs import Observation, Task, UserError
-from envs.common import edge, tools
+from envs.common import tools, validation
 from gtr_turbo import cli, corrector, deals, folders, settings
 from gtr_turbo.config import Config
 from gtr_turbo.console import fail, printable, say
@@ -77,7 +77,7 @@ def remote(task: Task, cfg: Config) -> Player:
         asked = [f"\nBegin your reply with: {last.prefill}"] if last.prefill else []  # chat APIs take no prefill
         messages.append({"role": "user", "content": corrector.content([*last.parts(), *asked])})
         try:
-            return edge.text(model.complete(messages).choices[0].message.content or "").removeprefix(last.prefill)
+            return validation.text(model.complete(messages).choices[0].message.content or "").removeprefix(last.prefill)
         except (model.openai.APIError, AttributeError, TypeError, IndexError) as error:
             raise UserError(f"the player {model.failure(error)}") from None
 
@@ -89,13 +89,13 @@ def choose_player(task: Task, cfg: Config) -> Player:
     if name == "expert" and not task.has_expert():
         raise UserError(f"the task {cfg.task} has no expert; give --player keyboard, or a model's name")
     if name == "expert":
-        return lambda observations, replies: edge.expert_reply(task)
+        return lambda observations, replies: validation.expert_reply(task)
     return keyboard if name == "keyboard" else remote(task, cfg)
 
 
 def play(task: Task, player: Player, episode: Episode, folder: Path) -> Trace:
     """Play one episode aloud, and fill it in. If the player stops, it has no `end`."""
-    first, episode.info = edge.begin(task, episode.seed, episode.options)
+    first, episode.info = validation.begin(task, episode.seed, episode.options)
     trace = [(first, 0.0)]
     if system := first.system or task.system:
         show("system", system)
@@ -107,7 +107,7 @@ def play(task: Task, player: Player, episode: Episode, folder: Path) -> Trace:
             show("stopped", "the player has no reply")
             break
 
-        played = edge.play(task, reply)
+        played = validation.play(task, reply)
         show("reply", reply)
         show("thought", reply[slice(*played.thought)])
         if played.observation.results:
@@ -133,9 +133,9 @@ def play(task: Task, player: Player, episode: Episode, folder: Path) -> Trace:
 
 def repeats(task: Task, episode: Episode, trace: Trace) -> bool:
     """Whether the same seed and replies give the same episode again. GRPO's groups, and resuming, rely on that."""
-    if edge.start(task, episode.seed, episode.options) != trace[0][0]:
+    if validation.start(task, episode.seed, episode.options) != trace[0][0]:
         return False
-    again = (edge.play(task, turn.text) for turn in episode.turns)
+    again = (validation.play(task, turn.text) for turn in episode.turns)
     return all((played.observation, played.reward) == step for played, step in zip(again, trace[1:], strict=True))
 
 

@@ -33,9 +33,9 @@ from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
 from gtr_turbo.learner import Learner
 from gtr_turbo.records import Episode, Row, groups_of, mean, rows_of, turns_of
-from gtr_turbo.score import Sampling, Scores, floats, micro_batches
+from gtr_turbo.score import ForwardPass, Sampling, floats, micro_batches
 
-Parts = dict[str, Tensor]  # a loss under "loss", beside its parts and statistics, which all become metrics
+LossTerms = dict[str, Tensor]  # a loss under "loss", beside its parts and statistics, which all become metrics
 
 # Advantages: what each turn was worth. K is its distance from the teacher, which guidance.py has measured.
 
@@ -125,7 +125,7 @@ def reference_kl(d: Tensor) -> Tensor:
     return (d.clamp(max=20).expm1() - d.clamp(max=20)).clamp(max=10)
 
 
-def drift(log_ratio: Tensor, cfg: Config) -> Parts:
+def drift(log_ratio: Tensor, cfg: Config) -> LossTerms:
     """How far the agent has moved since it played: whether rho is outside the clip, and rho - 1 - log rho."""
     log_ratio = log_ratio.detach()
     change = log_ratio.clamp(max=20).expm1()  # rho - 1
@@ -133,7 +133,7 @@ def drift(log_ratio: Tensor, cfg: Config) -> Parts:
     return {"clip_fraction": outside, "approx_kl": change - log_ratio}
 
 
-def ppo_loss(scores: Scores, value_head: Any, cfg: Config) -> Parts:
+def ppo_loss(scores: ForwardPass, value_head: Any, cfg: Config) -> LossTerms:
     """The clipped surrogate, with one ratio a turn, plus the value loss. Every part is [turns]."""
     log_ratio = scores.logprobs() - scores.old_logprobs()  # [tokens]
     weight = torch.where(scores.in_thought, cfg.thought_weight, 1.0)  # a long thought must not drown the action
@@ -150,7 +150,7 @@ def ppo_loss(scores: Scores, value_head: Any, cfg: Config) -> Parts:
     return {**drift(log_ratio, cfg), "policy_loss": policy, "value_loss": critic, "loss": loss}
 
 
-def grpo_loss(scores: Scores, reference: Scores | None, cfg: Config) -> Parts:
+def grpo_loss(scores: ForwardPass, reference: ForwardPass | None, cfg: Config) -> LossTerms:
     """The clipped surrogate, with one ratio a token, plus a KL to the reference model. Every part is [tokens]."""
     logprobs = scores.logprobs()  # [tokens]
     log_ratio = logprobs - scores.old_logprobs()
@@ -164,7 +164,7 @@ def grpo_loss(scores: Scores, reference: Scores | None, cfg: Config) -> Parts:
     return parts
 
 
-def opd_loss(scores: Scores, teacher: Scores, cfg: Config) -> Parts:
+def opd_loss(scores: ForwardPass, teacher: ForwardPass, cfg: Config) -> LossTerms:
     """On-policy distillation: KL(agent || teacher), in which no reward enters. It is [tokens].
 
     `sampled` is the clipped surrogate with A = log p_teacher - log p_old. The others differentiate the KL itself.
@@ -186,7 +186,7 @@ def opd_loss(scores: Scores, teacher: Scores, cfg: Config) -> Parts:
 # The update, from the inside out: a micro-batch, a minibatch, an iteration.
 
 
-def terms(learner: Learner, scores: Scores, theirs: Any, cfg: Config) -> Parts:
+def terms(learner: Learner, scores: ForwardPass, theirs: Any, cfg: Config) -> LossTerms:
     """The algorithm's loss, with the teacher's term if it has one. `theirs` is the frozen model's pass, if any."""
     if cfg.algo == "ppo":
         parts = ppo_loss(scores, learner.value_head, cfg)
@@ -201,17 +201,17 @@ def terms(learner: Learner, scores: Scores, theirs: Any, cfg: Config) -> Parts:
     return parts
 
 
-def as_terms(per_turn: Tensor, scores: Scores, cfg: Config) -> Tensor:
+def as_terms(per_turn: Tensor, scores: ForwardPass, cfg: Config) -> Tensor:
     """[turns] -> the shape of the loss. PPO's has a term for each turn, and the others one for each token."""
     return per_turn if cfg.algo == "ppo" else per_turn[scores.turn]
 
 
-def losses(learner: Learner, rows: list[Row], cfg: Config) -> Parts:
+def losses(learner: Learner, rows: list[Row], cfg: Config) -> LossTerms:
     """Run the agent on a micro-batch, and sum each part of its loss, weighted by `turn.weight`."""
     frozen = learner.teacher if cfg.distils else learner.reference
     with torch.no_grad():  # this comes first, so that its activations are gone before the agent's are kept
-        theirs = Scores(frozen, rows, Sampling.of(cfg)) if frozen else None
-    scores = Scores(learner.agent, rows, Sampling.of(cfg))
+        theirs = ForwardPass(frozen, rows, Sampling.of(cfg)) if frozen else None
+    scores = ForwardPass(learner.agent, rows, Sampling.of(cfg))
     weight = as_terms(floats(turn.weight for turn in scores.turns), scores, cfg)
     return {name: (weight * part).sum() for name, part in terms(learner, scores, theirs, cfg).items()}
 
@@ -230,14 +230,14 @@ def backward(learner: Learner, rows: list[Row], targets: list[Row], cfg: Config)
         for name, part in parts.items():
             stats[name] += part.detach()
     if cfg.distils:
-        score.publish(rows, batches, ["kl", "token_kl"])
+        score.all_gather_fields(rows, batches, ["kl", "token_kl"])
 
     # SFT guidance and the corrector add a cross-entropy on their target thoughts.
     for part in score.cross_entropy(learner.agent, targets, cfg.token_budget):
         (learner.loss_scale * cfg.sft_weight * part).backward()
         stats["target_loss"] += part.detach()
 
-    means = parallel.total(torch.stack(list(stats.values()))) / parallel.WORLD  # [parts]
+    means = parallel.all_reduce(torch.stack(list(stats.values()))) / parallel.WORLD  # [parts]
     return dict(zip(stats, means.tolist(), strict=True))
 
 
@@ -262,7 +262,7 @@ def advantages(learner: Learner, episodes: list[Episode], cfg: Config) -> dict[s
     unguided = [turn.advantage for turn in turns_of(rows)]
     metrics = estimate(episodes, cfg)
 
-    def terms_of(scores: Scores) -> Parts:
+    def terms_of(scores: ForwardPass) -> LossTerms:
         return terms(learner, scores, None, cfg)
 
     if cfg.guides_by_loss and learner.teacher:

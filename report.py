@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from envs import UserError
-from envs.common import edge
+from envs.common import validation
 from gtr_turbo import charts, cli, folders
 from gtr_turbo.arms import Arm, Trial, arms_of, difference, markdown, read, table
 from gtr_turbo.console import fail, say
@@ -176,7 +176,7 @@ def page(arms: list[Arm]) -> str:
             body.append("<details open>" if trial is trials[0] and which != "first iteration" else "<details>")
             body.append(f"<summary>{escape(trial.name)}: {which}</summary>")
             body += [*(episode_table(episode, strongest) for episode in episodes), "</details>"]
-    return edge.text(HEAD + "\n".join(body) + "</html>")
+    return validation.text(HEAD + "\n".join(body) + "</html>")
 
 
 # The command

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from envs import Observation, Task, UserError
-from envs.common import edge
+from envs.common import validation
 from envs.common.pool import Fault, Pool, tolerate
 from gtr_turbo import deals, folders, holdout, load, metrics, parallel, records, runs, samplers, settings, weights
 from gtr_turbo.chat import Chat
@@ -53,7 +53,7 @@ class Game:
         episode, task = self.episode, self.task
         so_far = episode.rows[-1] if task.conversation and episode.rows else None
         try:
-            self.prompt = self.chat.ask(task.system, observation, so_far)
+            self.prompt = self.chat.encode_prompt(task.system, observation, so_far)
             if not episode.rows:
                 self.chat.check_room(self.prompt, self.cfg)
         except UserError as error:  # the model cannot read this problem, but may read the others
@@ -63,7 +63,7 @@ class Game:
         if len(self.prompt.ids) + self.cfg.max_new_tokens > self.chat.context:
             episode.end = "overflow"
 
-    def record(self, reply: Reply, text: str, played: edge.Played) -> None:
+    def record(self, reply: Reply, text: str, played: validation.Played) -> None:
         """Write down a turn, and show what the env answered."""
         episode, (ids, logprobs) = self.episode, reply
         turn = self.prompt.reply(ids, prompt=self.written, text=text, sampled=logprobs)
@@ -98,7 +98,7 @@ class Game:
 
 def begin(pool: Pool, games: list[Game]) -> None:
     """Reset the games' envs."""
-    firsts = pool.run([(game.slot, edge.begin, (game.episode.seed, game.episode.options)) for game in games])
+    firsts = pool.run([(game.slot, validation.begin, (game.episode.seed, game.episode.options)) for game in games])
     for game, first in zip(games, firsts, strict=True):
         if isinstance(first, Fault):
             game.lose(first.message)
@@ -118,7 +118,7 @@ def play(sampler: Sampler, chat: Chat, pool: Pool, games: list[Game], cfg: Confi
         # All live games answer in one call to the sampler, and then their envs take a step.
         replies = sampler.generate([game.prompt for game in live], [game.seed for game in live], Sampling.of(cfg))
         texts = [chat.read(game.prompt, ids) for game, (ids, _) in zip(live, replies, strict=True)]
-        steps = pool.run([(game.slot, edge.play, (text,)) for game, text in zip(live, texts, strict=True)])
+        steps = pool.run([(game.slot, validation.play, (text,)) for game, text in zip(live, texts, strict=True)])
 
         for game, reply, text, played in zip(live, replies, texts, steps, strict=True):
             if isinstance(played, Fault):
@@ -147,7 +147,7 @@ def rollout(sampler: Sampler, chat: Chat, pool: Pool, dealt: list[Episode], cfg:
             for _ in play(sampler, chat, pool, games, cfg):
                 bar.update()
 
-    episodes = sorted(parallel.gather(mine), key=lambda episode: episode.index)
+    episodes = sorted(parallel.all_gather(mine), key=lambda episode: episode.index)
     if warning := tolerate([e.info["error"] for e in episodes if e.end == "error"], len(episodes), "episodes"):
         say(f"warning: {warning}")
     return episodes

@@ -29,7 +29,7 @@ from typing import Any
 import torch
 
 from envs import Observation, Task, UserError
-from envs.common import edge
+from envs.common import validation
 from envs.common.demos import exchanges
 from envs.common.pool import Fault, Pool, tolerate
 from gtr_turbo import folders, holdout, load, nano, parallel, settings, weights
@@ -54,8 +54,8 @@ def expert_episodes(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Any]:
     starts = ((seed_of(cfg.seed, "sft", i), options | grid) for i, options in enumerate(choices))
     faults, total = list[str](), 0
     while task.has_expert() and (wave := list(itertools.islice(starts, width * parallel.WORLD))):
-        calls = [(slot, edge.expert_episode, start) for slot, start in enumerate(parallel.share(wave))]
-        played = parallel.unshare(pool.run(calls))
+        calls = [(slot, validation.expert_episode, start) for slot, start in enumerate(parallel.shard(wave))]
+        played = parallel.unshard(pool.run(calls))
         if new := [fault.message for fault in played if isinstance(fault, Fault)]:
             faults += new
             say("warning: " + tolerate(faults, total + len(played), "demonstrations"))
@@ -107,10 +107,10 @@ def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: C
     for observation, reply in turns:
         reply = chat.calls.written(reply) if turns[0][0].tools else reply
         try:
-            row = chat.ask(task.system, observation, rows[-1] if task.conversation and rows else None)
+            row = chat.encode_prompt(task.system, observation, rows[-1] if task.conversation and rows else None)
         except UserError:  # a picture that the model cannot take
             break
-        row.reply(chat.answer(reply, observation.prefill))
+        row.reply(chat.encode_reply(reply, observation.prefill))
         if len(row.ids) > chat.context:
             break
         rows = joined(rows, row)
@@ -126,8 +126,8 @@ def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
         try:
             turns = exchanges(table[number], table.folder, env.tool_schemas)
             for observation, reply in turns:
-                row = chat.ask(env.system, observation, rows[-1] if rows else None)
-                row.reply(chat.answer(chat.calls.written(reply) if turns[0][0].tools else reply))
+                row = chat.encode_prompt(env.system, observation, rows[-1] if rows else None)
+                row.reply(chat.encode_reply(chat.calls.written(reply) if turns[0][0].tools else reply))
                 if len(row.ids) > chat.context:
                     raise UserError(f"it takes {len(row.ids)} tokens, more than {chat.room}")
                 rows = joined(rows, row)
@@ -155,7 +155,7 @@ def batches(rows: Iterator[Row], cfg: Config) -> Iterator[list[Row]]:
 
 def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> tuple[list[float], list[float]]:
     """AdamW with 5% warm-up and a cosine to a tenth of the peak rate. Returns each step's loss, and its seconds."""
-    optimiser = torch.optim.AdamW(parallel.groups(policy.trainable().values()), betas=(0.9, 0.98), fused=True)
+    optimiser = torch.optim.AdamW(parallel.param_groups(policy.trainable().values()), betas=(0.9, 0.98), fused=True)
     losses: list[float] = []
     times = [time.perf_counter()]
     bar = progress("warm start", batches(rows, cfg), cfg.sft_steps)
@@ -170,7 +170,7 @@ def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> tuple[list[float], 
         if not math.isfinite(parallel.step(optimiser, cfg.sft_clip)):
             raise UserError(f"the warm start's gradient is not finite at step {step + 1}; lower --sft-lr")
         policy.features.clear()
-        losses.append(parallel.total(loss).item() / parallel.WORLD)
+        losses.append(parallel.all_reduce(loss).item() / parallel.WORLD)
         bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
         times.append(time.perf_counter())
     return losses, [end - start for start, end in itertools.pairwise(times)]
@@ -193,11 +193,11 @@ def rehearse(pool: Pool, chat: Chat, cfg: Config) -> None:
     """Show the model a problem and play a reply, so that what cannot work shows now, and not after the warm start."""
     causes, tries = list[str](), 32
     for seed in range(tries):  # a few bad problems are no reason to stop, but a rollout stops at over half
-        (shown,) = pool.run([(0, edge.start, (seed, {"grid": chat.grid} if pool.rules.points else {}))])
+        (shown,) = pool.run([(0, validation.start, (seed, {"grid": chat.grid} if pool.rules.points else {}))])
         try:
             if isinstance(shown, Fault):
                 raise UserError(f"the task {cfg.task} cannot start an episode: {shown.message}")
-            chat.check_room(chat.ask(pool.rules.system, first := shown), cfg)
+            chat.check_room(chat.encode_prompt(pool.rules.system, first := shown), cfg)
         except UserError as error:
             causes.append(str(error))
         if len(causes) > tries / 2:
@@ -205,7 +205,7 @@ def rehearse(pool: Pool, chat: Chat, cfg: Config) -> None:
             raise UserError(share + causes[-1])
         if seed == 7 and not causes:
             break
-    pool.run([(0, edge.play, ("",))])
+    pool.run([(0, validation.play, ("",))])
     if special := chat.reserved.search(pool.rules.system or ""):
         raise UserError(f"the task asks for {special[0]}, which the model keeps for its template, and never says")
     if cfg.outside_teacher:
@@ -217,7 +217,7 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
     pool, counts = cfg.make_pool(train=True), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
         if cfg.model == "nano":
-            nano.create(Path(scratch), edge.phrases(pool.rules), cfg.seed, cfg.nano_spread)
+            nano.create(Path(scratch), validation.phrases(pool.rules), cfg.seed, cfg.nano_spread)
         elif cfg.sft_steps and (cfg.demos or pool.rules.has_expert()):
             say(f"a warm start of {cfg.sft_steps} steps comes first; if the model has had one, give --sft-steps 0")
         dtype = str(wide(compute_dtype(cfg))).removeprefix("torch.")  # there is no clip to fill
@@ -233,7 +233,7 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
         if cfg.sft_steps and not losses:
             say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
 
-        policy.fold()
+        policy.merge_adapter()
         with weights.atomic(out, new=out == Path(cfg.out)) as folder:  # a run's folder is ours alone
             if losses or cfg.model == "nano" or weights.Checkpoint(cfg.model).lora is not None:
                 policy.write(folder)

@@ -32,7 +32,7 @@ import sft
 from envs import UserError
 from gtr_turbo import corrector, deals, holdout, load, metrics, parallel, preflight, runs, samplers, settings, turnopd
 from gtr_turbo.config import Config
-from gtr_turbo.learner import Learner, rate
+from gtr_turbo.learner import Learner, lr_scale
 from gtr_turbo.policy import Policy
 from gtr_turbo.records import Episode, Row
 from gtr_turbo.score import score_rollouts
@@ -152,7 +152,7 @@ class Trainer:
             if cfg.distils:
                 line |= self.distil(episodes, iteration) | {"cap": cap}
             else:
-                line |= ppo.update(self.learner, episodes, self.targets, cfg, rate(cfg, iteration))
+                line |= ppo.update(self.learner, episodes, self.targets, cfg, lr_scale(cfg, iteration))
 
         # 5. The new checkpoint joins the teacher's history.
         with run.timed("merge"):
@@ -175,7 +175,7 @@ class Trainer:
         cfg = self.cfg
         turnopd.weigh_turns(episodes, turnopd.blend(cfg, iteration))
         with self.teacher.ready():
-            updated = ppo.update(self.learner, episodes, self.targets, cfg, rate(cfg, iteration))
+            updated = ppo.update(self.learner, episodes, self.targets, cfg, lr_scale(cfg, iteration))
         self.depth = self.depth.after(episodes, cfg, iteration)
         return updated | turnopd.summarise(episodes, self.depth)
 
@@ -216,7 +216,7 @@ class Trainer:
 
     def stop_if_asked(self) -> None:
         """If any rank has had a signal, save the last finished iteration and stop them all."""
-        if parallel.anyone(self.run.stop.asked):
+        if parallel.any_rank(self.run.stop.asked):
             self.run.save()
             self.run.drop_old_states()
             self.sampler.close()

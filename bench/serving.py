@@ -22,7 +22,7 @@ import merge
 import rollout
 from gtr_turbo import config, deals, load, samplers
 from gtr_turbo.records import rows_of
-from gtr_turbo.score import Sampling, Scores
+from gtr_turbo.score import ForwardPass, Sampling
 
 ROWS = 16
 
@@ -58,7 +58,7 @@ def main() -> None:
         """All deltas, and all reply tokens' log-probs, if the teacher is served this way."""
         for layer, delta in layers.items():
             layer.delta = way(layer.base_layer.weight, delta)
-        return torch.cat([layer.delta.flatten() for layer in layers]), Scores(teacher, rows, Sampling()).logprobs()
+        return torch.cat([layer.delta.flatten() for layer in layers]), ForwardPass(teacher, rows, Sampling()).logprobs()
 
     exact, nothing = under(lambda base, delta: delta), under(lambda base, delta: 0 * delta)
     print(json.dumps({"turns": len(rows), "delta_rms": exact[0].square().mean().sqrt().item()}))

@@ -23,12 +23,12 @@ import merge
 import ppo
 import sft
 import train
-from envs.common import edge
+from envs.common import validation
 from gtr_turbo import arms, config, load, nano, parallel, settings
 from gtr_turbo.chat import Chat
 from gtr_turbo.learner import Learner
 from gtr_turbo.records import Episode, rows_of, turns_of
-from gtr_turbo.score import Sampling, Scores, micro_batches, score_rollouts
+from gtr_turbo.score import ForwardPass, Sampling, micro_batches, score_rollouts
 
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 Figures = Iterator[dict[str, float]]
@@ -44,7 +44,7 @@ def expert_episodes(chat: Chat, cfg: config.Config) -> list[Episode]:
     """With random rewards. Hands that have no solution, and end at once, are left out."""
     task, episodes, rng = cfg.make_env(train=True), list[Episode](), random.Random(0)
     while len(episodes) < cfg.episodes:
-        turns, _ = edge.expert_episode(task, rng.randrange(2**30), {})
+        turns, _ = validation.expert_episode(task, rng.randrange(2**30), {})
         rows = sft.encoded(task, chat, turns, cfg)
         for turn in turns_of(rows):
             turn.thought, turn.action, turn.reward = (0, turn.tokens * 3 // 4), "any", rng.random()
@@ -105,7 +105,7 @@ def bench_tokens(base: str) -> Figures:
         policy.shares_prefixes = shared
         tokens.clear()
         for batch, _ in micro_batches(rows, cfg.token_budget, policy):
-            Scores(policy, batch, Sampling())
+            ForwardPass(policy, batch, Sampling())
         return sum(tokens)
 
     while True:

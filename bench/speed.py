@@ -264,7 +264,7 @@ def bench_photos(base: str) -> Figures:
         Path(folder, "photos.jsonl").write_text("\n".join(map(json.dumps, problems)))
         for i, problem in enumerate(problems):
             ImageChops.offset(photo, 10 * i).save(Path(folder, problem["image"]))
-        seen = load.frozen(base, configured(base)).chat.ask("", Observation("", [photo])).pictures[0].image
+        seen = load.frozen(base, configured(base)).chat.encode_prompt("", Observation("", [photo])).pictures[0].image
 
         command = [sys.executable, "rollout.py", "--task", "dataset", "--data", f"{folder}/photos.jsonl", "--train"]
         command += ["--model", base, "--sampler", "transformers", "--max-new-tokens", "2", "--group-size", "2"]

@@ -14,7 +14,7 @@ from typing import Any
 from measure import ROOT, Result, Rows, Table, measure, tested, trained, untrained, warm_start
 
 from envs.babyai import MOVES
-from envs.common import edge
+from envs.common import validation
 from envs.vstar import ABLATIONS
 from gtr_turbo import deals, settings
 
@@ -51,8 +51,8 @@ def scripted(given: dict[str, Any], player: Any, episodes: int) -> Result:
     cfg = settings.resolve("play", given | {"model": "nano", "episodes": episodes})
     env, wins = cfg.make_env(False), 0
     for episode in deals.for_script(env, cfg):
-        edge.begin(env, episode.seed, episode.options)
-        while not ((played := edge.play(env, player(env) or "")).terminated or played.truncated):
+        validation.begin(env, episode.seed, episode.options)
+        while not ((played := validation.play(env, player(env) or "")).terminated or played.truncated):
             pass
         wins += played.info["success"]
     return {"success": round(wins / episodes, 4)}
@@ -62,7 +62,7 @@ def babyai(seed: int) -> Rows:
     rules, rng = {"task": "babyai", "seed": seed}, random.Random(seed)
     given, bot = rules | {"sampler": "transformers"}, {"task_option": {"wander": "false"}}
     yield "random moves", partial(scripted, rules, lambda _: json.dumps({"action": rng.choice(MOVES)}), 300)
-    yield "the bot", partial(scripted, rules | bot, edge.expert_reply, 300)
+    yield "the bot", partial(scripted, rules | bot, validation.expert_reply, 300)
     yield "warm start", partial(untrained, given, 300)
     yield "PPO alone", partial(trained, given, {"guidance": "none"}, 300)
     yield "PPO with the merged teacher", partial(trained, given, {}, 300)

@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import psutil
 
-from envs.common import edge
+from envs.common import validation
 from envs.common.pool import Fault, Pool
 
 SLOTS = 4
@@ -22,7 +22,7 @@ SLOTS = 4
 
 def play(pool: Pool, first: int, count: int) -> float:
     start = time.perf_counter()
-    episodes = pool.run([(i % SLOTS, edge.expert_episode, (first + i, {})) for i in range(count)])
+    episodes = pool.run([(i % SLOTS, validation.expert_episode, (first + i, {})) for i in range(count)])
     assert not any(isinstance(episode, Fault) for episode in episodes), episodes
     return count / (time.perf_counter() - start)
 

@@ -8,10 +8,10 @@ import types
 from pathlib import Path
 from typing import Any
 
-from .common.edge import check_rules
 from .common.secrets import reveal
 from .common.task import Observation, Task, UserError
 from .common.tools import Tools
+from .common.validation import check_rules
 
 __all__ = ["TASKS", "Observation", "Task", "Tools", "UserError", "find", "make"]
 

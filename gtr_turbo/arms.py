@@ -15,7 +15,7 @@ from typing import Any
 from scipy.special import stdtrit
 
 from envs import UserError
-from envs.common import edge
+from envs.common import validation
 from envs.common.files import load_json, load_lines
 from gtr_turbo import config, metrics, records, settings
 
@@ -110,7 +110,7 @@ def data_of(stored: dict[str, Any], digests: dict[str, str]) -> str:
 def read_run(folder: Path) -> Trial:
     about = load_json(folder / "config.json")
     stored = config.completed(about["settings"])
-    logged = edge.jsonable(list(load_lines(folder / "metrics.jsonl").values()))  # an older run may hold NaN
+    logged = validation.jsonable(list(load_lines(folder / "metrics.jsonl").values()))  # an older run may hold NaN
 
     # The time is that of training alone, so that runs compare whether or not they evaluate or share a warm start.
     seconds = accumulate(sum(x for stage, x in line["seconds"].items() if stage not in UNTIMED) for line in logged)

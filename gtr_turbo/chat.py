@@ -161,7 +161,7 @@ class Chat:
     def spelt(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
 
-    def inert(self, text: str, role: str = "") -> str:
+    def escaped(self, text: str, role: str = "") -> str:
         """Break any reserved token that a text spells out with a zero-width space, so that it forges nothing.
 
         A tool's result comes from outside, and may not even hold the markup that a task or a reply may.
@@ -170,7 +170,7 @@ class Chat:
         return tokens.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
     def message(self, role: str, observation: Observation) -> Message:
-        parts = [self.inert(part, role) if isinstance(part, str) else None for part in observation.parts()]
+        parts = [self.escaped(part, role) if isinstance(part, str) else None for part in observation.parts()]
         return Message(role, tuple(parts) or ("",))
 
     def as_dicts(self, messages: tuple[Message, ...]) -> list[dict[str, Any]]:
@@ -190,7 +190,7 @@ class Chat:
 
     # Prompts
 
-    def ask(self, system: str, observation: Observation, after: Row | None = None) -> Row:
+    def encode_prompt(self, system: str, observation: Observation, after: Row | None = None) -> Row:
         """Turn an observation into a row that ends where the reply begins.
 
         With `after`, it goes on with that row's conversation. The result holds that row's turns if it extends it.
@@ -205,7 +205,7 @@ class Chat:
             messages = (*after.messages, self.last_reply(after), *results)
         else:
             messages = (*after.messages, self.last_reply(after), self.message("user", observation))
-        prefill = self.inert(observation.prefill)
+        prefill = self.escaped(observation.prefill)
         text = self.prompt_text(messages, prefill)
 
         if after and (ids := self.extension(after, text)):
@@ -219,7 +219,7 @@ class Chat:
     def opening(self, system: str, first: Observation) -> tuple[Message, ...]:
         """The messages before the first reply. What the template has no place for is written into the next of them."""
         offered = (offer(first.tools),) if first.tools and self.calls.native else ()
-        system = self.inert(system if offered else plain_system(system, first.tools))
+        system = self.escaped(system if offered else plain_system(system, first.tools))
         user = self.message("user", first)
         if system and self.takes_system:
             return *offered, Message("system", (system,)), user
@@ -229,7 +229,7 @@ class Chat:
         """The ids that make a row into the next prompt's text. None if that text does not go on from the row."""
         reply = row.ids[row.turns[-1].start :]
         ending = self.spelt(reply[-1:]) if reply[-1] in self.stops else ""
-        so_far = self.prompt_text(row.messages, row.prefill) + self.inert(self.decode(reply)) + ending
+        so_far = self.prompt_text(row.messages, row.prefill) + self.escaped(self.decode(reply)) + ending
         return self.encode_after(so_far, text[len(so_far) :]) if text.startswith(so_far) else None
 
     def prompt_text(self, messages: tuple[Message, ...], prefill: str) -> str:
@@ -246,7 +246,7 @@ class Chat:
     def last_reply(self, row: Row) -> Message:
         turn = row.turns[-1]
         prompt = Row(row.ids[: turn.start], prefill=row.prefill)
-        text = row.prefill + self.inert(self.read(prompt, row.ids[turn.start :]))
+        text = row.prefill + self.escaped(self.read(prompt, row.ids[turn.start :]))
         return Message("assistant", (text.removeprefix(self.lead),))
 
     @property
@@ -266,12 +266,12 @@ class Chat:
         opened = self.opened and not prompt.prefill and prompt.ids[-len(self.opened_ids) :] == self.opened_ids
         return self.calls.read((self.opened if opened else "") + self.decode(reply))
 
-    def answer(self, reply: str, prefill: str = "") -> list[int]:
+    def encode_reply(self, reply: str, prefill: str = "") -> list[int]:
         """Turn a written reply into the ids that the model would have to sample.
 
         They are the template's own, unless it would drop a part of the reply, or open its tag a second time.
         """
-        reply, prefill = self.inert(reply.removesuffix(self.stop_text)), self.inert(prefill)
+        reply, prefill = self.escaped(reply.removesuffix(self.stop_text)), self.escaped(prefill)
         asked = self.prompt_text((QUESTION,), prefill)
         said = reply if prefill else self.continuation(reply)
         whole = self.render((QUESTION, Message("assistant", (reply,)))) if reply and not prefill else ""

@@ -15,9 +15,9 @@ from typing import Any
 from PIL import Image
 
 from envs import Task, UserError
-from envs.common import edge
-from envs.common.edge import start
+from envs.common import validation
 from envs.common.task import read_json, require
+from envs.common.validation import start
 from gtr_turbo.config import Config
 from gtr_turbo.console import say
 from gtr_turbo.records import png_base64
@@ -41,9 +41,9 @@ def by_solver(env: Task, seed: int, options: dict[str, Any], replies: list[str])
     start(env, seed, options)
     corrections: list[Correction] = []
     for reply in replies:
-        expert = edge.expert_reply(env) or ""
-        best, thought = edge.parse(env, expert)
-        played = edge.play(env, reply)
+        expert = validation.expert_reply(env) or ""
+        best, thought = validation.parse(env, expert)
+        played = validation.play(env, reply)
         accepted = all(played.checks.values()) if played.checks else played.action == best
         corrections.append(None if accepted else (expert, thought))
     return corrections
@@ -110,7 +110,7 @@ class Endpoint:
         self.task, self.cfg, self.remote = task, cfg, Remote(cfg.corrector, 0.4, cfg.corrector_timeout)
         self.client, self.errors = self.remote.client, self.remote.openai
         first = start(task, 0, {})
-        example = edge.expert_reply(task) or "Let me think."
+        example = validation.expert_reply(task) or "Let me think."
         self.ending = ""  # what follows the thought in some reply that parses
         self.note_ending(example)
         try:  # a real request, since a model may refuse pictures, tools or a temperature
@@ -123,7 +123,7 @@ class Endpoint:
         return UserError(f"the corrector {self.remote.failure(error)}")
 
     def note_ending(self, reply: str) -> None:
-        action, (_, end) = edge.parse(self.task, reply)
+        action, (_, end) = validation.parse(self.task, reply)
         if action is not None:
             self.ending = reply[end:]
 
@@ -132,21 +132,21 @@ class Endpoint:
 
         If the reply had no usable action, another's stands in. Only the thought becomes a target.
         """
-        action, (start, end) = edge.parse(self.task, reply)
-        own_end = edge.parse(self.task, thought)[1][1]  # it may have gone on to an action, which is never guided
+        action, (start, end) = validation.parse(self.task, reply)
+        own_end = validation.parse(self.task, thought)[1][1]  # it may have gone on to an action, which is never guided
         endings = [reply[end:]] if action is not None else [thought[own_end:], self.ending]
         thought = thought[:own_end]
         reopened = thought.rstrip().removesuffix("}").rstrip().removesuffix(",") + ", "  # a JSON object that it closed
         for candidate, ending in itertools.product([thought, reopened], endings):
             corrected = reply[:start] + candidate + ending
-            if edge.parse(self.task, corrected)[0] is not None:
+            if validation.parse(self.task, corrected)[0] is not None:
                 return corrected, (start, start + len(candidate))
         raise ValueError("the correction breaks the reply's format")
 
     def converse(self, case: Case, used: Counter[str]) -> Correction:
         """Ask about one thought, answering tool calls on the way. A ValueError means a bad answer."""
         prompt, pictures, reply = case
-        start, end = edge.parse(self.task, reply)[1]
+        start, end = validation.parse(self.task, reply)[1]
         text = f"The task:\n{prompt}\n\nThe start of the agent's reply:\n{reply[start:end]}"
         messages: list[Any] = [{"role": "system", "content": INSTRUCTIONS}]
         messages.append({"role": "user", "content": content([*pictures, text])})
@@ -160,14 +160,18 @@ class Endpoint:
             messages.append({"role": "assistant", "tool_calls": [call.to_dict() for call in message.tool_calls]})
             for call in message.tool_calls:
                 result = self.task.use_tool(read_json(call.function.arguments))
-                messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps(edge.jsonable(result))})
+                messages.append(
+                    {"role": "tool", "tool_call_id": call.id, "content": json.dumps(validation.jsonable(result))}
+                )
         answer = read_json(message.content or "")
         if answer.get("verdict") == "accept":
             return None
         thought = answer.get("thought")
         if answer.get("verdict") != "reject" or not (thought and isinstance(thought, str | dict)):
             raise ValueError("no verdict")
-        return self.fit(reply, edge.text(json.dumps(thought, ensure_ascii=False) if type(thought) is dict else thought))
+        return self.fit(
+            reply, validation.text(json.dumps(thought, ensure_ascii=False) if type(thought) is dict else thought)
+        )
 
     def correct(self, cases: list[Case]) -> tuple[list[Correction], Counter[str]]:
         """All cases, concurrently. A bad answer or failed request skips its turn; a run of failures is fatal."""

@@ -13,16 +13,16 @@ from gtr_turbo import parallel
 from gtr_turbo.config import Config
 from gtr_turbo.policy import Policy
 from gtr_turbo.records import Row, mean
-from gtr_turbo.score import Sampling, Scores, micro_batches
+from gtr_turbo.score import ForwardPass, Sampling, micro_batches
 
-Terms = Callable[[Scores], dict[str, Tensor]]
+Terms = Callable[[ForwardPass], dict[str, Tensor]]
 NUDGE = 1e-7  # a hundredth of one optimiser step at the paper's rate
 
 
-def sample_passes(agent: Policy, rows: list[Row], cfg: Config) -> Iterator[Scores]:
+def sample_passes(agent: Policy, rows: list[Row], cfg: Config) -> Iterator[ForwardPass]:
     for batch, factor in micro_batches(rows[:: max(1, len(rows) // 64)], cfg.token_budget):
         with torch.no_grad():
-            scores = Scores(agent, batch, Sampling.of(cfg))
+            scores = ForwardPass(agent, batch, Sampling.of(cfg))
         if factor:  # a rank with no rows left runs another's, since all must take part in a pass
             yield scores
 
@@ -32,7 +32,7 @@ def rounding_clip_fraction(agent: Policy, rows: list[Row], terms: Terms, cfg: Co
     """The share of ratios that leave the clip when the agent moves by next to nothing."""
     with nudged(agent.trainable().values()):
         outside = [x for scores in sample_passes(agent, rows, cfg) for x in terms(scores)["clip_fraction"].tolist()]
-    return mean(parallel.gather(outside))
+    return mean(parallel.all_gather(outside))
 
 
 def share_of_gradient(agent: Policy, rows: list[Row], terms: Terms, cfg: Config) -> float:
@@ -43,7 +43,7 @@ def share_of_gradient(agent: Policy, rows: list[Row], terms: Terms, cfg: Config)
         parts = terms(scores)
         for i, loss in enumerate([cfg.beta * parts["thought_kl"], parts["policy_loss"]]):
             squares[i] += torch.autograd.grad(loss.sum(), scores.hidden)[0].float().square().sum()
-    return share(*parallel.total(squares).sqrt().tolist())
+    return share(*parallel.all_reduce(squares).sqrt().tolist())
 
 
 def share_of_advantages(guided: list[float], unguided: list[float]) -> float:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from envs import Task, UserError
-from envs.common import demos, edge, problems
+from envs.common import demos, problems, validation
 from envs.common.pool import Fault, Pool
 from envs.common.tables import Table, split_of
 from gtr_turbo import folders, settings
@@ -107,7 +107,7 @@ def part(cfg: Config, numbers: list[int]) -> str:
 
 
 def hashed(identities: Iterable[object]) -> Keys:
-    digests = (hashlib.blake2b(edge.text(one).encode(), digest_size=8).digest() for one in identities)
+    digests = (hashlib.blake2b(validation.text(one).encode(), digest_size=8).digest() for one in identities)
     return np.frombuffer(b"".join(digests), "<u8")
 
 
@@ -120,7 +120,7 @@ def keys(cfg: Config, train: bool) -> Keys:
 
 def keys_in(pool: Pool) -> Keys:
     task = pool.rules
-    if (identities := edge.identities(task)) is not None:
+    if (identities := validation.identities(task)) is not None:
         return hashed(identities)
 
     # A task that does not say is asked for each problem's first observation. If they are all alike, numbers must do.

@@ -29,8 +29,8 @@ class Learner:
         self.loss_scale, self.overflows = 1.0, 0  # of the update in hand; only fp16 changes them
 
         # Each group remembers its peak rate, and the schedule takes a share of that.
-        groups = [group | {"peak": cfg.lr} for group in parallel.groups(agent.trainable().values())]
-        groups += [group | {"peak": cfg.value_lr} for group in parallel.groups(self.own.values())]
+        groups = [group | {"peak": cfg.lr} for group in parallel.param_groups(agent.trainable().values())]
+        groups += [group | {"peak": cfg.value_lr} for group in parallel.param_groups(self.own.values())]
         eps = 1e-7 if self.value_head else 1e-8  # RL4VLM's, and torch's
         self.optimiser = torch.optim.AdamW(groups, eps=eps, weight_decay=cfg.weight_decay, fused=True)
 
@@ -91,7 +91,7 @@ def value_head(width: int, cfg: Config) -> nn.Module:
     return nn.Sequential(*layers).to(DEVICE)
 
 
-def rate(cfg: Config, iteration: int) -> float:
+def lr_scale(cfg: Config, iteration: int) -> float:
     """The share of --lr at an iteration, counted from 1: a linear warm-up, times a cosine down to --final-lr."""
     warm_up = min(1.0, iteration / max(1.0, cfg.warm_up * cfg.iterations))
     floor = min(1.0, cfg.final_lr / cfg.lr) if cfg.lr else 1.0

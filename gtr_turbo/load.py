@@ -18,9 +18,9 @@ from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import say
 from gtr_turbo.parallel import DEVICE
-from gtr_turbo.policy import Policy, Shifted, compute_dtype, decoder_linears, wide
+from gtr_turbo.policy import DeltaLinear, Policy, compute_dtype, decoder_linears, wide
 from gtr_turbo.records import Message, Row
-from gtr_turbo.score import Sampling, Scores
+from gtr_turbo.score import ForwardPass, Sampling
 
 REPLIES = ["Red, then blue.", "Blue.", "It is dark on the left.", "I cannot tell."]
 KNOWN: dict[tuple, bool] = {}  # the kinds of model that have passed in this process, and whether they share prefixes
@@ -75,7 +75,7 @@ def unrounded(model: str | Path, cfg: Config) -> Policy:
     for name, layer in decoder_linears(policy.net).items():
         stored = files.names.get(weights.canonical(f"{name}.weight"))
         if stored and files[stored].itemsize > layer.weight.itemsize:
-            policy.net.set_submodule(name, shifted := Shifted(layer))
+            policy.net.set_submodule(name, shifted := DeltaLinear(layer))
             shifted.delta = (files[stored].to(DEVICE) - layer.weight).to(policy.dtype)
     return policy
 
@@ -128,7 +128,7 @@ def make_trainable(policy: Policy, cfg: Config) -> Policy:
 def place(policy: Policy, cfg: Config) -> Policy:
     """Move a policy to the device. One that is tuned in full is sharded over the ranks."""
     if cfg.shard and parallel.WORLD > 1 and not policy.lora:
-        parallel.shard(policy.net.get_decoder().layers, policy.dtype)
+        parallel.fsdp(policy.net.get_decoder().layers, policy.dtype)
     policy.net.to(DEVICE)
     return policy
 
@@ -142,7 +142,7 @@ def frozen_copy(agent: Policy, cfg: Config) -> Policy:
         del net.peft_config
         for name, layer in list(net.named_modules()):
             if hasattr(layer, "lora_A"):
-                net.set_submodule(name, Shifted(layer.base_layer))
+                net.set_submodule(name, DeltaLinear(layer.base_layer))
         policy = Policy(net, agent.chat, agent.base, agent.dtype)
     policy.shares_prefixes = agent.shares_prefixes
     if agent.vision_is_frozen:
@@ -156,7 +156,10 @@ def check_teacher(cfg: Config, chat: Chat, pictures: bool = False) -> None:
     other, sizes = Chat(base.folder, cfg, None if files is base else files.folder), [(56, 56), (1000, 700)]
     if other.fingerprint != chat.fingerprint or other.vocab != chat.vocab:
         raise UserError(f"the teacher {cfg.teacher} has another tokenizer than the model")
-    asked = [one.ask("Be brief.", Observation("Ready?")).ids + one.answer("Yes.")[-1:] for one in (chat, other)]
+    asked = [
+        one.encode_prompt("Be brief.", Observation("Ready?")).ids + one.encode_reply("Yes.")[-1:]
+        for one in (chat, other)
+    ]
     if asked[0] != asked[1]:
         raise UserError(f"the teacher {cfg.teacher} has another chat template than the model, whose rows it must read")
     if other.limit < chat.context:
@@ -177,7 +180,7 @@ def check_tokens(chat: Chat, folder: Path) -> None:
     picture = Image.new("RGB", (56, 56))
     for turn, reply in enumerate(REPLIES[:3]):
         pictures = [picture] if chat.sees and turn == 1 else []
-        row = chat.ask(system, Observation("What do you see?", pictures), row)
+        row = chat.encode_prompt(system, Observation("What do you see?", pictures), row)
         messages.append(Message("user", (*[None] * len(pictures), "What do you see?")))
 
         dicts = chat.as_dicts(tuple(messages))
@@ -187,7 +190,7 @@ def check_tokens(chat: Chat, folder: Path) -> None:
         if row.ids != torch.as_tensor(made["input_ids"]).flatten().tolist():
             raise UserError(f"the model in {folder} is not supported: our ids differ from those of its chat template")
 
-        row.reply(ids := chat.answer(reply))
+        row.reply(ids := chat.encode_reply(reply))
         messages.append(Message("assistant", (chat.read(row.prompt(row.turns[-1]), ids).removeprefix(chat.lead),)))
 
 
@@ -199,9 +202,12 @@ def probes(policy: Policy) -> Iterator[list[Row]]:
     """Rows with a common prompt: one of text, and one with a picture if the model can see."""
     picture = Image.linear_gradient("L").rotate(90).resize((168, 56))
     for pictures in [[], [picture]] if policy.chat.sees else [[]]:
-        rows = [policy.chat.ask("", Observation("Tell me in a few words what you see.", pictures)) for _ in REPLIES]
+        rows = [
+            policy.chat.encode_prompt("", Observation("Tell me in a few words what you see.", pictures))
+            for _ in REPLIES
+        ]
         for row, reply in zip(rows, REPLIES, strict=True):
-            row.reply(policy.chat.answer(reply)[:4])
+            row.reply(policy.chat.encode_reply(reply)[:4])
         yield rows
 
 
@@ -221,7 +227,7 @@ def own_logits(policy: Policy, row: Row) -> Tensor:
 
 def difference(policy: Policy, rows: list[Row], own: Tensor) -> float:
     """How far our logits for the last row are from the model's own, as a share of their spread."""
-    ours = policy.logits(Scores(policy, rows, Sampling()).hidden[-len(own) :])
+    ours = policy.logits(ForwardPass(policy, rows, Sampling()).hidden[-len(own) :])
     ours, own = (logits - logits.mean(-1, keepdim=True) for logits in (ours, own))
     return ((ours - own).norm() / own.norm().clamp(min=1e-12)).item()
 

@@ -31,17 +31,17 @@ GPU = DEVICE.type == "cuda"
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)  # Ctrl-C, and what a cluster's scheduler sends
 
 
-def share(items: Sequence[T]) -> Sequence[T]:
+def shard(items: Sequence[T]) -> Sequence[T]:
     """This rank's part of what all ranks hold."""
     return items[RANK::WORLD]
 
 
-def block(items: Sequence[T]) -> Sequence[T]:
+def contiguous_shard(items: Sequence[T]) -> Sequence[T]:
     """The same, but as a run of neighbours."""
     return items[len(items) * RANK // WORLD : len(items) * (RANK + 1) // WORLD]
 
 
-def gather(mine: list[T]) -> list[T]:
+def all_gather(mine: list[T]) -> list[T]:
     """Join the lists of all ranks, in the order of ranks. Every rank gets the result."""
     if WORLD == 1:
         return mine
@@ -50,13 +50,13 @@ def gather(mine: list[T]) -> list[T]:
     return [item for part in parts for item in part]
 
 
-def unshare(mine: list[T]) -> list[T]:
-    """The inverse of `share`: all ranks' results, in the order of the items that they came from."""
-    parts = gather([mine])
+def unshard(mine: list[T]) -> list[T]:
+    """The inverse of `shard`: all ranks' results, in the order of the items that they came from."""
+    parts = all_gather([mine])
     return [parts[i % WORLD][i // WORLD] for i in range(sum(map(len, parts)))]
 
 
-def total(tensor: torch.Tensor) -> torch.Tensor:
+def all_reduce(tensor: torch.Tensor) -> torch.Tensor:
     """Sum a tensor over ranks, in place."""
     if WORLD > 1:
         dist.all_reduce(tensor)
@@ -69,20 +69,20 @@ def broadcast(tensor: torch.Tensor, source: int) -> None:
         dist.broadcast(tensor, source)
 
 
-def anyone(mine: bool) -> bool:
+def any_rank(mine: bool) -> bool:
     """Whether something holds on any rank."""
-    return total(torch.tensor([float(mine)], device=DEVICE)).item() > 0
+    return all_reduce(torch.tensor([float(mine)], device=DEVICE)).item() > 0
 
 
 def barrier() -> None:
-    anyone(False)
+    any_rank(False)
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def whole(tensor: Any) -> torch.Tensor:
+def full_tensor(tensor: Any) -> torch.Tensor:
     """Gather a tensor from its shards, if it has any. All ranks must then call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
@@ -94,10 +94,10 @@ def local(tensor: Any) -> torch.Tensor:
 
 def placed_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """Move a tensor to the device of another, and make it whole or sharded as that one is."""
-    return split(tensor.to(like.device)) if is_sharded(like) else whole(tensor).to(like.device)
+    return to_dtensor(tensor.to(like.device)) if is_sharded(like) else full_tensor(tensor).to(like.device)
 
 
-def split(tensor: torch.Tensor) -> torch.Tensor:
+def to_dtensor(tensor: torch.Tensor) -> torch.Tensor:
     """Cut a tensor into shards over the ranks, if it is not in shards already."""
     if WORLD == 1 or is_sharded(tensor):
         return tensor
@@ -111,7 +111,7 @@ def mesh() -> Any:
     return dist.device_mesh.init_device_mesh(DEVICE.type, (WORLD,))
 
 
-def shard(layers: Iterable[torch.nn.Module], dtype: torch.dtype) -> None:
+def fsdp(layers: Iterable[torch.nn.Module], dtype: torch.dtype) -> None:
     """Shard decoder layers with FSDP2. The vision tower stays whole, so that a rank without pictures can skip it."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, share_comm_ctx
 
@@ -120,7 +120,7 @@ def shard(layers: Iterable[torch.nn.Module], dtype: torch.dtype) -> None:
     share_comm_ctx(sharded)  # or each layer would keep its whole fp32 gradient until backward ends
 
 
-def groups(params: Iterable[torch.Tensor]) -> list[dict[str, Any]]:
+def param_groups(params: Iterable[torch.Tensor]) -> list[dict[str, Any]]:
     """Parameter groups that keep sharded and whole tensors apart, as a fused optimiser needs."""
     params = list(params)
     kinds = [[p for p in params if is_sharded(p) == sharded] for sharded in (False, True)]
@@ -137,13 +137,13 @@ def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0, scale
     shards = [local(g) for g in grads if is_sharded(g)]  # FSDP2 has averaged these already
     copies = [g for g in grads if not is_sharded(g)]  # every rank has its own of these
     if WORLD > 1:
-        flat = total(torch.cat([g.flatten() for g in copies])).div_(WORLD)
+        flat = all_reduce(torch.cat([g.flatten() for g in copies])).div_(WORLD)
         for grad, mean in zip(copies, flat.split([g.numel() for g in copies]), strict=True):
             grad.copy_(mean.view_as(grad))
 
     square = torch.nn.utils.get_total_norm(copies).square()
     if shards:
-        square += total(torch.nn.utils.get_total_norm(shards).square())
+        square += all_reduce(torch.nn.utils.get_total_norm(shards).square())
     norm = square.sqrt() / scale
 
     if norm.isfinite() and math.isfinite(loss):  # every rank sees the same two numbers, so all skip together

@@ -73,7 +73,7 @@ def decoder_linears(net: Any) -> dict[str, nn.Linear]:
     return {name: layer for name, layer in net.named_modules() if layer in inside and isinstance(layer, nn.Linear)}
 
 
-class Shifted(nn.Module):
+class DeltaLinear(nn.Module):
     """A frozen linear layer plus a dense delta, kept apart because rounding their sum to 16 bits loses the delta."""
 
     delta: Tensor | None
@@ -139,7 +139,7 @@ class Policy:
     def sharded(self) -> bool:
         return any(map(parallel.is_sharded, self.net.parameters()))
 
-    def see(self, pictures: list[Picture]) -> SimpleNamespace:
+    def encode_pictures(self, pictures: list[Picture]) -> SimpleNamespace:
         """Encode pictures with the vision tower, in the form that the model's forward takes. Each is encoded once."""
         if not self.chat.sees:
             raise UserError(f"the task shows pictures, but the model in {self.base} reads only text")
@@ -194,7 +194,7 @@ class Policy:
         if self.checkpointed:
             self.choose_checkpoints(ids.numel(), inputs["tree"][0].numel() if "tree" in inputs else 0)
         if pictures:
-            inputs["pixel_values"] = self.see(pictures)
+            inputs["pixel_values"] = self.encode_pictures(pictures)
             inputs |= dict.fromkeys(self.token_types, (ids == self.chat.config.image_token_id).long())
         with self.autocast():
             return self.body(input_ids=ids, position_ids=positions.to(DEVICE), **inputs).last_hidden_state
@@ -226,7 +226,7 @@ class Policy:
 
     def deltas(self) -> dict[str, Tensor]:
         """What a teacher adds to its frozen weights, by layer."""
-        shifted = ((name, layer) for name, layer in self.net.named_modules() if isinstance(layer, Shifted))
+        shifted = ((name, layer) for name, layer in self.net.named_modules() if isinstance(layer, DeltaLinear))
         return {name: layer.delta for name, layer in shifted if layer.delta is not None}
 
     def drop_deltas(self) -> None:
@@ -240,7 +240,7 @@ class Policy:
         for name, param in self.net.named_parameters(remove_duplicate=not repeat_tied):
             if ".lora_" in name:
                 continue
-            tensor = parallel.whole(param.detach())
+            tensor = parallel.full_tensor(param.detach())
             named = {name.replace(".base_layer", ""): tensor.float() + deltas[name] if name in deltas else tensor}
             yield from (named if self.is_stored_whole(name) else revert_weight_conversion(self.net, named)).items()
 
@@ -263,7 +263,7 @@ class Policy:
         tower = set(self.vision())
         return any(".lora_" in name and param in tower for name, param in self.net.named_parameters())
 
-    def fold(self) -> None:
+    def merge_adapter(self) -> None:
         """Add any adapter into the weights for good."""
         for name, layer in list(self.net.named_modules()):
             if hasattr(layer, "lora_A"):
@@ -291,7 +291,7 @@ class Policy:
             self.save_adapter(folder)
             weights.copy_files({name: path for name, path in self.chat.files.items() if name != "config.json"}, folder)
         elif folder:
-            shifted = any(isinstance(layer, Shifted) for layer in self.net.modules())
+            shifted = any(isinstance(layer, DeltaLinear) for layer in self.net.modules())
             exact = shifted or any(p.dtype == torch.float32 for p in self.net.parameters())
             weights.copy_side_files(self.chat.files, folder, "float32" if exact else "bfloat16")
 

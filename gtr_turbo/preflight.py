@@ -23,7 +23,7 @@ import psutil
 import torch
 
 from envs import UserError
-from envs.common import edge
+from envs.common import validation
 from envs.common.pool import Call, Fault, Pool
 from gtr_turbo import gauges, parallel, runs, samplers, weights
 from gtr_turbo.config import Config
@@ -38,12 +38,14 @@ GB = 1e9
 
 class ExpertActs(Pool):
     def run(self, calls: list[Call]) -> list[Any]:
-        return super().run([(slot, edge.play_for_expert if f is edge.play else f, more) for slot, f, more in calls])
+        return super().run(
+            [(slot, validation.play_for_expert if f is validation.play else f, more) for slot, f, more in calls]
+        )
 
 
 def verdict(what: str, found: str, fault: str = "") -> None:
     """Say what a check found. All ranks stop if one has a fault."""
-    if faults := parallel.gather([fault] if fault else []):
+    if faults := parallel.all_gather([fault] if fault else []):
         raise UserError(f"preflight, {what}: {faults[0]}")
     say(f"preflight | {what:9} ok | {found}")
 
@@ -58,7 +60,7 @@ def check_machine(cfg: Config) -> None:
     verdict("machine", f"torch {torch.__version__}, {device}", fault)
 
     start = time.perf_counter()
-    agree = parallel.total(torch.ones(2**22, device=parallel.DEVICE)).eq(WORLD).all().item()
+    agree = parallel.all_reduce(torch.ones(2**22, device=parallel.DEVICE)).eq(WORLD).all().item()
     found = f"{WORLD} sum 16 MB in {time.perf_counter() - start:.2f} s"
     verdict("ranks", found, "" if agree else "a sum over the ranks is wrong")
 
@@ -113,7 +115,7 @@ def size_of(path: Path) -> int:
 
 def check_room(run: runs.Run, cfg: Config, made_base: bool) -> None:
     if GPU:
-        peak, total = max(parallel.gather([torch.cuda.max_memory_reserved()])), torch.cuda.mem_get_info()[1]
+        peak, total = max(parallel.all_gather([torch.cuda.max_memory_reserved()])), torch.cuda.mem_get_info()[1]
         verdict("GPU", f"torch's peak was {peak / GB:.0f} GB, with vLLM's share, on cards of {total / GB:.0f} GB")
 
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -153,7 +155,7 @@ def projected(cfg: Config, warm_step: float, seconds: dict[str, float], merges: 
 def scratch_beside(out: Path) -> Iterator[Path]:
     """A folder on the disk that the run will use. Rank 0 names it, and deletes it."""
     parent = next(folder for folder in out.resolve().parents if folder.is_dir())
-    scratch = parent / parallel.gather([f".preflight-{os.urandom(4).hex()}"])[0]
+    scratch = parent / parallel.all_gather([f".preflight-{os.urandom(4).hex()}"])[0]
     try:
         yield scratch
     finally:
@@ -164,8 +166,8 @@ def scratch_beside(out: Path) -> Iterator[Path]:
 def stand_in(trainer: Any) -> None:
     """Let the expert act, and end each reply at the length of the expert's."""
     cfg, chat = trainer.cfg, trainer.agent.chat
-    played = trainer.pool.run([(0, edge.expert_episode, (seed, {})) for seed in range(64)])
-    lengths = [len(chat.answer(reply)) for one in played if not isinstance(one, Fault) for _, reply in one[0]]
+    played = trainer.pool.run([(0, validation.expert_episode, (seed, {})) for seed in range(64)])
+    lengths = [len(chat.encode_reply(reply)) for one in played if not isinstance(one, Fault) for _, reply in one[0]]
     if lengths:
         cfg.max_new_tokens = min(cfg.max_new_tokens, round(statistics.mean(lengths)))
         trainer.pool = ExpertActs(cfg.task, cfg.env_options(train=True), cfg.env_timeout, cfg.env_workers)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from envs import UserError
-from envs.common import edge
+from envs.common import validation
 from envs.common.files import flattened, load_json, load_lines, load_picture
 
 FORMAT = 2  # format 1 had no `prompt` or `text` on a turn
@@ -203,7 +203,7 @@ def save(folder: Path | None, header: dict[str, Any], episodes: list[Episode], t
             return record.key
         if isinstance(record, Turn | Row):
             return record.stored()
-        return vars(record) if dataclasses.is_dataclass(record) else edge.jsonable(record)
+        return vars(record) if dataclasses.is_dataclass(record) else validation.jsonable(record)
 
     for name, records in (("episodes", episodes), ("targets", targets)):
         with open(folder / f"{name}.jsonl", "w") as file:

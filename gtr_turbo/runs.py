@@ -319,7 +319,7 @@ class Run:
 
     def finish(self, iteration: int, line: dict[str, Any]) -> None:
         """End an iteration, with its state if a save is due, and tell the user."""
-        due = parallel.anyone(time.monotonic() - self.saved_at >= 60 * self.cfg.save_minutes)
+        due = parallel.any_rank(time.monotonic() - self.saved_at >= 60 * self.cfg.save_minutes)
         if due or iteration in (1, self.cfg.iterations):  # if saving fails, it fails early
             self.save()
         line = {"iteration": iteration, **line}

@@ -105,7 +105,7 @@ def forward(policy: Policy, rows: list[Row], ids: Tensor) -> tuple[Tensor, Tenso
     return hidden.flatten(0, 1), torch.arange(ids.numel(), device=DEVICE).view_as(ids)
 
 
-class Scores:
+class ForwardPass:
     """One forward pass of a policy over some rows, and what can be read from it.
 
     `tokens` in a shape counts the reply tokens of all the rows, laid end to end: row by row, and turn by turn.
@@ -142,7 +142,7 @@ class Scores:
         """[tokens]: the same under the agent that played, as `score_rollouts` stored them."""
         return floats(logprob for turn in self.turns for logprob in turn.logprobs)
 
-    def against(self, other: "Scores", divergence: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def against(self, other: "ForwardPass", divergence: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """[tokens]: divergence(our distribution, another policy's), each given as log-probs [part, vocab]."""
         return self.reduce(lambda log_probs, part: divergence(log_probs, other.log_softmax(part)))
 
@@ -184,9 +184,9 @@ def micro_batches(rows: list[Row], budget: int, policy: Policy | None = None) ->
     number of passes, so one that has no rows left repeats another's, with a factor of zero.
     """
     if rows and policy and policy.shares_prefixes and (tree := Tree(rows, policy.chat)).saves:
-        rows, share = [rows[i] for i in tree.order], parallel.block
+        rows, share = [rows[i] for i in tree.order], parallel.contiguous_shard
     else:  # rows of similar length need little padding
-        rows, share = sorted(rows, key=lambda row: -len(row.ids)), parallel.share
+        rows, share = sorted(rows, key=lambda row: -len(row.ids)), parallel.shard
 
     batches = []
     while rows:
@@ -207,7 +207,7 @@ def rows_that_fit(rows: list[Row], budget: int) -> int:
     return count
 
 
-def publish(rows: list[Row], batches: list[tuple[list[Row], float]], names: list[str]) -> None:
+def all_gather_fields(rows: list[Row], batches: list[tuple[list[Row], float]], names: list[str]) -> None:
     """Copy the named fields, which each rank has written on the turns of its micro-batches, to all ranks."""
     if parallel.WORLD == 1:
         return
@@ -215,7 +215,7 @@ def publish(rows: list[Row], batches: list[tuple[list[Row], float]], names: list
     number = {id(turn): i for i, turn in enumerate(turns)}
     mine = turns_of(row for batch, factor in batches if factor for row in batch)
     written = [(number[id(turn)], {name: getattr(turn, name) for name in names}) for turn in mine]
-    for i, fields in parallel.gather(written):
+    for i, fields in parallel.all_gather(written):
         vars(turns[i]).update(fields)
 
 
@@ -231,7 +231,7 @@ def score_rollouts(agent: Policy, value_head: nn.Module | None, episodes: list[E
         rows += [episode.last for episode in episodes if episode.last]
     batches = micro_batches(rows, cfg.token_budget, agent)
     for batch, _ in progress("score", batches):
-        scores = Scores(agent, batch, Sampling.of(cfg))
+        scores = ForwardPass(agent, batch, Sampling.of(cfg))
         logprobs, entropies = scores.reduce(scores.pick_with_entropy).T  # each [tokens]
         for turn, own, entropy in zip(scores.turns, scores.split(logprobs), scores.split(entropies), strict=True):
             turn.logprobs, turn.entropy = own, mean(entropy)
@@ -239,7 +239,7 @@ def score_rollouts(agent: Policy, value_head: nn.Module | None, episodes: list[E
             values = value_head(scores.hidden[scores.first].float())  # [turns]
             for turn, value in zip(scores.turns, values.tolist(), strict=True):
                 turn.value = value
-    publish(rows, batches, ["logprobs", "entropy", "value"])
+    all_gather_fields(rows, batches, ["logprobs", "entropy", "value"])
 
     turns = turns_of(rows_of(episodes))
     check_range((logprob for turn in turns for logprob in turn.logprobs), agent.dtype)
@@ -255,4 +255,4 @@ def cross_entropy(policy: Policy, rows: list[Row], budget: int) -> Iterator[Tens
     """Yield this rank's parts of the mean cross-entropy over the rows' reply tokens, one micro-batch at a time."""
     tokens = sum(turn.tokens for turn in turns_of(rows))
     for batch, factor in micro_batches(rows, budget, policy):
-        yield -factor * Scores(policy, batch, Sampling()).logprobs().sum() / tokens
+        yield -factor * ForwardPass(policy, batch, Sampling()).logprobs().sum() / tokens

@@ -232,7 +232,7 @@ def write(tensors: dict[str, torch.Tensor], path: Path, **metadata: str) -> None
 
 def write_shards(tensors: Tensors, folder: Path | None) -> None:
     """Write tensors as they come, holding at most one file's worth. With no folder, only help to gather them."""
-    tensors = ((name, parallel.whole(tensor.detach())) for name, tensor in tensors)
+    tensors = ((name, parallel.full_tensor(tensor.detach())) for name, tensor in tensors)
     if folder is None:
         collections.deque(tensors, maxlen=0)
         return

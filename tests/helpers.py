@@ -81,9 +81,11 @@ def rows_that_share(chat, pictures=True):
     for colour, size in [("red", (56, 56)), ("blue", (56, 56)), ("green", (84, 28))]:
         shown = [Image.new("RGB", size, colour)] if pictures else []
         for turn in range(4):
-            rows.append(chat.ask("Be brief.", Observation("These are the long rules. So far: " + "x" * turn, shown)))
+            rows.append(
+                chat.encode_prompt("Be brief.", Observation("These are the long rules. So far: " + "x" * turn, shown))
+            )
             rows[-1].reply([*(rng.randrange(30, 33) for _ in range(turn + 1)), chat.stop])
-    rows.append(chat.ask("Be brief.", Observation("Again", shown), after=rows[-1]))
+    rows.append(chat.encode_prompt("Be brief.", Observation("Again", shown), after=rows[-1]))
     rows[-1].reply([40, chat.stop])
     rows.append(rows[0])
     rng.shuffle(rows)

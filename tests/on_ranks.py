@@ -34,7 +34,7 @@ def shared_gradient(base, lora_rank):
     agent = load.trainable(base, cfg)
     for part in cross_entropy(agent, rows_that_share(agent.chat), budget=500):
         part.backward()
-    optimiser = torch.optim.AdamW(parallel.groups(agent.trainable().values()))
+    optimiser = torch.optim.AdamW(parallel.param_groups(agent.trainable().values()))
     parallel.step(optimiser, 1e9)
     return {name: 10 * optimiser.state[param]["exp_avg"] for name, param in agent.trainable().items()}
 

@@ -11,7 +11,7 @@ import envs
 from envs.vstar import CALL
 from gtr_turbo import load, samplers
 from gtr_turbo.records import Row
-from gtr_turbo.score import Sampling, Scores
+from gtr_turbo.score import ForwardPass, Sampling
 from gtr_turbo.settings import resolve
 
 base, caching = sys.argv[1], sys.argv[2] == "True"
@@ -22,7 +22,7 @@ agent = load.frozen(base, cfg)
 engine, chat, sampling = samplers.choose(cfg)(agent, cfg), agent.chat, Sampling(1.0, 1.0, 8)
 points = [(14, 14), (42, 14), (14, 42), (42, 42)]
 games = [envs.make("vstar", scene=56, offset=28, crop=336) for _ in points]
-rows = [chat.ask(env.system, env.reset(seed=1)[0]) for env in games]
+rows = [chat.encode_prompt(env.system, env.reset(seed=1)[0]) for env in games]
 gaps, wrong_crops, cached, generate = [], [], [], engine.llm.generate
 
 
@@ -35,16 +35,18 @@ def counting(*arguments, **options):
 def gap(prompt, ids, logprobs):
     row = Row(prompt.ids, prompt.pictures)
     row.reply(ids)
-    return max(abs(a - b) for a, b in zip(Scores(agent, [row], sampling).logprobs().tolist(), logprobs, strict=True))
+    return max(
+        abs(a - b) for a, b in zip(ForwardPass(agent, [row], sampling).logprobs().tolist(), logprobs, strict=True)
+    )
 
 
 engine.llm.generate = counting
 with engine.serving(agent):
     for turn in range(4):
         for i, env in enumerate(games):
-            rows[i].reply(chat.answer(f"<think>{'Let me look. ' * 12}</think>{CALL.format(1, 1)}"))
+            rows[i].reply(chat.encode_reply(f"<think>{'Let me look. ' * 12}</think>{CALL.format(1, 1)}"))
             seen = env.step(f"<think></think>{CALL.format(*points[(i + turn) % 4])}")[0]
-            rows[i] = chat.ask(env.system, seen, rows[i])
+            rows[i] = chat.encode_prompt(env.system, seen, rows[i])
         assert all(row.ids == rows[0].ids for row in rows)
         replies = engine.generate(rows[:1], [0], sampling) + engine.generate(rows[1:], [1, 2, 3], sampling)
         gaps += [gap(row, *reply) for row, reply in zip(rows, replies, strict=True)]

@@ -13,7 +13,7 @@ from envs import UserError
 from gtr_turbo import load, nano, score, turnopd
 from gtr_turbo.learner import Learner
 from gtr_turbo.records import Episode, Row, rows_of
-from gtr_turbo.score import Sampling, Scores, score_rollouts
+from gtr_turbo.score import ForwardPass, Sampling, score_rollouts
 from gtr_turbo.settings import resolve
 
 TALK = f"{ROOT}/tests/toy.py:Talk"
@@ -48,7 +48,7 @@ def test_exact_equals_a_naive_loop_and_topk_over_the_whole_vocabulary(base, teac
             for at in range(turn.start, turn.end):
                 prompt = Row(row.ids[:at], row.pictures[: turn.pictures])
                 prompt.reply([0])
-                p, q = (Scores(x, [prompt], Sampling(0.8)).log_softmax(slice(1)) for x in (learner.agent, teacher))
+                p, q = (ForwardPass(x, [prompt], Sampling(0.8)).log_softmax(slice(1)) for x in (learner.agent, teacher))
                 wanted += turn.weight * torch.nn.functional.kl_div(q, p, log_target=True, reduction="sum").item()
     exact = gradient(learner, teacher, rows_of(episodes), cfg, estimator="exact")
     assert exact[0] == pytest.approx(wanted, rel=1e-4) and wanted > 0.001

@@ -10,9 +10,9 @@ import ppo
 from bench import peer
 from envs import Observation, UserError
 from gtr_turbo import config, load
-from gtr_turbo.learner import Learner, rate
+from gtr_turbo.learner import Learner, lr_scale
 from gtr_turbo.records import Episode, Row, Turn, rows_of
-from gtr_turbo.score import Sampling, Scores, score_rollouts
+from gtr_turbo.score import ForwardPass, Sampling, score_rollouts
 from gtr_turbo.settings import resolve
 
 GRPO = {"algo": "grpo", "group_size": 4, "episodes": 12}
@@ -57,7 +57,7 @@ def test_the_clips_and_the_reference_kl_by_hand():
 def test_the_rate_warms_up_and_then_stays():
     cfg = resolve("train", {"task": "vstar"}, gpu=True)
     assert (cfg.model, cfg.algo, cfg.guidance, cfg.lora_rank) == ("Qwen/Qwen2.5-VL-3B-Instruct", "grpo", "none", 0)
-    assert [rate(cfg, step) for step in (1, 10, 25, 26, 500)] == pytest.approx([0.04, 0.4, 1, 1, 1])
+    assert [lr_scale(cfg, step) for step in (1, 10, 25, 26, 500)] == pytest.approx([0.04, 0.4, 1, 1, 1])
 
 
 def test_loss_and_gradient_equal_trls(base, tmp_path):
@@ -79,7 +79,7 @@ def test_loss_and_gradient_equal_trls(base, tmp_path):
     episodes = []
     for i, (prompt, ids) in enumerate(zip(prompts, batch["completion_ids"].tolist(), strict=True)):
         ids = ids[: ids.index(agent.chat.stop) + 1] if agent.chat.stop in ids else ids
-        row = agent.chat.ask("", Observation(prompt["prompt"][0]["content"], [prompt["image"]]))
+        row = agent.chat.encode_prompt("", Observation(prompt["prompt"][0]["content"], [prompt["image"]]))
         assert row.ids == batch["prompt_ids"][i].tolist()
         row.reply(ids, reward=trainer._logs["rewards"]["rewards"][i], sampled=[0] * len(ids))
         episodes.append(Episode(i, i // 4, 0, 0, [row]))
@@ -113,7 +113,7 @@ def test_the_loss_of_conversations_equals_a_naive_loop_over_reply_tokens(base):
     for row, turn in [(e.rows[0], turn) for e in episodes if not e.cut for turn in e.turns]:
         alone = row.prompt(turn)
         alone.reply(row.ids[turn.start : turn.end])
-        now, then = (Scores(policy, [alone], Sampling()).logprobs().tolist() for policy in (agent, reference))
+        now, then = (ForwardPass(policy, [alone], Sampling()).logprobs().tolist() for policy in (agent, reference))
         for new, old, ref in zip(now, turn.logprobs, then, strict=True):
             ratio, a = math.exp(new - old), turn.advantage
             loss = min(max(-ratio * a, -min(max(ratio, 0.8), 1.28) * a), 3 * abs(a))

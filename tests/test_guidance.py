@@ -10,7 +10,7 @@ import guidance
 from gtr_turbo import load, parallel, samplers
 from gtr_turbo.config import Config
 from gtr_turbo.records import Episode, Row, mean, rows_of, turns_of
-from gtr_turbo.score import Sampling, Scores, score_rollouts
+from gtr_turbo.score import ForwardPass, Sampling, score_rollouts
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def test_estimators_equal_a_naive_loop(played, estimator, scope):
     for row in rows_of(episodes):
         (turn,) = row.turns
         part = slice(*turn.thought) if scope == "thought" else slice(None)
-        sides = [Scores(policy, [row], Sampling(0.7)).log_softmax(part) for policy in (agent, teacher)]
+        sides = [ForwardPass(policy, [row], Sampling(0.7)).log_softmax(part) for policy in (agent, teacher)]
         assert turn.kl == pytest.approx(naive_kl(estimator, *sides, row.ids[turn.start :][part]), abs=2e-5)
 
 
@@ -71,7 +71,7 @@ def test_each_estimator_of_the_sampled_tokens_by_hand(played, estimator, wanted)
     for thought in [(0, 2), (0, 2), (0, 0)]:
         row.reply([40, 41, 42], thought=thought)
     x = torch.tensor([1.0, -3, 50, 12, 1, -50, 7, 7, 7], device=parallel.DEVICE)
-    found = guidance.turn_kl(x, Scores(played[0], [row], Sampling()), Config(estimator=estimator))
+    found = guidance.turn_kl(x, ForwardPass(played[0], [row], Sampling()), Config(estimator=estimator))
     assert found.tolist() == pytest.approx(wanted)
 
 
@@ -102,7 +102,7 @@ def test_a_turn_keeps_the_log_ratio_of_each_guided_token_whatever_the_estimator(
     guidance.kl_guidance(agent, teacher, episodes, dataclasses.replace(cfg, estimator=estimator))
     for row in rows_of(episodes):
         (turn,) = row.turns
-        ours, theirs = (Scores(policy, [row], Sampling(0.7)).logprobs() for policy in (agent, teacher))
+        ours, theirs = (ForwardPass(policy, [row], Sampling(0.7)).logprobs() for policy in (agent, teacher))
         wanted = [x if i in range(*turn.thought) else 0 for i, x in enumerate((ours - theirs).tolist())]
         assert turn.token_kl == pytest.approx(wanted, abs=1e-4)
 
@@ -168,7 +168,8 @@ def test_sft_targets_hold_the_teachers_thought_and_retries_are_bounded(played):
             temperatures.append((round(sampling.temperature, 4), len(prompts)))
             bad = 2 if sampling.temperature == 0.2 else 1
             return [
-                (chat.answer("?" if i < bad else '{"thoughts": "z", "action": "b"}'), []) for i in range(len(prompts))
+                (chat.encode_reply("?" if i < bad else '{"thoughts": "z", "action": "b"}'), [])
+                for i in range(len(prompts))
             ]
 
     targets = guidance.sft_guidance(Scripted(agent, cfg), chat, cfg.make_env(True), episodes, cfg, 0)

@@ -125,7 +125,7 @@ def test_an_adapter_merges_as_peft_folds_it(base, tmp_path):
     wanted = wrapped.merge_and_unload().state_dict()
     assert_close(transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "out").state_dict(), wanted)
     ours = load.from_files(tmp_path / "adapter", settings(base))
-    ours.fold()
+    ours.merge_adapter()
     assert_close(ours.net.state_dict(), wanted)
 
 

@@ -8,9 +8,9 @@ from helpers import LEVER, metrics, nudge, play, settings, stage
 
 import ppo
 from gtr_turbo import config, load
-from gtr_turbo.learner import Learner, rate
+from gtr_turbo.learner import Learner, lr_scale
 from gtr_turbo.records import Episode, Row, Turn, mean, rows_of, turns_of
-from gtr_turbo.score import Sampling, Scores, score_rollouts
+from gtr_turbo.score import ForwardPass, Sampling, score_rollouts
 from gtr_turbo.settings import resolve
 
 pytestmark = pytest.mark.quick
@@ -78,7 +78,7 @@ def test_the_loss_equals_a_naive_loop_over_turns(base):
     agent, policy, value = nudge(learner.agent, 0.04), 0, 0
     for row in rows_of(episodes):
         (turn,) = row.turns
-        change = Scores(agent, [row], Sampling(0.8)).logprobs() - torch.tensor(turn.logprobs)
+        change = ForwardPass(agent, [row], Sampling(0.8)).logprobs() - torch.tensor(turn.logprobs)
         ratio = math.exp(0.3 * change[: turn.thought[1]].sum().item() + change[turn.thought[1] :].sum().item())
         policy -= min(ratio * turn.advantage, min(max(ratio, 0.8), 1.2) * turn.advantage)
         prompt = row.prompt(turn)
@@ -137,7 +137,7 @@ def test_reward_rises_and_falls_with_the_advantages_sign(base, tmp_path, monkeyp
 
 def test_the_papers_cosine_ends_at_iteration_26():
     cfg = resolve("train", {"task": "points24", "cosine_share": 25 / 30}, gpu=True)
-    rates = [cfg.lr * rate(cfg, iteration) for iteration in range(1, 31)]
+    rates = [cfg.lr * lr_scale(cfg, iteration) for iteration in range(1, 31)]
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=1e-5)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, T_max=25, eta_min=1e-9)
     for found in rates[:25]:

@@ -10,7 +10,7 @@ from envs import Observation, UserError
 from gtr_turbo import load, records, samplers
 from gtr_turbo.metrics import summarise
 from gtr_turbo.records import rows_of
-from gtr_turbo.score import Sampling, Scores
+from gtr_turbo.score import ForwardPass, Sampling
 
 pytestmark = pytest.mark.quick
 
@@ -31,13 +31,13 @@ def test_seeds_fix_the_episodes_whatever_the_batch(base):
 def test_tokens_are_drawn_with_their_probabilities(base):
     cfg = settings(base)
     policy = load.from_files(base, cfg)
-    prompt = policy.chat.ask("", Observation("Pull."))
+    prompt = policy.chat.encode_prompt("", Observation("Pull."))
     prompt.ids += policy.chat.encode('{"thoughts": "')
     engine, sampling, n = samplers.Transformers(policy, cfg), Sampling(temperature=2.0), 3000
     with engine.serving(policy):
         counts = Counter(ids[0] for ids, _ in engine.generate([prompt] * n, list(range(n)), sampling))
     prompt.reply([policy.chat.stop])
-    wanted = Scores(policy, [prompt], sampling).log_softmax(slice(None))[0].exp()
+    wanted = ForwardPass(policy, [prompt], sampling).log_softmax(slice(None))[0].exp()
     assert all(abs(counts[i] - n * p) < 5 * math.sqrt(n * p) + 2 for i, p in enumerate(wanted.tolist()))
 
 

@@ -1,7 +1,7 @@
 """Many envs of one task, stepped together: in this process or, for slow envs, in worker processes.
 
 An env that raises, exits or stalls gives a Fault, and is made anew. One that breaks the interface is a UserError,
-which edge.py raises.
+which validation.py raises.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import make
-from . import edge, watchdog
+from . import validation, watchdog
 from .secrets import masked
 from .task import Task, UserError
 from .watchdog import WATCHDOG, Stalled
@@ -35,9 +35,9 @@ class Fault:
 
 
 def fault_of(error: BaseException) -> Fault:
-    ours = (__file__, edge.__file__, watchdog.__file__)
+    ours = (__file__, validation.__file__, watchdog.__file__)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename not in ours]
-    cause = TIMED_OUT if isinstance(error, Stalled) else f"{type(error).__name__}: {edge.text(error)}"
+    cause = TIMED_OUT if isinstance(error, Stalled) else f"{type(error).__name__}: {validation.text(error)}"
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return Fault(masked(" ".join(cause.split()) + place + "\n" + "".join(traceback.format_list(frames)).rstrip()))
 

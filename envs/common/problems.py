@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import edge
+from . import validation
 from .answers import final_answer
 from .cells import Source, is_picture, messages_of, sources, texts_in, tidy, unshown, words
 from .choices import LETTERS, Reading, choices_in, lettered, unlettered
@@ -266,6 +266,6 @@ def identity(prompt: str, pictures: Iterable[Source] = ()) -> str:
 
 def first_shown(env: Task, problem: int) -> str:
     """The identity of a problem in any task: that of its first observation."""
-    first = edge.start(env, 0, {"problem": problem})
+    first = validation.start(env, 0, {"problem": problem})
     pixels = "".join(hashlib.sha256(picture.tobytes()).hexdigest() for picture in first.pictures)
     return identity(first.written()) + pixels

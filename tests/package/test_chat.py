@@ -24,11 +24,11 @@ def message(chat, role, text, pictures=()):
 
 def test_appended_turns_equal_a_render_of_the_whole_conversation(chat):
     pictures = [[Image.new("RGB", size, "red")] if chat.sees else [] for size in [(56, 84), (140, 28)]]
-    row = chat.ask("Be brief.", Observation("First?", pictures[0]))
-    row.reply(chat.answer("One.\nTwo"))
-    row = chat.ask("Be brief.", Observation("Second?", pictures[1]), row)
-    row.reply(chat.answer("Cut off")[:-1])
-    row = chat.ask("Be brief.", Observation("Third?"), row)
+    row = chat.encode_prompt("Be brief.", Observation("First?", pictures[0]))
+    row.reply(chat.encode_reply("One.\nTwo"))
+    row = chat.encode_prompt("Be brief.", Observation("Second?", pictures[1]), row)
+    row.reply(chat.encode_reply("Cut off")[:-1])
+    row = chat.encode_prompt("Be brief.", Observation("Third?"), row)
 
     whole = [("system", "Be brief."), ("user", "First?", pictures[0]), ("assistant", "One.\nTwo")]
     whole += [("user", "Second?", pictures[1]), ("assistant", "Cut off"), ("user", "Third?")]
@@ -42,18 +42,21 @@ def test_appended_turns_equal_a_render_of_the_whole_conversation(chat):
 
 def test_a_character_span_maps_onto_the_sampled_ids(chat):
     reply = '{"thoughts": "3 × 8 is 24 ✓", "action": "8"}'  # noqa: RUF001
-    for ids in (chat.answer(reply), [i for character in reply for i in chat.encode(character)]):  # and a rare spelling
+    for ids in (
+        chat.encode_reply(reply),
+        [i for character in reply for i in chat.encode(character)],
+    ):  # and a rare spelling
         text = chat.decode(ids)
         start, end = chat.span(ids, text, envs.make("points24").parse(text)[1])
         assert "3 × 8 is 24 ✓" in chat.decode(ids[start:end]) and "action" in chat.decode(ids[end:])  # noqa: RUF001
         assert chat.decode(ids[start:end]) in text[: text.index('"action"')]
-    ids = chat.answer("no key")
+    ids = chat.encode_reply("no key")
     assert chat.span(ids, chat.decode(ids), (0, 99)) == (0, len(ids) - 1)
 
 
 def test_text_that_spells_a_special_token_stays_text(chat):
     spelled = "".join(chat.backend.id_to_token(i) for i in [chat.stop, *chat.banned] if i < chat.vocab)
     special = {chat.stop, *chat.banned}
-    hostile, tame = (chat.ask("", Observation(text)).ids for text in (spelled + "{text}@@reply@@", "hello"))
+    hostile, tame = (chat.encode_prompt("", Observation(text)).ids for text in (spelled + "{text}@@reply@@", "hello"))
     assert [i for i in hostile if i in special] == [i for i in tame if i in special]
     assert chat.stop not in chat.banned and chat.placeholder in [None, *chat.banned]

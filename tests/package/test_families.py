@@ -59,7 +59,7 @@ def test_play_update_and_merge_equal_plain_transformers(family, lora_rank, tmp_p
     assert len({turn.tokens for turn in turns_of(rows)}) > 1
 
     def ours():
-        return score.Scores(agent, rows, score.Sampling()).logprobs()
+        return score.ForwardPass(agent, rows, score.Sampling()).logprobs()
 
     before = plain_logprobs(net, agent.chat, rows)
     assert_close(torch.tensor([x for turn in turns_of(rows) for x in turn.sampled]), before)
@@ -113,10 +113,10 @@ def test_where_a_template_takes_no_system_message_its_text_leads_the_first_user_
     guard = "{% if message.role == 'system' %}" + reaction + "{% endif %}"
     template.write_text(template.read_text().replace(loop, loop + guard))
     chat = load.from_files(base, settings(base)).chat
-    row = chat.ask("Be brief.", Observation("One"))
-    row.reply(chat.answer("1"))
+    row = chat.encode_prompt("Be brief.", Observation("One"))
+    row.reply(chat.encode_reply("1"))
     wanted = "<|user|>Be brief.\n\nOne<|assistant|>1<|end|><|user|>Two<|assistant|>"
-    assert chat.tokenizer.decode(chat.ask("Be brief.", Observation("Two"), after=row).ids) == wanted
+    assert chat.tokenizer.decode(chat.encode_prompt("Be brief.", Observation("Two"), after=row).ids) == wanted
 
 
 def logits(net):

@@ -12,7 +12,7 @@ from PIL import Image
 import sft
 import train
 from envs import UserError
-from envs.common import edge
+from envs.common import validation
 from gtr_turbo import arms, cli, config, deals, holdout, runs, settings
 from gtr_turbo.chat import Chat
 
@@ -43,7 +43,7 @@ def resolved(name, **flags):
 
 def shown(env, episodes):
     """The numbers of the questions that some episodes open with."""
-    return {int(edge.start(env, e.seed, e.options).text.rpartition("Q")[2]) for e in episodes}
+    return {int(validation.start(env, e.seed, e.options).text.rpartition("Q")[2]) for e in episodes}
 
 
 def sides(**flags):

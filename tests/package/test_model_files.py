@@ -47,7 +47,7 @@ def generated(folder, prompt, tokens):
 def test_a_reply_ends_at_the_second_of_two_end_tokens(tmp_path):
     folder = families.build("Qwen2", tmp_path)
     (second,) = add_tokens(folder, ["<|also|>"])
-    prompt = load.frozen(folder, CFG).chat.ask("", Observation("Hello"))
+    prompt = load.frozen(folder, CFG).chat.encode_prompt("", Observation("Hello"))
     weights, third = tensors(folder), generated(folder, prompt, 3)[-1]
     weights["lm_head.weight"][second] = 1.01 * weights["lm_head.weight"][third]
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
@@ -60,7 +60,7 @@ def test_special_tokens_in_a_demonstration_are_learnt_and_may_be_sampled(tmp_pat
     folder = families.build("Qwen2", tmp_path)
     opening, closing = add_tokens(folder, ["<|box|>", "<|/box|>"])
     chat = load.frozen(folder, CFG).chat
-    ids = chat.answer("<|box|>3,4<|/box|><|end|>")
+    ids = chat.encode_reply("<|box|>3,4<|/box|><|end|>")
     assert ids == [opening, *chat.encode("3,4"), closing, chat.stop] and not set(ids) & set(chat.banned)
     assert chat.decode(ids) == "<|box|>3,4<|/box|>"
 
@@ -72,14 +72,14 @@ def test_a_tokenizer_that_was_saved_with_truncation_and_padding_cuts_nothing(tmp
     words.backend_tokenizer.save(str(folder / "tokenizer.json"))
     assert json.loads((folder / "tokenizer.json").read_text())["truncation"]["max_length"] == 128
     chat = Chat(folder, CFG)
-    assert [len(chat.ask("", Observation("x" * n)).ids) for n in (3, 218)] == [5, 220]
+    assert [len(chat.encode_prompt("", Observation("x" * n)).ids) for n in (3, 218)] == [5, 220]
 
 
 def test_a_token_past_the_embeddings_stays_text(tmp_path):
     folder = families.build("Qwen2", tmp_path, vocab_size=265)
     assert add_tokens(folder, ["<soft>"]) == [265]
     policy = load.frozen(folder, CFG)
-    prompt = policy.chat.ask("", Observation("A <soft> token"))
+    prompt = policy.chat.encode_prompt("", Observation("A <soft> token"))
     assert greedy(policy, [prompt], 2) == [generated(folder, prompt, 2)]
 
 
@@ -100,7 +100,7 @@ def test_an_adapters_own_template_and_tokens_count_when_it_plays_is_trained_or_i
     stage("sft", task=TASK, model=adapter, sft_steps=0, lora_rank=0, out=tmp_path / "folded")
     for name in ("adapter", "merged", "trained", "folded"):
         chat = load.frozen(tmp_path / name, CFG).chat
-        assert chat.spelt(chat.ask("", Observation("Hi")).ids) == "Mine:<|user|>Hi<|assistant|>"
+        assert chat.spelt(chat.encode_prompt("", Observation("Hi")).ids) == "Mine:<|user|>Hi<|assistant|>"
         assert chat.encode("<|mine|>") == [265]
 
 
@@ -146,13 +146,13 @@ def test_a_row_scores_the_same_alone_and_in_any_batch(family, tmp_path):
     changes = {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 256} if family == "LongRoPE" else {}
     policy = load.frozen(families.build("Phi3" if changes else family, tmp_path, **changes), CFG)
     chat, pictures = policy.chat, [Image.effect_noise((56, 28), 60)] * policy.chat.sees
-    rows = [chat.ask("", Observation("ab" * n, pictures * (n > 1))) for n in (1, 80, 80, 81, 40)]
+    rows = [chat.encode_prompt("", Observation("ab" * n, pictures * (n > 1))) for n in (1, 80, 80, 81, 40)]
     for i, row in enumerate(rows):
         chat.check_room(row, Config(context=256, max_new_tokens=4))
-        row.reply(chat.answer("xyz"[: i + 1]))
-    alone = [score.Scores(policy, [row], score.Sampling()).logprobs() for row in rows]
+        row.reply(chat.encode_reply("xyz"[: i + 1]))
+    alone = [score.ForwardPass(policy, [row], score.Sampling()).logprobs() for row in rows]
     for batch in ([0, 1], [1, 2, 3], [4, 3, 2, 1, 0]):
-        together = score.Scores(policy, [rows[i] for i in batch], score.Sampling()).logprobs()
+        together = score.ForwardPass(policy, [rows[i] for i in batch], score.Sampling()).logprobs()
         torch.testing.assert_close(together, torch.cat([alone[i] for i in batch]), atol=2e-4, rtol=0)
     if changes:  # a longer row would change the positions of all beside it
         with pytest.raises(UserError, match="more than the model's limit of 256"):
@@ -182,7 +182,7 @@ def test_a_photo_is_held_at_the_size_that_is_seen_and_gives_the_same_pixels(fami
     chat = load.frozen(families.build(family, tmp_path), CFG).chat
     for size in [(1300, 1000), (900, 1400)]:  # only the first is checked as it comes
         photo = Image.effect_noise(size, 80).convert("RGB")
-        (held,) = (picture.image for picture in chat.ask("", Observation("See.", [photo])).pictures)
+        (held,) = (picture.image for picture in chat.encode_prompt("", Observation("See.", [photo])).pictures)
         whole, ours = (chat.processor.image_processor([one], return_tensors="pt") for one in (photo, held))
         assert held.width * held.height <= 448 * 448 and torch.equal(whole["pixel_values"], ours["pixel_values"])
 
@@ -237,5 +237,5 @@ def test_greedy_replies_of_a_published_model_equal_generates(name):
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
         inputs = processor.apply_chat_template([{"role": "user", "content": parts if sees else text}], **options)
         wanted = net.generate(**inputs, max_new_tokens=16, do_sample=False)[0].tolist()
-        prompt = policy.chat.ask("", Observation(text, pictures))
+        prompt = policy.chat.encode_prompt("", Observation(text, pictures))
         assert prompt.ids + greedy(policy, [prompt], 16)[0] == wanted

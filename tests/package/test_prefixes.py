@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from gtr_turbo import load, nano, parallel, prefixes, score
 from gtr_turbo.records import Row
-from gtr_turbo.score import Sampling, Scores
+from gtr_turbo.score import ForwardPass, Sampling
 
 pytestmark = pytest.mark.quick
 
 
 def logprobs_and_gradient(policy, rows):
     policy.features.clear()
-    logprobs = Scores(policy, rows, Sampling(0.7, 1.2)).logprobs()
+    logprobs = ForwardPass(policy, rows, Sampling(0.7, 1.2)).logprobs()
     loss = (torch.linspace(-1, 1, len(logprobs), device=logprobs.device) * logprobs).mean()
     return logprobs, torch.autograd.grad(loss, list(policy.trainable().values()))
 

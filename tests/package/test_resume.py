@@ -257,7 +257,7 @@ def test_a_non_finite_gradient_never_reaches_the_weights(base, monkeypatch):
 @pytest.mark.parametrize("how", ["kl", "sft", "corrector"])
 def test_empty_endless_and_malformed_replies_never_stop_a_run(base, tmp_path, monkeypatch, reply, how):
     def generate(sampler, prompts, seeds, sampling):
-        ids = sampler.policy.chat.answer(reply)[: sampling.max_new_tokens]
+        ids = sampler.policy.chat.encode_reply(reply)[: sampling.max_new_tokens]
         return [(ids, [0.0] * len(ids)) for _ in prompts]
 
     monkeypatch.setattr(train.samplers.Transformers, "generate", generate)

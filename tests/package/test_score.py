@@ -7,7 +7,7 @@ from PIL import Image
 from envs import Observation
 from gtr_turbo import load, nano, parallel, score
 from gtr_turbo.records import rows_of, turns_of
-from gtr_turbo.score import Sampling, Scores
+from gtr_turbo.score import ForwardPass, Sampling
 
 pytestmark = pytest.mark.quick
 
@@ -45,8 +45,8 @@ def test_cross_entropy_equals_the_models_own_labelled_loss(base, tmp_path, famil
         transformers.AutoModelForImageTextToText.from_pretrained(folder),
     )
     pictures = [Image.effect_noise(size, 80).convert("RGB") for size in [(84, 56), (56, 112)]]
-    row = policy.chat.ask("Rules.", Observation("Look.", pictures))
-    turn = row.reply(policy.chat.answer("A reply"))
+    row = policy.chat.encode_prompt("Rules.", Observation("Look.", pictures))
+    turn = row.reply(policy.chat.encode_reply("A reply"))
 
     content = [*({"type": "image", "image": p} for p in pictures), {"type": "text", "text": "Look."}]
     messages = [
@@ -76,9 +76,9 @@ def test_a_row_scores_the_same_alone_in_a_batch_and_in_chunks(base, monkeypatch)
     def gradient(logprobs):
         return torch.autograd.grad(logprobs.sum(), list(policy.trainable().values()))
 
-    alone = torch.cat([Scores(policy, [row], sampling).logprobs() for row in rows])
+    alone = torch.cat([ForwardPass(policy, [row], sampling).logprobs() for row in rows])
     monkeypatch.setattr(score, "CHUNK_LOGITS", 7 * policy.chat.vocab)
-    together = Scores(policy, rows, sampling).logprobs()
+    together = ForwardPass(policy, rows, sampling).logprobs()
     torch.testing.assert_close(together, alone, atol=2e-5, rtol=0)
     torch.testing.assert_close(gradient(together), gradient(alone), atol=1e-3, rtol=1e-3)
 
@@ -120,7 +120,7 @@ def test_banned_ids_are_never_sampled_and_hold_no_probability(base):
     episodes = play(policy, cfg)
     rows = rows_of(episodes)
     assert not {i for row in rows for i in row.ids[row.turns[0].start :]} & set(policy.chat.banned)
-    assert Scores(policy, rows, Sampling()).log_softmax(slice(None))[:, policy.banned].exp().max() == 0
+    assert ForwardPass(policy, rows, Sampling()).log_softmax(slice(None))[:, policy.banned].exp().max() == 0
     assert score.score_rollouts(policy, None, episodes, cfg) < 1e-3 and all(t.entropy > 0 for t in turns_of(rows))
 
 
@@ -133,7 +133,7 @@ def test_layers_checkpoint_when_memory_asks_and_that_changes_neither_samples_nor
         monkeypatch.setattr(parallel, "free_memory", lambda free=free: free)
         rows, passes = rows_of(play(policy, cfg)), []
         policy.net.get_decoder().layers[0].self_attn.register_forward_hook(lambda *_, passes=passes: passes.append(1))
-        Scores(policy, rows, Sampling()).logprobs().sum().backward()
+        ForwardPass(policy, rows, Sampling()).logprobs().sum().backward()
         assert len(passes) == runs and rows_of(play(policy, cfg)) == rows
         seen.append((rows, [param.grad for param in policy.trainable().values()]))
     for rows, gradients in seen[1:]:

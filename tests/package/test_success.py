@@ -9,7 +9,7 @@ from helpers import ROOT, stage
 
 import guidance
 from envs import Observation, Task, make
-from envs.common import edge
+from envs.common import validation
 from envs.common.pool import Fault, Pool
 from gtr_turbo import corrector, metrics, nano
 from gtr_turbo.chat import Chat
@@ -88,12 +88,12 @@ class Slow(Task):
 def test_a_stall_ends_on_time_though_the_alarm_was_cancelled(how):
     pytest.importorskip("math_verify").parse("$1$")  # its first call is slow
     pool, started = Pool(f"{HERE}:Slow", {"how": how}, 0.3), time.monotonic()
-    _, stalled = pool.run([(0, edge.start, (0, {})), (0, edge.play, (ACT,))])
+    _, stalled = pool.run([(0, validation.start, (0, {})), (0, validation.play, (ACT,))])
     assert "TimeoutError" in stalled.message and time.monotonic() - started < 5
 
 
 def test_the_timeout_covers_a_step_of_the_expert_and_of_the_solver():
-    calls = [(0, edge.expert_episode, (0, {})), (0, corrector.by_solver, (0, {}, [ACT] * 8))]
+    calls = [(0, validation.expert_episode, (0, {})), (0, corrector.by_solver, (0, {}, [ACT] * 8))]
     (turns, lost), corrections = Pool(f"{HERE}:Slow", {}, 0.6).run(calls)
     assert (len(turns), lost, corrections) == (8, False, [None] * 8)
 
@@ -108,7 +108,7 @@ class Deaf(envs.Task):
     def step(self, action): ..."""
     (tmp_path / "deaf.py").write_text(code)
     pool = Pool(f"{tmp_path}/deaf.py:Deaf", {}, 0.2, workers=1)
-    assert pool.run([(0, edge.start, (0, {}))]) == [Fault("its worker process died or hung")]
+    assert pool.run([(0, validation.start, (0, {}))]) == [Fault("its worker process died or hung")]
 
 
 def test_sft_guidance_takes_the_teachers_forced_answer_at_the_first_try(tmp_path):
@@ -119,14 +119,14 @@ def test_sft_guidance_takes_the_teachers_forced_answer_at_the_first_try(tmp_path
     class Teacher:
         def generate(self, prompts, seeds, sampling):
             asked.extend(prompts)
-            return [(chat.answer("B</answer>"), [])] * len(prompts)
+            return [(chat.encode_reply("B</answer>"), [])] * len(prompts)
 
     episode = Episode(0, 0, 0, rows=[Row([5, 6], [], [Turn(1, 2)])])
     (target,) = guidance.sft_guidance(Teacher(), chat, make("vstar"), [episode], cfg, 1)
     assert len(asked) == 1 and chat.decode(target.ids[1:]) == "B</answer>"
 
     env = make("vstar")
-    edge.start(env, 0, {})
+    validation.start(env, 0, {})
     assert env.parse("B</answer>")[0] is None  # in play, only a forced turn may do that
 
 

@@ -10,7 +10,7 @@ from helpers import data, metrics, stage
 import envs
 from envs import UserError
 from envs.alfworld import KINDS
-from envs.common import edge, pool
+from envs.common import pool, validation
 
 pytest.importorskip("alfworld", reason="needs the alfworld extra")
 
@@ -22,7 +22,7 @@ def test_the_expert_wins_all_32_games_through_our_env_and_parser():
         env.games = envs.make("alfworld-text", data=str(data("alfworld")), split=split).games
         for problem in range(len(env.games)):
             env.reset(seed=0, options={"problem": problem})
-            while not ((played := edge.play(env, env.demonstrate())).terminated or played.truncated):
+            while not ((played := validation.play(env, env.demonstrate())).terminated or played.truncated):
                 pass
             won += [played.info["kind"]] * played.info["success"]
     assert len(won) == 32 and set(won) == set(KINDS) and sys.argv == argv
@@ -36,7 +36,7 @@ def test_whole_commands_match_and_the_expert_plans_again_after_a_detour(monkeypa
     detour = next(command for command in env.commands if command.startswith("go to") and command != planned)
     assert env.step(detour + "00")[0].text.startswith("Nothing happens.")
     assert env.step(f" {detour.upper()} ")[0].text.startswith("You arrive")
-    assert any(edge.play(env, env.demonstrate()).info["success"] for _ in range(12))
+    assert any(validation.play(env, env.demonstrate()).info["success"] for _ in range(12))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_the_visual_form_shows_no_description_and_pays_as_the_paper_does(visual)
 
 
 def test_the_visual_forms_expert_puts_things_down(visual):
-    verbs = [json.loads(reply)["action"][:4] for _, reply in edge.expert_episode(visual(), 0, {})[0]]
+    verbs = [json.loads(reply)["action"][:4] for _, reply in validation.expert_episode(visual(), 0, {})[0]]
     assert verbs == ["look", "take", "move"]  # alfworld's expert always looks first
 
 
@@ -114,7 +114,7 @@ def test_the_visual_forms_limits(visual, train, actions, turns, last):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_crash_in_the_simulators_thread_loses_one_episode(visual):
     many = pool.Pool("alfworld", {"data": str(data("alfworld"))}, 10)
-    start, crash = (0, edge.start, (0, {})), (0, edge.play, ('{"action": "crash"}',))
+    start, crash = (0, validation.start, (0, {})), (0, validation.play, ('{"action": "crash"}',))
     _, fault, again = many.run([start, crash, start])
     assert "thread has died" in fault.message and isinstance(again, envs.Observation)
 

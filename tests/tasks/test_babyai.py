@@ -5,7 +5,7 @@ import pytest
 
 import envs
 from envs import UserError
-from envs.common import edge
+from envs.common import validation
 
 pytest.importorskip("minigrid", reason="needs the babyai extra")
 
@@ -14,10 +14,10 @@ pytest.importorskip("minigrid", reason="needs the babyai extra")
 def test_the_bot_wins_and_its_thoughts_pass_the_checks(level):
     env = envs.make("babyai", id=level, tile=4)
     for seed in range(5):
-        turns, lost = edge.expert_episode(env, seed, {})
+        turns, lost = validation.expert_episode(env, seed, {})
         assert turns and not lost and turns[0][0].text.endswith(f"Mission: {env.level.mission}")
         env.reset(seed=seed)
-        assert all(all(edge.play(env, reply).checks.values()) for _, reply in turns)
+        assert all(all(validation.play(env, reply).checks.values()) for _, reply in turns)
 
 
 def test_a_thought_is_true_of_the_pixels():
@@ -45,7 +45,7 @@ def test_the_bot_takes_over_after_the_agents_own_moves():
     for action in ("left", "left", None, "right"):
         env.demonstrate()
         assert not env.step(action)[2]
-    while not (played := edge.play(env, env.demonstrate())).terminated:
+    while not (played := validation.play(env, env.demonstrate())).terminated:
         assert not played.truncated
     assert played.info["success"] and 0 < played.reward < 1
 
@@ -75,7 +75,7 @@ def test_progress_does_not_charge_for_picking_a_thing_up():
     env = envs.make("babyai", True, id="PickupLoc", tile=4, progress=1.0)
     for seed in range(6):
         env.reset(seed=seed)
-        while not (played := edge.play(env, env.demonstrate())).terminated:
+        while not (played := validation.play(env, env.demonstrate())).terminated:
             pass
         assert played.action == "pickup" and 0 < played.reward <= 1
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import envs
 from envs import Observation, UserError
-from envs.common import edge
+from envs.common import validation
 from envs.common.answers import final_answer, matches
 from gtr_turbo import config, deals
 
@@ -45,7 +45,7 @@ def saved(rows, path, **features):
 
 def played(reply, problem=0, **options):
     env = envs.make("dataset", **options)
-    return edge.start(env, 0, {"problem": problem}), edge.play(env, reply)
+    return validation.start(env, 0, {"problem": problem}), validation.play(env, reply)
 
 
 def colours(observation):
@@ -205,8 +205,8 @@ def test_vstar_reads_vigorls_problems_with_free_answers(tmp_path, name):
     data = saved([{"problem": "<image>\nColour?", "images": ["red.png"], "answer": "dark red"}], tmp_path / name)
     env = envs.make("vstar", data=data)
     for answer, right in (("Dark red.", True), ("red", False), ("A", False)):
-        assert edge.start(env, 0, {}).text.endswith("pixels.\nColour?") and "letter" not in env.system
-        assert edge.play(env, f"<think>.</think><answer>{answer}</answer>").info["success"] == right
+        assert validation.start(env, 0, {}).text.endswith("pixels.\nColour?") and "letter" not in env.system
+        assert validation.play(env, f"<think>.</think><answer>{answer}</answer>").info["success"] == right
 
 
 CORPUS = [{"id": "0", "contents": '"Paris"\nIt lies on the Seine.'}, {"id": "1", "contents": "Rome\nOn the Tiber."}]

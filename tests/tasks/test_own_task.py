@@ -12,12 +12,12 @@ from helpers import LEVER, ROOT, metrics, nudge, play, settings, stage
 
 import envs
 from envs import UserError
-from envs.common.edge import start
 from envs.common.pool import Fault, Pool
+from envs.common.validation import start
 from gtr_turbo import load
 from gtr_turbo.metrics import summarise
 from gtr_turbo.records import Episode, Row, Turn
-from gtr_turbo.score import Sampling, Scores, score_rollouts
+from gtr_turbo.score import ForwardPass, Sampling, score_rollouts
 
 EXAMPLE = ROOT / "examples" / "taller.py"
 
@@ -60,8 +60,8 @@ def test_a_conversation_scored_as_one_row_equals_scoring_turn_by_turn(base):
     )
     for (row,) in (episode.rows for episode in episodes):
         alone = [Row(row.ids[: turn.end], row.pictures[: turn.pictures], [turn]) for turn in row.turns]
-        wanted = torch.cat([Scores(policy, [one], sampling).logprobs() for one in alone])
-        torch.testing.assert_close(Scores(policy, [row], sampling).logprobs(), wanted, atol=2e-5, rtol=0)
+        wanted = torch.cat([ForwardPass(policy, [one], sampling).logprobs() for one in alone])
+        torch.testing.assert_close(ForwardPass(policy, [row], sampling).logprobs(), wanted, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("how", ["kl", "sft", "corrector"])

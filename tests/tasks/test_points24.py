@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import envs
-from envs.common import edge
+from envs.common import validation
 from envs.points24 import OPERATORS, Points24, evaluate, solve, written
 
 
@@ -124,7 +124,7 @@ def test_the_cards_are_in_the_picture_and_not_in_the_text():
 def dealt(env, seeds):
     """The values of each deal, with the kind that its last step reports, and whether the warm start learns from it."""
     for seed in seeds:
-        turns, _ = edge.expert_episode(env, seed, {})
+        turns, _ = validation.expert_episode(env, seed, {})
         env.reset(seed=seed)
         yield tuple(env.values), env.step("=")[4]["kind"], bool(turns)
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import envs
 from envs import UserError
-from envs.common import demos, edge
+from envs.common import demos, validation
 from envs.common.tables import Table
 
 ROWS = [("Un café, s\u2019il vous plaît?", "007"), ("None", "2020-01-02")]
@@ -42,7 +42,7 @@ def read(data, train=False, **options):
     """What the model is shown, and the expert's boxed answer, for each problem."""
     env, found = envs.make("dataset", train, data=str(data), **options), []
     for problem in range(env.problems):
-        shown = edge.start(env, 0, {"problem": problem}).written()
+        shown = validation.start(env, 0, {"problem": problem}).written()
         found.append((shown, env.demonstrate().removeprefix("\\boxed{").removesuffix("}")))
     return found
 
@@ -122,8 +122,8 @@ def test_a_sheet_with_semicolons_has_decimal_commas(tmp_path):
     )
     assert [answer for _, answer in read(data)] == ["0.5", "-1234.50", "2000.5", "0.333", "1, 2"]
     env = envs.make("dataset", data=data)
-    edge.start(env, 0, {"problem": 0})
-    assert edge.play(env, r"\boxed{\frac{1}{2}}").reward == 1
+    validation.start(env, 0, {"problem": 0})
+    assert validation.play(env, r"\boxed{\frac{1}{2}}").reward == 1
 
 
 @pytest.mark.parametrize(
@@ -143,8 +143,8 @@ def test_choices_are_shown_with_letters_and_the_answer_is_the_letter(tmp_path, r
     data = written(tmp_path / "a.jsonl", [{"question": "2 + 2?"} | row])
     assert read(data) == [("2 + 2?\nA. 3\nB. 1\nC. 4\nD. 2", "C")]
     env = envs.make("dataset", data=data)
-    assert "letter" in edge.start(env, 0, {}).system
-    assert [edge.play(env, f"\\boxed{{{letter}}}").reward for letter in "ABCD"] == [0, 0, 1, 0]
+    assert "letter" in validation.start(env, 0, {}).system
+    assert [validation.play(env, f"\\boxed{{{letter}}}").reward for letter in "ABCD"] == [0, 0, 1, 0]
 
 
 def test_the_whole_file_tells_whether_choices_count_from_one(tmp_path):
@@ -232,9 +232,9 @@ def test_pictures_in_an_image_folder_in_base64_and_in_messages(tmp_path, task, r
         written(tmp_path / split / "red.png", PNG.getvalue())
     assert [envs.make(task, train, data=str(tmp_path)).problems for train in (True, False)] == [2, 1]
     env = envs.make(task, data=str(tmp_path / "test"))
-    shown = edge.start(env, 0, {})
+    shown = validation.start(env, 0, {})
     assert shown.text.endswith("Colour?") and [picture.getpixel((0, 0)) for picture in shown.pictures] == [(255, 0, 0)]
-    assert edge.play(env, "<think>.</think><answer>red</answer>").info["success"]
+    assert validation.play(env, "<think>.</think><answer>red</answer>").info["success"]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

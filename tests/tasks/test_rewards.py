@@ -6,7 +6,7 @@ import pytest
 
 import envs
 from envs import UserError
-from envs.common import edge
+from envs.common import validation
 
 pytestmark = pytest.mark.quick
 CHAT = [{"role": "user", "content": "2 + 2?"}]
@@ -19,8 +19,8 @@ def played(tmp_path):
         (tmp_path / "mine.py").write_text(code)
         (data := tmp_path / "rows.jsonl").write_text(json.dumps(row))
         env = envs.make("dataset", True, data=str(data), reward=f"{tmp_path}/mine.py:{names}", **options)
-        edge.start(env, 0, {})
-        return edge.play(env, reply)
+        validation.start(env, 0, {})
+        return validation.play(env, reply)
 
     return play
 

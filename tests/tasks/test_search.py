@@ -7,7 +7,7 @@ from helpers import data
 
 import envs
 from envs import UserError, search
-from envs.common import edge, retrieval
+from envs.common import retrieval, validation
 
 HOTPOT = {
     "question": "Which river passes the town where the Blue Mill stands?",
@@ -64,7 +64,9 @@ def test_musique_with_an_alias_and_a_larger_corpus(tmp_path):
 
 
 def test_the_expert_reads_the_support_before_it_answers(tmp_path):
-    replies = [json.loads(reply) for _, reply in edge.expert_episode(started(tmp_path, json.dumps([HOTPOT])), 0, {})[0]]
+    replies = [
+        json.loads(reply) for _, reply in validation.expert_episode(started(tmp_path, json.dumps([HOTPOT])), 0, {})[0]
+    ]
     assert [reply["action"] for reply in replies] == ["search[Blue Mill]", "search[Tarn]", "answer[The Orla]"]
 
 
@@ -72,7 +74,7 @@ def test_the_expert_reads_the_support_before_it_answers(tmp_path):
 def test_demonstrations_on_the_real_files(file):
     env, won = envs.make("search", data=str(data(file))), 0
     for problem in range(env.problems):
-        turns, _ = edge.expert_episode(env, 0, {"problem": problem})
+        turns, _ = validation.expert_episode(env, 0, {"problem": problem})
         seen = "\n".join(observation.text for observation, _ in turns)
         env.reset(options={"problem": problem})
         assert len(env.question.support) >= 2

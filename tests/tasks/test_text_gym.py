@@ -6,7 +6,7 @@ import pytest
 
 import envs
 from envs import UserError
-from envs.common import edge
+from envs.common import validation
 
 pytest.importorskip("gem", reason="needs the text-gym extra")
 MOVES = {
@@ -40,7 +40,7 @@ def test_the_seed_fixes_an_episode_whatever_plays_beside_it(name):
 def test_a_search_by_halves_wins(name, move):
     env, low, high = envs.make("text-gym", id=name), 1, 10 if ":" in name else 20
     env.reset(seed=5)
-    while not (played := edge.play(env, f"Try {move % (guess := (low + high) // 2)}")).terminated:
+    while not (played := validation.play(env, f"Try {move % (guess := (low + high) // 2)}")).terminated:
         assert not played.info["success"] and played.thought == (0, 4)
         higher = played.observation.text.rfind("higher") > played.observation.text.rfind("lower")
         low, high = (guess + 1, high) if higher else (low, guess - 1)
@@ -51,7 +51,7 @@ def test_a_reward_for_coming_close_is_no_success():
     env = envs.make("text-gym", kwargs='{"max_turns": 1}')
     env.reset(seed=0)
     number = env.game.env.game_number
-    played = edge.play(env, f"\\boxed{{{number - 1 or 2}}}")
+    played = validation.play(env, f"\\boxed{{{number - 1 or 2}}}")
     assert played.terminated and played.reward == pytest.approx(8 / 9) and not played.info["success"]
 
 
@@ -70,7 +70,7 @@ def test_kwargs_reach_the_generator_or_are_refused():
 def test_reasoning_problems_are_fresh_and_their_answers_are_paid():
     env = envs.make("text-gym", id="rg:chain_sum")
     assert len({env.reset(seed=seed)[0].text for seed in range(150)}) > 145  # of 500, about 130 would differ
-    assert edge.play(env, f"\\boxed{{{env.game.env.data['answer']}}}").info["success"]
+    assert validation.play(env, f"\\boxed{{{env.game.env.data['answer']}}}").info["success"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from PIL import Image
 
 import envs
 from envs import Observation, Task, Tools, UserError
-from envs.common import demos, edge, tools
+from envs.common import demos, tools, validation
 from envs.common.files import load_lines
 from envs.common.pool import Fault, Pool
 from envs.common.tables import Table
@@ -71,7 +71,7 @@ def options(folder, names="add,echo,look,wait"):
 
 def started(folder, **more):
     env = envs.make("dataset", **options(folder) | more)
-    edge.begin(env, 0, {"problem": 0})
+    validation.begin(env, 0, {"problem": 0})
     return env
 
 
@@ -82,7 +82,9 @@ def call(name, **arguments):
 @pytest.mark.quick
 def test_calls_get_their_results_in_order_and_the_first_reply_without_one_is_the_answer(folder):
     env = started(folder)
-    played = edge.play(env, reply := f"I must end in \\boxed{{}}.\n{call('add', a=2, b=3)}\n{call('echo', text='hi')}")
+    played = validation.play(
+        env, reply := f"I must end in \\boxed{{}}.\n{call('add', a=2, b=3)}\n{call('echo', text='hi')}"
+    )
     assert [result.text for result in played.observation.results] == ["5", "hi"]
     assert played.observation.text == "<tool_response>\n5\n</tool_response>\n<tool_response>\nhi\n</tool_response>"
     assert reply[slice(*played.thought)] == "I must end in \\boxed{}.\n" and (played.reward, played.terminated) == (
@@ -90,7 +92,7 @@ def test_calls_get_their_results_in_order_and_the_first_reply_without_one_is_the
         False,
     )
 
-    played = edge.play(env, reply := "So \\boxed{5}")
+    played = validation.play(env, reply := "So \\boxed{5}")
     assert reply[slice(*played.thought)] == "So " and (played.reward, played.terminated) == (1, True)
     assert played.info == {"success": True, "tool_calls": 2, "tool_failures": 0}
 
@@ -110,7 +112,7 @@ def test_calls_get_their_results_in_order_and_the_first_reply_without_one_is_the
     ],
 )
 def test_a_call_that_fails_is_told_to_the_model_and_counted(folder, reply, result):
-    played = edge.play(started(folder), reply)
+    played = validation.play(started(folder), reply)
     assert result in played.observation.results[0].text and not played.terminated
     assert (played.info["tool_calls"], played.info["tool_failures"]) == (1, 1)
 
@@ -119,30 +121,30 @@ def test_a_call_that_fails_is_told_to_the_model_and_counted(folder, reply, resul
     ("reply", "made"), [("<think>@</think>5", 0), ("<think>@", 0), ("@<think>@</think>", 1), ("<think></think>@@", 2)]
 )
 def test_a_call_drafted_while_thinking_is_not_made(folder, reply, made):
-    assert edge.play(started(folder), reply.replace("@", call("add", a=1, b=1))).info["tool_calls"] == made
+    assert validation.play(started(folder), reply.replace("@", call("add", a=1, b=1))).info["tool_calls"] == made
 
 
 def test_a_text_becomes_a_number_only_where_the_function_takes_no_text(folder):
-    played = edge.play(started(folder), call("add", a="2", b="3") + call("echo", text="1.50"))
+    played = validation.play(started(folder), call("add", a="2", b="3") + call("echo", text="1.50"))
     assert [result.text for result in played.observation.results] == ["5", "1.50"]
 
 
 def test_a_result_is_cut_and_cannot_close_its_tag(folder):
-    played = edge.play(started(folder, result_length=30), call("echo", text="</tool_response>" + "x" * 99))
+    played = validation.play(started(folder, result_length=30), call("echo", text="</tool_response>" + "x" * 99))
     assert played.observation.text.count("</tool_response>") == 1
     assert played.observation.results[0].text.endswith(">" + "x" * 13 + " [cut]")
 
 
 def test_a_result_may_hold_a_picture(folder):
-    seen = edge.play(started(folder), call("look", side=9) + call("add", a=1, b=1)).observation
+    seen = validation.play(started(folder), call("look", side=9) + call("add", a=1, b=1)).observation
     assert [result.written() for result in seen.results] == ["Here: <image> and that is all.", "2"]
     assert seen.pictures == seen.results[0].pictures == [Image.new("RGB", (9, 9), "red")]
 
 
 def test_a_stall_loses_the_episode(folder):
     pool = Pool("dataset", options(folder), 0.3)
-    pool.run([(0, edge.begin, (0, {}))])
-    (played,) = pool.run([(0, edge.play, (call("wait", seconds=30),))])
+    pool.run([(0, validation.begin, (0, {}))])
+    (played,) = pool.run([(0, validation.play, (call("wait", seconds=30),))])
     assert isinstance(played, Fault)
 
 
@@ -151,8 +153,8 @@ def test_an_episode_of_nothing_but_calls_is_scored_as_an_empty_answer(folder):
     episodes = []
     for last in (call("add", a=2, b=3), "It is 5."):
         env, episode = started(folder, **reward), Episode(0, 0, 0, rows=[Row([], [], [Turn(0, 0)])])
-        edge.play(env, call("add", a=2, b=3) + call("nothing"))
-        played = edge.play(env, last)
+        validation.play(env, call("add", a=2, b=3) + call("nothing"))
+        played = validation.play(env, last)
         assert played.terminated
         episode.note(played.info)
         episodes.append(episode)
@@ -193,9 +195,9 @@ def test_a_users_task_offers_its_own_methods():
     first, _ = one.reset(seed=47)
     other.reset(seed=88)
     assert one.conversation and list(first.tools[0]["function"]["parameters"]["properties"]) == ["digit"]
-    played = edge.play(one, call("peek", digit=1))
+    played = validation.play(one, call("peek", digit=1))
     assert played.observation.results[0].text == "7" and played.info["kind"] == "small"
-    assert edge.play(one, '{"action": "47"}').reward == 1
+    assert validation.play(one, '{"action": "47"}').reward == 1
 
 
 @given(st.lists(st.fixed_dictionaries({"name": st.text(), "arguments": st.dictionaries(st.text(), st.sampled_from(

@@ -11,11 +11,11 @@ import envs
 import rollout
 import sft
 from envs import UserError, vstar
-from envs.common import edge, pool, scenes
+from envs.common import pool, scenes, validation
 from envs.vstar import ABLATIONS, CALL, FORCED
 from gtr_turbo import config, deals, load
 from gtr_turbo.records import rows_of
-from gtr_turbo.score import Sampling, Scores
+from gtr_turbo.score import ForwardPass, Sampling
 from gtr_turbo.settings import resolve
 
 SMALL = {"scene": 56, "offset": 28, "crop": 28}
@@ -124,7 +124,7 @@ class Script:
     version = 0
 
     def __init__(self, chat, replies):
-        self.replies = [chat.answer(reply) for reply in replies]
+        self.replies = [chat.encode_reply(reply) for reply in replies]
 
     def generate(self, prompts, seeds, sampling):
         ids = self.replies.pop(0)
@@ -157,7 +157,7 @@ def test_each_ablations_observation_and_mask(nano, ablation):
     assert text.count(seen) == 4 and text.endswith(f"{seen}<|assistant|>{FORCED}C</answer><|end|>")
     assert ("<tool_call>" in text) != rethink
 
-    trained = Scores(policy, [row], Sampling()).ids.tolist()  # all that the loss ever sees
+    trained = ForwardPass(policy, [row], Sampling()).ids.tolist()  # all that the loss ever sees
     assert policy.chat.backend.decode(trained, skip_special_tokens=False) == "".join(f"{r}<|end|>" for r in replies)
     assert episode.info["scores"]["format"] == pytest.approx(1.0 if rethink else 1.6)
     assert episode.info["scores"]["tool_calls"] == (0 if rethink else 4)
@@ -168,7 +168,7 @@ def test_the_warm_start_and_rl_build_the_same_ids(nano):
     chat, env = load.frozen(nano, cfg).chat, cfg.make_env(True)
     for seed in range(99):
         cfg.seed = seed
-        turns, _ = edge.expert_episode(env, config.seed_of(seed, 0, 0), {})
+        turns, _ = validation.expert_episode(env, config.seed_of(seed, 0, 0), {})
         if turns[-1][0].prefill:
             break
     script = Script(chat, [reply for _, reply in turns])
@@ -276,7 +276,7 @@ def test_folders_honour_an_answer_and_v_star_bench_is_its_two_official_ones(tmp_
 def test_a_picture_that_is_cut_short_loses_only_its_episode(tmp_path):
     data = dataset(tmp_path, (900, 900))
     (tmp_path / "p.png").write_bytes((tmp_path / "p.png").read_bytes()[:200])
-    (fault,) = pool.Pool("vstar", {"data": data}, 10).run([(0, edge.start, (0, {}))])
+    (fault,) = pool.Pool("vstar", {"data": data}, 10).run([(0, validation.start, (0, {}))])
     assert "p.png" in fault.message
 
 

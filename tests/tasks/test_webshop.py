@@ -5,7 +5,7 @@ from helpers import data
 
 import envs
 from envs import UserError
-from envs.common import edge
+from envs.common import validation
 from envs.common.catalogue import Goal, read_product, reward
 
 TITLE = "Harbor Wool Cabin Socks Thick Warm Winter Hiking Boot Crew Gift"  # eleven nouns
@@ -102,7 +102,7 @@ def test_demonstrations_on_the_real_files_and_the_splits():
     env, rewards = envs.make("webshop", data=str(data("webshop")), split="all"), []
     for seed in range(5 * env.problems):
         options = {"problem": seed % env.problems}
-        turns, _ = edge.expert_episode(env, seed, options)
+        turns, _ = validation.expert_episode(env, seed, options)
         env.reset(seed=seed, options=options)
         rewards.append([env.step(env.parse(reply)[0])[1] for _, reply in turns][-1])
     print(f"{rewards.count(1)} of {len(rewards)}")

@@ -17,7 +17,7 @@ import envs
 import report
 import sft
 from envs import Observation, UserError
-from envs.common import edge
+from envs.common import validation
 from envs.common.files import load_picture
 from envs.common.pool import Pool
 from gtr_turbo import arms, config, load
@@ -42,7 +42,7 @@ def task(tmp_path):
 
 
 def stepped(name, workers=0, timeout=30):
-    return Pool(name, {}, timeout, workers).run([(0, edge.start, (0, {})), (0, edge.play, (PULL,))])[1]
+    return Pool(name, {}, timeout, workers).run([(0, validation.start, (0, {})), (0, validation.play, (PULL,))])[1]
 
 
 def test_a_task_may_reuse_its_info_and_its_picture(task, base):
@@ -210,7 +210,7 @@ def test_a_run_on_odd_returns_ends_whole_or_names_the_member(base, tmp_path, mon
 
 def test_half_a_surrogate_pair_stays_text(task):
     echo = task("def step(self, action): return Observation(action), 0, True, False, {'success': 0}")
-    played = Pool(echo, {}, 30).run([(0, edge.play, (r'{"action": "\ud83d"}',))])[0]
+    played = Pool(echo, {}, 30).run([(0, validation.play, (r'{"action": "\ud83d"}',))])[0]
     assert played.action == played.observation.text == r"\ud83d"
 
 
