@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from envs import Observation, Task, UserError
-from envs.common import tools, validation
+from envs.common import validation
+from envs.data import tools
 from gtr_turbo import cli, corrector, deals, folders, settings
 from gtr_turbo.config import Config
 from gtr_turbo.console import fail, printable, say

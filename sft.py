@@ -30,8 +30,8 @@ import torch
 
 from envs import Observation, Task, UserError
 from envs.common import validation
-from envs.common.demos import exchanges
 from envs.common.pool import Fault, Pool, tolerate
+from envs.data.demos import exchanges
 from gtr_turbo import folders, holdout, load, nano, parallel, settings, weights
 from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config, seed_of

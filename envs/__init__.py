@@ -10,8 +10,8 @@ from typing import Any
 
 from .common.secrets import reveal
 from .common.task import Observation, Task, UserError
-from .common.tools import Tools
 from .common.validation import check_rules
+from .data.tools import Tools
 
 __all__ = ["TASKS", "Observation", "Task", "Tools", "UserError", "find", "make"]
 

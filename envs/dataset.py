@@ -11,13 +11,13 @@ docs/tasks.md lists the files and columns that it reads.
 import functools
 from typing import Any
 
-from .common.answers import final_answer
 from .common.files import load_picture
-from .common.problems import Problems
-from .common.rewards import Reward, functions_in
-from .common.tables import Table, split_of
 from .common.task import Observation, Span, Step, Task, UserError
-from .common.tools import RESULT_LENGTH, Tools
+from .data.answers import final_answer
+from .data.problems import Problems
+from .data.rewards import Reward, functions_in
+from .data.tables import Table, split_of
+from .data.tools import RESULT_LENGTH, Tools
 
 SYSTEM = "Work the problem out step by step, and end with your final answer in \\boxed{}."
 SYSTEM_FOR_CHOICES = "Work the problem out step by step, and end with the letter of your choice in \\boxed{}."

@@ -8,12 +8,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from .common.cells import tidy
 from .common.files import listed
-from .common.problems import COLUMNS, identity
-from .common.retrieval import Index, command, retrieve
-from .common.tables import Table, split_of, uncased
 from .common.task import Observation, Span, Step, Task, UserError
+from .data.cells import tidy
+from .data.problems import COLUMNS, identity
+from .data.retrieval import Index, command, retrieve
+from .data.tables import Table, split_of, uncased
 
 Passage = tuple[str, str]  # a title and a text
 SHOWN = 3  # passages a search

@@ -8,12 +8,13 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from .common import questions, scenes
-from .common.answers import same_answer
-from .common.choices import LETTERS, lettered, names_choice
+from .common import scenes
 from .common.files import load_picture
-from .common.problems import Source
 from .common.task import MARK, Observation, Span, Step, Task, UserError, read_json
+from .data import questions
+from .data.answers import same_answer
+from .data.choices import LETTERS, lettered, names_choice
+from .data.problems import Source
 
 Point = tuple[int, int]
 ABLATIONS = ["baseline", "no_crop", "black_image", "no2_noviz", "no23_multi_round", "no123_rethink"]

@@ -6,10 +6,10 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .common import catalogue
-from .common.catalogue import Goal, Product
-from .common.retrieval import command
 from .common.task import Observation, Span, Step, Task, UserError
+from .data import catalogue
+from .data.catalogue import Goal, Product
+from .data.retrieval import command
 
 RESULTS, PER_PAGE = 50, 10
 NEXT, PREVIOUS, HOME, BUY = "Next >", "< Prev", "Back to Search", "Buy Now"

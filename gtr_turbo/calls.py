@@ -1,6 +1,6 @@
 """Tool calls in a model's own form: how its template writes them, and how its tokenizer reads them back.
 
-Tasks know only the common form of envs/common/tools.py, which is also Qwen's.
+Tasks know only the common form of envs/data/tools.py, which is also Qwen's.
 """
 
 import functools
@@ -11,8 +11,8 @@ import jinja2
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from envs import UserError
-from envs.common import tools
-from envs.common.tools import Translated
+from envs.data import tools
+from envs.data.tools import Translated
 from gtr_turbo.records import Message
 
 MARK = "@@text@@"  # stands for a message while we look at what the template puts around it

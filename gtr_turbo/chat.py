@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from envs import Observation, UserError
 from envs.common.files import load_json
-from envs.common.tools import plain_system
+from envs.data.tools import plain_system
 from gtr_turbo import weights
 from gtr_turbo.calls import MARK, QUESTION, Calls, offer
 from gtr_turbo.config import Config

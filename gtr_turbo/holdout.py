@@ -19,9 +19,10 @@ from typing import NamedTuple
 import numpy as np
 
 from envs import Task, UserError
-from envs.common import demos, problems, validation
+from envs.common import validation
 from envs.common.pool import Fault, Pool
-from envs.common.tables import Table, split_of
+from envs.data import demos, problems
+from envs.data.tables import Table, split_of
 from gtr_turbo import folders, settings
 from gtr_turbo.config import Config
 from gtr_turbo.console import RANK, progress, say

@@ -49,7 +49,7 @@ def test_envs_import_nothing_else_of_ours_and_no_torch():
     of_envs = {(module, other) for module, other in IMPORTS if top(module) == "envs"}
     assert not {(module, other) for module, other in of_envs & OURS if top(other) != "envs"}
     schemas = (
-        "envs.common.tools",
+        "envs.data.tools",
         "transformers.utils",
     )  # a tool's schema must be the one that TRL makes; it needs no torch
     assert {(module, other) for module, other in of_envs if top(other) in TORCH} <= {schemas}

@@ -9,7 +9,7 @@ import signal
 from PIL import Image
 
 from envs import Observation, Task
-from envs.common import tools
+from envs.data import tools
 
 
 class Lever(Task):

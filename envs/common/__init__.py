@@ -1,1 +1,1 @@
-"""What tasks share: the Task class, the pool and its edge, readers, answers and card art."""
+"""What every task needs: the Task class, the pool, and the check of what a task returns."""

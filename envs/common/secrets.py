@@ -11,6 +11,10 @@ from typing import Any
 
 from .task import UserError
 
+FROM_ENVIRONMENT = "env:"
+PLAIN = r"(?:api|access|secret|private|auth)[_-]?(?:key|token)s?|passw(?:or)?d|passphrase|secret"
+SECRET_NAME = rf"(?:\A|[_-])(?:{PLAIN})\Z"
+SECRET_INSIDE = rf"://[^/:@\s]*:[^/\s]+@|://\S*[?&](?:{PLAIN}|key|token|sig|signature)="  # a URL
 HIDDEN = "<secret>"
 SURE = r"(?:api|access|secret|private)[_-]?(?:key|token)|passw(?:or)?d|passphrase|bearer"
 LIKELY = r"key|token|secret|credentials?|auth|authorization|cookie"  # key=red may be a game's
@@ -68,3 +72,18 @@ def masked(text: str) -> str:
     for secret in known():
         text = text.replace(secret, HIDDEN)
     return text
+
+
+def is_secret(name: str, value: Any) -> bool:
+    """Whether an option plainly holds a key or a password, as typed."""
+    if not isinstance(value, str) or not value or value.startswith(FROM_ENVIRONMENT):
+        return False
+    return bool(re.search(SECRET_NAME, name, re.IGNORECASE) or re.search(SECRET_INSIDE, value, re.IGNORECASE))
+
+
+def check(options: dict[str, Any]) -> None:
+    """Refuse a secret before it can be stored. The message never repeats it."""
+    for name, value in options.items():
+        if is_secret(name, value):
+            advice = f"put it in an environment variable, and give --task-option {name}=env:VARIABLE"
+            raise UserError(f"the option {name} holds a key or a password, which a run would store; {advice}")

@@ -7,7 +7,7 @@ from transformers import AutoProcessor
 from trl import chat_template_utils as trl
 
 from envs import Observation
-from envs.common import tools
+from envs.data import tools
 from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config
 

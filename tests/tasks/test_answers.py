@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from envs import search
-from envs.common.answers import final_answer, matches
-from envs.common.choices import lettered, names_choice
+from envs.data.answers import final_answer, matches
+from envs.data.choices import lettered, names_choice
 
 pytestmark = pytest.mark.quick
 

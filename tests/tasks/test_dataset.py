@@ -14,7 +14,7 @@ from PIL import Image
 import envs
 from envs import Observation, UserError
 from envs.common import validation
-from envs.common.answers import final_answer, matches
+from envs.data.answers import final_answer, matches
 from gtr_turbo import config, deals
 
 RED, BLUE = (Image.new("RGB", (28, 28), colour) for colour in ("red", "blue"))

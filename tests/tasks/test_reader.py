@@ -13,8 +13,9 @@ from PIL import Image
 
 import envs
 from envs import UserError
-from envs.common import demos, validation
-from envs.common.tables import Table
+from envs.common import validation
+from envs.data import demos
+from envs.data.tables import Table
 
 ROWS = [("Un café, s\u2019il vous plaît?", "007"), ("None", "2020-01-02")]
 RECORDS = [{"question": question, "answer": answer} for question, answer in ROWS]

@@ -7,7 +7,8 @@ from helpers import data
 
 import envs
 from envs import UserError, search
-from envs.common import retrieval, validation
+from envs.common import validation
+from envs.data import retrieval
 
 HOTPOT = {
     "question": "Which river passes the town where the Blue Mill stands?",

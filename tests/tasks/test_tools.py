@@ -12,10 +12,11 @@ from PIL import Image
 
 import envs
 from envs import Observation, Task, Tools, UserError
-from envs.common import demos, tools, validation
+from envs.common import validation
 from envs.common.files import load_lines
 from envs.common.pool import Fault, Pool
-from envs.common.tables import Table
+from envs.data import demos, tools
+from envs.data.tables import Table
 from gtr_turbo.metrics import summarise
 from gtr_turbo.records import Episode, Row, Turn
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .task import require
+from ..common.task import require
 
 
 def words(text: str) -> list[str]:

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import validation
+from ..common import validation
+from ..common.files import listed, opened
+from ..common.task import MARK, Task, UserError
 from .answers import final_answer
 from .cells import Source, is_picture, messages_of, sources, texts_in, tidy, unshown, words
 from .choices import LETTERS, Reading, choices_in, lettered, unlettered
-from .files import listed, opened
 from .tables import Record, Table, uncased
-from .task import MARK, Task, UserError
 
 PICTURES = ["images", "image", "picture", "pictures", "image_path", "image_paths", "img", "file_name", "file_names"]
 COLUMNS = {  # as EasyR1, verl, TRL, GSM8K, MMLU, FlashRAG and others name them

@@ -5,8 +5,8 @@ import string
 from collections.abc import Callable
 from typing import Any
 
+from ..common.task import UserError
 from .answers import folded
-from .task import UserError
 
 LETTERS = string.ascii_uppercase
 

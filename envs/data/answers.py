@@ -16,8 +16,8 @@ from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 
+from ..common.task import require
 from .quantities import quantity, same_quantity, with_unit
-from .task import require
 
 DRESS = {  # each pattern, and what takes its place
     r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boldsymbol)\s*\{([^{}]*)\}": r" \1 ",  # fonts

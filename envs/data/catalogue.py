@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .files import listed, load_json
+from ..common.files import listed, load_json
+from ..common.task import UserError, require
 from .retrieval import Index, words
 from .tables import Table
-from .task import UserError, require
 
 FUNCTION_WORDS = "a an and as at by for from in into is it of on or our that the this to up with without you your"
 

@@ -7,8 +7,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from .files import listed
-from .task import MARK, UserError
+from ..common.files import listed
+from ..common.task import MARK, UserError
 
 Source = Path | io.BytesIO  # of a picture
 

@@ -16,9 +16,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .. import imported
+from ..common.task import UserError
 from .answers import matches
 from .tables import Record
-from .task import UserError
 from .tools import awaited
 
 Function = Callable[..., Any]

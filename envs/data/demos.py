@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..common.files import listed, load_picture
+from ..common.task import MARK, Observation, UserError
 from . import tools
 from .cells import Source, messages_of, sources, text_of, unshown
-from .files import listed, load_picture
 from .problems import COLUMNS, PICTURES, identity, usual_columns
 from .tables import Record, uncased
-from .task import MARK, Observation, UserError
 
 Exchange = tuple[Observation, str]  # what the model is shown, and the reply to learn
 Results = dict[int, list[str]]  # by turn, where its prompt is the results of calls

@@ -20,9 +20,9 @@ from typing import Any
 
 from PIL import Image
 
-from .files import flattened
-from .secrets import masked
-from .task import Observation, Span, Step, Task, UserError
+from ..common.files import flattened
+from ..common.secrets import masked
+from ..common.task import Observation, Span, Step, Task, UserError
 
 Call = dict[str, Any]  # its "name" and its "arguments"
 Schema = dict[str, Any]

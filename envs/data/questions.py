@@ -4,10 +4,10 @@ import functools
 import re
 from pathlib import Path
 
-from .files import load_json
+from ..common.files import load_json
+from ..common.task import UserError
 from .problems import Problems
 from .tables import Record, Table, split_of
-from .task import UserError
 
 OFFICIAL = ["direct_attributes", "relative_position"]  # V*Bench's 191 items; its download has two more folders
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")

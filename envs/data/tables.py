@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .task import UserError, require
+from ..common.task import UserError, require
 
 Record = dict[str, Any]
 Result = TypeVar("Result")

@@ -1,0 +1,1 @@
+"""Users' files, answers, rewards and tools. The card games never import it."""
