@@ -152,7 +152,7 @@ def read_rollouts(folder: Path) -> Trial:
     own["tries"] = max(map(len, records.groups_of(episodes)))
     own |= {f"played with {name}": value for name, value in rules.items()}
     line = {"iteration": 0} | dict(metrics.scalars(metrics.summarise(episodes), "eval_"))
-    samples = {"episodes": [metrics.sample(episode) for episode in metrics.chosen(episodes, 20)]}
+    samples = {"episodes": metrics.samples(episodes, count=20)}
     return Trial(folder.resolve().name, seed, own, [line], metrics.outcomes(episodes), samples)
 
 

@@ -5,16 +5,23 @@ import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
 from envs import UserError
 from gtr_turbo.config import Config
 from gtr_turbo.console import RANK
-from gtr_turbo.records import Episode, Row, Turn, groups_of, mean, png_base64, rows_of, turns_of
+from gtr_turbo.records import Episode, Picture, Row, Turn, groups_of, mean, png_base64, rows_of, turns_of
 
 Line = dict[str, Any]
+Decode = Callable[[list[int]], str]
+ENDS = {
+    "done": "the task ended it",
+    "truncated": "it reached the turn limit",
+    "overflow": "it outgrew --context",
+    "error": "it could not be played",
+}
 ROUNDING_LIMIT = 0.1  # of the ratios may leave the clip by rounding alone
 SHOWN = {
     "success": ".1%",
@@ -220,35 +227,67 @@ class Dashboards:
 # Sample episodes, for report.py
 
 
-def chosen(episodes: list[Episode], count: int) -> list[Episode]:
-    """A few to show: a success and a failure if there are any, and all from different problems where that can be."""
-    episodes, picked = [episode for episode in episodes if episode.rows], list[Episode]()
-
-    def novelty(episode: Episode) -> tuple[bool, bool]:
-        new_outcome = all(bool(other.success) != bool(episode.success) for other in picked)
-        return new_outcome, all(other.group != episode.group for other in picked)
-
-    while episodes and len(picked) < count:
-        picked.append(max(episodes, key=novelty))
-        episodes = [episode for episode in episodes if episode is not picked[-1]]
-    return picked
+def diagnosis(episode: Episode) -> str:
+    """How an episode ended, and what went wrong in any of its turns."""
+    turns = episode.turns
+    found = [ENDS[episode.end]]
+    if any(turn.cut for turn in turns):
+        found.append("a reply ran out of tokens")
+    if any(turn.action is None for turn in turns):
+        found.append("a reply did not parse")
+    failed = {name for turn in turns for name, passed in turn.checks.items() if passed == 0}
+    return "; ".join(found + [f"{name} failed" for name in sorted(failed)])
 
 
-def sample(episode: Episode, decode: Callable[[list[int]], str] | None = None) -> dict[str, Any]:
-    """An episode as text and small pictures. Without a way to decode its tokens, each reply is in one piece."""
+def samples(episodes: list[Episode], decode: Decode | None = None, count: int = 4) -> list[Line]:
+    """Some episodes to show: failures first, and a quarter successes if there are both.
 
-    def shown(row: Row, turn: Turn) -> dict[str, Any]:
-        about: dict[str, Any] = {"prompt": turn.prompt, "action": turn.action, "reward": turn.reward, "picture": None}
-        if turn.pictures:
-            image = row.pictures[turn.pictures - 1].image.copy()
-            image.thumbnail((300, 300))
-            about["picture"] = png_base64(image)
-        if not decode:
-            return about | {"tokens": [turn.text], "thought": (0, 1), "token_kl": []}
-        tokens = [decode([token]) for token in row.ids[turn.start : turn.end]]
-        if "\ufffd" in "".join(tokens):  # a character of several tokens goes with the last of them
-            texts = [decode(row.ids[turn.start : end]).rstrip("\ufffd") for end in range(turn.start, turn.end + 1)]
-            tokens = [after[len(before) :] for before, after in pairwise(texts)]
-        return about | {"tokens": tokens, "thought": turn.thought, "token_kl": turn.token_kl}
+    Each diagnosis gets its turn, the commonest first, and shows a problem only once.
+    """
+    alike = defaultdict(list)
+    for episode in episodes:
+        alike[episode.success == 1, diagnosis(episode)].append(episode)
 
-    return {"success": episode.success, "turns": [shown(row, turn) for row in episode.rows for turn in row.turns]}
+    def in_turn(success: bool) -> list[Episode]:
+        kinds = sorted((some for key, some in alike.items() if key[0] == success), key=len, reverse=True)
+        distinct = [[group[0] for group in groups_of(some)] for some in kinds]
+        return [episode for rank in zip_longest(*distinct) for episode in rank if episode]
+
+    failures, successes = in_turn(False), in_turn(True)
+    successes = successes[: max(count // 4, count - len(failures))]
+    shown = []
+    for episode in failures[: count - len(successes)] + successes:
+        said = diagnosis(episode)
+        rows = [*episode.rows, episode.last] if episode.last else episode.rows
+        shown.append({
+            "success": episode.success,
+            "diagnosis": said,
+            "alike": [len(alike[episode.success == 1, said]), len(episodes)],
+            "info": episode.info,
+            "picture": thumbnail([picture for row in rows for picture in row.pictures]),
+            "turns": [sample_turn(row, turn, decode) for row in episode.rows for turn in row.turns],
+        })  # fmt: skip
+    return shown
+
+
+def thumbnail(pictures: list[Picture]) -> str | None:
+    """The last of some pictures, as a small PNG in base64."""
+    if not pictures:
+        return None
+    image = pictures[-1].image.copy()
+    image.thumbnail((300, 300))
+    return png_base64(image)
+
+
+def sample_turn(row: Row, turn: Turn, decode: Decode | None) -> Line:
+    """A turn as text and a small picture. Without `decode`, its reply is in one piece."""
+    shown = {name: getattr(turn, name) for name in ("prompt", "action", "reward", "checks")}
+    shown["picture"] = thumbnail(row.pictures[: turn.pictures])
+    if not decode:
+        return shown | {"tokens": [turn.text], "thought": (0, 1), "token_kl": []}
+    reply = row.ids[turn.start : turn.end]
+    tokens = [decode([token]) for token in reply]
+    if "\ufffd" in "".join(tokens):  # a character of several tokens goes with the last of them
+        texts = [decode(reply[:end]).rstrip("\ufffd") for end in range(len(reply) + 1)]
+        tokens = [after[len(before) :] for before, after in pairwise(texts)]
+    return shown | {"tokens": tokens, "thought": turn.thought, "token_kl": turn.token_kl}

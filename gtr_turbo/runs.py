@@ -298,7 +298,7 @@ class Run:
             with weights.atomic(self.path("dagger", iteration)) as folder:
                 records.save(folder, {"tokenizer": chat.fingerprint}, [], targets)
         if parallel.RANK == 0:
-            samples = [metrics.sample(episode, chat.decode) for episode in metrics.chosen(episodes, 4)]
+            samples = metrics.samples(episodes, chat.decode)
             (self.folder / "samples").mkdir(exist_ok=True)
             replace(self.folder / "samples" / ("first.json" if iteration == 1 else "last.json"), json.dumps(samples))
 
@@ -307,6 +307,9 @@ class Run:
         if parallel.RANK == 0:
             evaluation = {"iteration": self.agent.version, "success": metrics.outcomes(episodes)}
             replace(self.folder / "evaluation.json", json.dumps(evaluation))
+            samples = metrics.samples(episodes, self.agent.chat.decode, count=8)
+            (self.folder / "samples").mkdir(exist_ok=True)
+            replace(self.folder / "samples" / "evaluation.json", json.dumps(samples))
 
     def save(self) -> None:
         """Write the agent and all that the run needs to go on from here, unless they are on disk already."""

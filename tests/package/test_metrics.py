@@ -21,9 +21,15 @@ def test_malformed_replies_are_not_distinct_thoughts():
     assert (summary["distinct_thoughts"], summary["format_rate"]) == (2 / 5, 3 / 5)
 
 
-def test_samples_come_from_different_problems_and_show_a_success_and_a_failure():
-    episodes = [Episode(i, i // 8, 0, 0, [Row([])], success=i == 5) for i in range(40)]
-    assert [episode.index for episode in metrics.chosen(episodes, 4)] == [0, 5, 8, 16]
+def test_samples_lead_with_the_commonest_failure_and_show_each_problem_once():
+    def episode(i):
+        turn = Turn(0, 0, action="a", text=str(i), checks={"read": i not in (1, 9)})
+        return Episode(i, i // 8, 0, 0, [Row([], [], [turn])], end="done", success=i in (5, 30))
+
+    shown = metrics.samples([episode(i) for i in range(40)])
+    assert [sample["turns"][0]["tokens"] for sample in shown] == [["0"], ["1"], ["8"], ["5"]]
+    assert [sample["alike"] for sample in shown] == [[36, 40], [2, 40], [36, 40], [2, 40]]
+    assert shown[1]["diagnosis"] == "the task ended it; read failed"
 
 
 def test_a_crash_shows_as_failed_in_wandb(tmp_path):
