@@ -13,9 +13,9 @@ from gtr_turbo import cli
 if __name__ == "__main__":
     cli.flags("merge", __doc__)
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ from gtr_turbo import folders, holdout, parallel, settings, weights
 from gtr_turbo.config import Config
 from gtr_turbo.console import progress
 from gtr_turbo.weights import Checkpoint, Tensors
+
+if TYPE_CHECKING:  # merging files needs no transformers, whose import takes seconds
+    from gtr_turbo.policy import Policy
 
 BLOCK = 2**16  # entries that the CPU works on at a time, so that the sums' many passes stay in its cache
 
@@ -112,91 +115,139 @@ class Sums:
         return result.mul_(self.cfg.merge_scale)
 
 
-class Stored:
-    """Checkpoints that stay on disk, and are merged a tensor at a time. It serves merge.py, and a run with LoRA.
+class Checkpoints:
+    """Checkpoints that stay on disk, and are merged a tensor at a time.
 
-    A tensor's sums take 16 bytes an entry. Those that fit in `room` bytes are kept, so that the next merge reads
-    only the new checkpoints. The others start from the first checkpoint every time.
+    A tensor's sums take 16 bytes an entry. Those that fit in `room` bytes are cached, so that the
+    next merge reads only the new checkpoints. The others start from the first checkpoint each time.
     """
 
-    def __init__(self, cfg: Config, checkpoints: Iterable[str | Path], room: int = 0) -> None:
+    def __init__(self, folders: Iterable[str | Path], cfg: Config, room: int = 0) -> None:
         self.cfg, self.room = cfg, room
-        self.checkpoints = [Checkpoint(folder) for folder in checkpoints]
-        self.thresholds: dict[tuple[int, str], float] = {}  # found once for each checkpoint and tensor
-        self.kept: dict[str, tuple[Sums, int]] = {}  # a tensor's sums, and how many checkpoints they hold
+        self.files = [Checkpoint(folder) for folder in folders]
+        self.thresholds: dict[tuple[int, str], float] = {}  # by checkpoint and tensor
+        self.cache: dict[str, tuple[Sums, int]] = {}  # sums, and how many checkpoints they hold
 
-    def add(self, folder: Path) -> None:
-        self.checkpoints.append(Checkpoint(folder))
-
-    def delta(self, name: str, base: torch.Tensor) -> torch.Tensor:
-        """Merge the checkpoints' deltas for one tensor of the base."""
-        sums, done = self.kept.get(name) or (Sums(base, self.cfg), 0)
-        for i in range(done, len(self.checkpoints)):
-            delta = self.checkpoints[i].delta(name, base)
-            if delta is None:  # the checkpoint leaves this tensor alone
-                delta = torch.zeros_like(base, dtype=torch.float32)
-            elif (i, name) not in self.thresholds:
+    def merged_delta(self, name: str, base: torch.Tensor) -> torch.Tensor:
+        sums, done = self.cache.get(name) or (Sums(base, self.cfg), 0)
+        for i in range(done, len(self.files)):
+            delta = self.files[i].delta(name, base)
+            if (i, name) not in self.thresholds:
                 self.thresholds[i, name] = trim_threshold(delta, self.cfg)
-            sums.add(delta, self.thresholds.get((i, name), 0.0))
+            sums.add(delta, self.thresholds[i, name])
 
-        needed = 0 if name in self.kept else 16 * base.numel()
+        needed = 0 if name in self.cache else 16 * base.numel()
         if needed <= self.room:
-            self.kept[name] = sums, len(self.checkpoints)
+            self.cache[name] = sums, len(self.files)
             self.room -= needed
         return sums.merged()
 
-    @property
-    def unkept(self) -> float:
-        """The share of tensors whose sums found no room, so that each merge reads all their checkpoints."""
-        names = {name for _, name in self.thresholds}
-        return len(names - self.kept.keys()) / max(1, len(names))
 
-    def apply_to(self, net: torch.nn.Module) -> None:
-        """Turn a frozen copy of the base into the teacher, by giving each adapted layer its merged delta."""
-        layers: list[Any] = [(name, layer) for name, layer in net.named_modules() if hasattr(layer, "delta")]
-        layers.sort(key=lambda pair: pair[1].base_layer.weight.numel())  # so that the ranks get equal work
+class History:
+    """A run's checkpoints, and the teacher that they merge into. This one keeps none: it serves a
+    teacher that never changes, and its two subclasses serve the merged teacher."""
 
-        # Each rank merges its share of the layers, and sends them to the others.
+    def __init__(self, teacher: "Policy", cfg: Config) -> None:
+        self.teacher, self.cfg = teacher, cfg
+
+    def add(self, agent: "Policy", checkpoint: Path) -> None:
+        """Add the agent as it is now. If it is an adapter, it has been saved as `checkpoint`."""
+
+    def merged(self) -> "Policy":
+        """The teacher, on the device, with the merge of all the checkpoints so far."""
+        self.teacher.net.to(parallel.DEVICE)
+        return self.teacher
+
+    def free(self) -> None:
+        """Give back the device memory that `merged` took."""
+        if self.cfg.outside_teacher:
+            self.teacher.offload()
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """The tensors that a run saves, and fills in when it resumes."""
+        return {}
+
+
+class AdapterHistory(History):
+    """Under LoRA: adapters are small, so all of them stay on disk."""
+
+    def __init__(self, teacher: "Policy", checkpoints: Checkpoints) -> None:
+        super().__init__(teacher, checkpoints.cfg)
+        self.checkpoints = checkpoints
+
+    def add(self, agent: "Policy", checkpoint: Path) -> None:
+        self.checkpoints.files.append(Checkpoint(checkpoint))
+        self.teacher.version = agent.version
+
+    def merged(self) -> "Policy":
+        teacher = super().merged()
+        layers = list(teacher.delta_layers().items())
+        layers.sort(key=lambda pair: pair[1].base_layer.weight.numel())  # ranks get equal work
+
+        # Each rank merges its shard of the layers, and sends them to the others.
         for name, layer in parallel.shard(layers):
             base = layer.base_layer.weight
-            layer.delta = self.delta(f"{name}.weight", base).to(base.dtype)
+            layer.delta = self.checkpoints.merged_delta(f"{name}.weight", base).to(base.dtype)
         for i, (_, layer) in enumerate(layers):
             if layer.delta is None:
                 layer.delta = torch.empty_like(layer.base_layer.weight)
             parallel.broadcast(layer.delta, source=i % parallel.WORLD)
+        return teacher
+
+    def free(self) -> None:
+        for layer in self.teacher.delta_layers().values():  # together as large as the model
+            layer.delta = None
+
+    @property
+    def uncached(self) -> float:
+        """The fraction of tensors for which each merge reads all the checkpoints."""
+        names = {name for _, name in self.checkpoints.thresholds}
+        return 1 - len(self.checkpoints.cache) / len(names) if names else 0.0
 
 
-class Running:
-    """The checkpoints of a fully tuned run, kept only as sums, whose size does not grow. They are split over ranks."""
+class FullHistory(History):
+    """Under full tuning: only the running sums are kept, sharded over the ranks."""
 
-    def __init__(self, cfg: Config, base: Tensors, pieces: Callable[[str], list[torch.Tensor]]) -> None:
-        """`pieces` gives the entries of each part of a tensor that files store in parts, as they do experts."""
-        self.cfg, self.pieces = cfg, pieces
+    def __init__(self, teacher: "Policy", base: dict[str, Any], cfg: Config) -> None:
+        super().__init__(teacher, cfg)
         self.base = {}
-        for name, tensor in base:
-            self.base[name] = (parallel.to_dtensor(tensor.detach()) if cfg.shard else tensor.detach()).clone()
+        for name, param in base.items():
+            tensor = parallel.to_dtensor(param.detach()) if cfg.shard else param.detach()
+            self.base[name] = tensor.clone()
         self.sums = {name: Sums(tensor, cfg) for name, tensor in self.base.items()}
 
-    def add(self, tensors: Tensors) -> None:
-        for name, tensor in tensors:
-            delta = parallel.placed_like(tensor.detach(), self.base[name]) - self.base[name]
-            if pieces := self.pieces(name):  # each is trimmed by itself, as it is when files are merged
+    def add(self, agent: "Policy", checkpoint: Path) -> None:
+        for name, param in agent.trainable().items():
+            delta = parallel.placed_like(param.detach(), self.base[name]) - self.base[name]
+            if experts := agent.expert_indices(name):  # each is trimmed by itself, as in files
                 flat = parallel.full_tensor(delta).flatten()
-                for piece in pieces:
-                    flat[piece] *= flat[piece].abs() >= trim_threshold(flat[piece], self.cfg)
+                for expert in experts:
+                    flat[expert] *= flat[expert].abs() >= trim_threshold(flat[expert], self.cfg)
                 self.sums[name].add(parallel.placed_like(flat.view(delta.shape), delta), 0.0)
             else:
                 self.sums[name].add(delta, trim_threshold(delta, self.cfg))
+        self.teacher.version = agent.version
 
-    def apply_to(self, net: torch.nn.Module) -> None:
-        """Turn a frozen copy of the base into the teacher, by overwriting its weights with the merged ones."""
+    def merged(self) -> "Policy":
+        teacher = super().merged()
         for name, sums in self.sums.items():
-            param = net.get_parameter(name)
+            param = teacher.net.get_parameter(name)
             param.copy_(parallel.placed_like(self.base[name] + sums.merged(), param))
+        if not self.cfg.freeze_vision:  # the merge has changed the vision tower too
+            teacher.features.clear()
+        return teacher
 
     def state(self) -> dict[str, torch.Tensor]:
-        """The tensors that a run saves, and fills in when it goes on."""
         return {f"merge.{name}.{i}": part for name, sums in self.sums.items() for i, part in enumerate(sums.parts)}
+
+
+def start_history(agent: "Policy", teacher: "Policy", saved: list[Path], cfg: Config) -> History:
+    """The agent must still have the base's weights. `saved` are a resumed run's checkpoints."""
+    if cfg.teacher != "merged":
+        return History(teacher, cfg)
+    if agent.lora:
+        return AdapterHistory(teacher, Checkpoints(saved, cfg, room=agent.spare_memory(cfg)))
+    return FullHistory(teacher, agent.trainable(), cfg)
 
 
 def merge(cfg: Config) -> int:
@@ -205,15 +256,15 @@ def merge(cfg: Config) -> int:
     base = Checkpoint(cfg.base)
     if base.lora is not None:
         raise UserError(f"--base {cfg.base} is an adapter; give the model that it was trained on")
-    history = Stored(cfg, cfg.checkpoints)
-    newest = history.checkpoints[-1]  # the merge takes its tokenizer and template
-    for checkpoint in history.checkpoints:
+    checkpoints = Checkpoints(cfg.checkpoints, cfg)
+    newest = checkpoints.files[-1]  # the merge takes its tokenizer and template
+    for checkpoint in checkpoints.files:
         checkpoint.check_against(base)
         if newest.vocabulary and not checkpoint.vocabulary.items() <= newest.vocabulary.items():
             raise UserError(f"{checkpoint.folder} has tokens that {newest.folder} lacks, or numbers otherwise")
 
     # Where an adapter changes the head or the embeddings of a base that ties them, the merge needs both.
-    changed = {key.partition(".")[0] for one in history.checkpoints if one.lora for key in one.names}
+    changed = {key.partition(".")[0] for one in checkpoints.files if one.lora for key in one.names}
     untied = base.tied if changed & {"lm_head", "embed_tokens"} else {}
     sources = {name: name for name in base.files}
     sources |= {head: base.names[source] for head, source in untied.items() if head not in base.names}
@@ -223,7 +274,7 @@ def merge(cfg: Config) -> int:
             tensor = base.finite(source)
             if tensor.is_floating_point():
                 tensor = tensor.to(parallel.DEVICE, torch.float32)
-                tensor = history.delta(name, tensor).add_(tensor)
+                tensor = checkpoints.merged_delta(name, tensor).add_(tensor)
             yield name, tensor
 
     with weights.atomic(cfg.out, new=True) as folder:

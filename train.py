@@ -54,36 +54,19 @@ class Teacher:
         else:
             self.policy = load.frozen_copy(agent, cfg)
 
-        # The history of checkpoints. Adapters are small enough to keep; whole models are kept only as sums.
-        self.history: merge.Stored | merge.Running | None = None
-        if cfg.teacher == "merged" and agent.lora:
-            self.history = merge.Stored(cfg, run.finished("checkpoints"), room=samplers.spare_memory(agent, cfg))
-        elif cfg.teacher == "merged":
-            self.history = merge.Running(cfg, agent.trainable().items(), agent.pieces)
+        self.history = merge.start_history(agent, self.policy, run.finished("checkpoints"), cfg)
 
     def absorb(self, checkpoint: Path) -> None:
-        """Add the agent, which was just saved as `checkpoint` if it is an adapter, to the history."""
-        if isinstance(self.history, merge.Stored):
-            self.history.add(checkpoint)
-        elif isinstance(self.history, merge.Running):
-            self.history.add(self.agent.trainable().items())
-        if self.history:
+        self.history.add(self.agent, checkpoint)
+        if self.policy.version:
             self.success = None
 
     @contextlib.contextmanager
     def ready(self) -> Iterator[Policy]:
-        """Merge the history into the teacher, and lend it to the block. Afterwards its memory is freed."""
         with self.run.timed("merge"):
-            self.policy.net.to(parallel.DEVICE)
-            if self.history:
-                self.history.apply_to(self.policy.net)
-            if not self.agent.vision_is_frozen:  # the merge has changed the vision tower too
-                self.policy.features.clear()
-        yield self.policy
-        if self.outside:
-            self.policy.offload()
-        else:
-            self.policy.drop_deltas()
+            teacher = self.history.merged()
+        yield teacher
+        self.history.free()
 
 
 class Trainer:
@@ -110,7 +93,7 @@ class Trainer:
 
         # The tensors that a save writes, and that a resumed run fills in.
         state = {f"agent.{name}": param for name, param in agent.trainable().items()} | self.learner.state()
-        if cfg.has_teacher and isinstance(self.teacher.history, merge.Running):
+        if cfg.has_teacher:
             state |= self.teacher.history.state()
         self.targets = run.restore(state, agent)  # the target thoughts of all iterations, as in DAgger
         self.depth = turnopd.Depth.restored(run.metrics)  # TurnOPD's limit on the turns of an episode

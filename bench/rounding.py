@@ -84,8 +84,8 @@ def measure(cfg: Config, folder: Path, episodes: list[Episode]) -> dict[str, flo
     score_rollouts(agent, None, episodes, cfg)
     found = {"outside_clip": ppo.advantages(Learner(agent, cfg), episodes, cfg).get("rounding_clip_fraction", 0)}
     found["k_to_base"] = guidance.kl_guidance(agent, teacher, episodes, cfg)
-    itself = merge.Stored(dataclasses.replace(cfg, density=1.0), [folder / "agent"])
-    itself.apply_to(teacher.net)  # the same function as the agent, so the true K is 0
+    itself = merge.Checkpoints([folder / "agent"], dataclasses.replace(cfg, density=1.0))
+    merge.AdapterHistory(teacher, itself).merged()  # the same function as the agent, so the true K is 0
     found["k_floor"] = guidance.kl_guidance(agent, teacher, episodes, cfg)
     return found
 

@@ -48,7 +48,7 @@ def main() -> None:
         "sum in bfloat16": rounded_sum(torch.bfloat16),
     }
     teacher, pool = load.frozen_copy(load.trainable(run / "base", cfg), cfg), cfg.make_pool(train=True)
-    merge.Stored(cfg, sorted(run.glob("checkpoints/*"))).apply_to(teacher.net)
+    merge.AdapterHistory(teacher, merge.Checkpoints(sorted(run.glob("checkpoints/*")), cfg)).merged()
     dealt = deals.grouped([{}] * cfg.episodes, 1, cfg.seed, "serving")
     with samplers.Transformers(teacher, cfg).serving(teacher) as sampler:
         rows = rows_of(rollout.rollout(sampler, teacher.chat, pool, dealt, cfg))[:ROWS]

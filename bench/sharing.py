@@ -61,7 +61,7 @@ def passes(**given: Any) -> tuple[float, int]:
     learner, teacher = Learner(agent, cfg), load.frozen_copy(agent, cfg)
     learner.teacher, episodes = teacher, expert_episodes(agent.chat, cfg)
     agent.save(adapter := new_folder() / "adapter")
-    merge.Stored(cfg, [adapter]).apply_to(teacher.net)
+    merge.AdapterHistory(teacher, merge.Checkpoints([adapter], cfg)).merged()
     for policy in (agent, teacher):
         policy.net.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
 
@@ -154,18 +154,19 @@ def time_merges() -> dict[str, float]:
         torch.nn.init.normal_(param, std=0.01)
     agent.save_adapter(adapter := Path(folder.name))
 
-    def seconds(history: merge.Stored) -> float:
+    def seconds(checkpoints: merge.Checkpoints) -> float:
         parallel.barrier()
         start = time.perf_counter()
-        teacher.drop_deltas()
-        history.apply_to(teacher.net)
+        history = merge.AdapterHistory(teacher, checkpoints)
+        history.free()
+        history.merged()
         return time.perf_counter() - start
 
-    growing, steps = merge.Stored(cfg, [], room=2**40), []
+    growing, steps = merge.Checkpoints([], cfg, room=2**40), []
     for _ in range(20):
-        growing.add(adapter)
+        growing.files.append(merge.Checkpoint(adapter))
         steps.append(seconds(growing))
-    return {"afresh": seconds(merge.Stored(cfg, [adapter] * 10)), "early": steps[1], "late": steps[-1]}
+    return {"afresh": seconds(merge.Checkpoints([adapter] * 10, cfg)), "early": steps[1], "late": steps[-1]}
 
 
 if __name__ == "__main__":

@@ -232,14 +232,16 @@ def bench_merge(base: str) -> Figures:
 
 def bench_history(base: str) -> Figures:
     """The loop's merge under full tuning, on 4M weights: iterations 96 to 100 against 2 to 6."""
-    layer = llama().model.layers[0]
+    layer, cfg = llama().model.layers[0], config.Config()
     while True:
-        history, seconds, memory = merge.Running(config.Config(), layer.named_parameters(), lambda name: []), [], []
+        base_weights, seconds, memory = dict(layer.named_parameters()), [], []
+        sums = {name: merge.Sums(weight, cfg) for name, weight in base_weights.items()}
         for _ in range(100):
-            checkpoint = [(name, p + 1e-3 * torch.randn_like(p)) for name, p in history.base.items()]
+            deltas = {name: 1e-3 * torch.randn_like(weight) for name, weight in base_weights.items()}
             begin = time.perf_counter()
-            history.add(checkpoint)
-            history.apply_to(layer)
+            for name, delta in deltas.items():
+                sums[name].add(delta, merge.trim_threshold(delta, cfg))
+                sums[name].merged().add_(base_weights[name])
             seconds.append(time.perf_counter() - begin)
             memory.append(psutil.Process().memory_info().rss)
         late, early = statistics.median(seconds[-5:]), statistics.median(seconds[1:6])

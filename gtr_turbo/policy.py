@@ -34,6 +34,7 @@ from gtr_turbo.weights import Checkpoint, Tensors
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 BACKWARD_BYTES = 8 * 2**30  # of a GPU are left free for the logits and their gradients
+VLLM_EXTRA = 0.05  # the fraction of a GPU's memory that vLLM uses beyond --vllm-memory
 TOO_LARGE_FOR_FP16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # the families that vLLM refuses to run in it
 EXACT_LOGITS = 16  # at a low temperature, this many ids hold all but a trace of the probability
 
@@ -224,15 +225,24 @@ class Policy:
             logits = logits * self.scale
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
+    def delta_layers(self) -> dict[str, Any]:
+        modules = self.net.named_modules()
+        return {name: layer for name, layer in modules if isinstance(layer, DeltaLinear)}
+
     def deltas(self) -> dict[str, Tensor]:
         """What a teacher adds to its frozen weights, by layer."""
-        shifted = ((name, layer) for name, layer in self.net.named_modules() if isinstance(layer, DeltaLinear))
-        return {name: layer.delta for name, layer in shifted if layer.delta is not None}
+        layers = self.delta_layers().items()
+        return {name: layer.delta for name, layer in layers if layer.delta is not None}
 
-    def drop_deltas(self) -> None:
-        """Free them. They are as large as the model."""
-        for name in self.deltas():
-            self.net.get_submodule(name).delta = None
+    def spare_memory(self, cfg: Config) -> int:
+        """The bytes that a LoRA run may fill for good, beside the teacher's deltas and vLLM."""
+        layers = decoder_linears(self.net).items()
+        deltas = sum(layer.weight.nbytes for name, layer in layers if "lora_" not in name)
+        free = parallel.free_memory()
+        room = (1 - cfg.vllm_memory) * (free - deltas - BACKWARD_BYTES)
+        if parallel.GPU:  # vLLM must find room to wake, or every rollout would offload the agent
+            room = min(room, free - (cfg.vllm_memory + 2 * VLLM_EXTRA) * torch.cuda.mem_get_info()[1])
+        return int(room)
 
     def dense(self, repeat_tied: bool = False) -> Tensors:
         """Yield every weight but an adapter's, under the plain model's names. If sharded, all ranks must call this."""
@@ -249,7 +259,7 @@ class Policy:
         in_files = weights.canonical(name.replace(".base_layer", "")) in self.base_files.names
         return in_files or self.net.get_parameter(name) is self.head.weight
 
-    def pieces(self, name: str) -> list[Tensor]:
+    def expert_indices(self, name: str) -> list[Tensor]:
         """For a weight that files store in parts, the flat indices of each part. For any other, none."""
         if self.is_stored_whole(name):
             return []

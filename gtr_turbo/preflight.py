@@ -201,7 +201,7 @@ def check(cfg: Config, start: Callable[[runs.Run], tuple[Any, float]]) -> dict[s
             seconds = run.commit(1, line)["seconds"]
             check_going_on(run)
             check_room(run, cfg, made_base=bool(warm_step))
-            unkept = getattr(trainer.teacher.history, "unkept", 0.0) if cfg.has_teacher else 0.0
+            unkept = getattr(trainer.teacher.history, "uncached", 0.0) if cfg.has_teacher else 0.0
             trainer.sampler.close()
 
     whole = projected(cfg, warm_step, seconds, merges=1 + unkept * cfg.iterations / 2)

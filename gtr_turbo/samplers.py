@@ -31,12 +31,11 @@ from gtr_turbo.config import Config
 from gtr_turbo.console import say
 from gtr_turbo.decoding import Batch, Past, Reply, decode
 from gtr_turbo.parallel import GPU, free_memory
-from gtr_turbo.policy import BACKWARD_BYTES, Policy, check_range, decoder_linears
+from gtr_turbo.policy import VLLM_EXTRA, Policy, check_range
 from gtr_turbo.records import Row
 from gtr_turbo.score import Sampling
 
 CACHE_FACTOR = 8  # generating keeps no activations, so its batches hold this many token budgets
-SPARE = 0.05  # of a GPU's memory, for what vLLM uses beyond its share
 
 
 class Transformers:
@@ -196,7 +195,7 @@ class VLLM:
         if GPU:
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info()
-            if free > (self.cfg.vllm_memory + SPARE) * total:
+            if free > (self.cfg.vllm_memory + VLLM_EXTRA) * total:
                 yield
                 return
         with self.agent.offloaded(), policy.offloaded():
@@ -285,15 +284,6 @@ def can_share(agent: Policy, other: Policy) -> bool:
     beside_the_point = r'.*"(dtype|torch_dtype|use_cache|_name_or_path|transformers_version)".*'
     ours, theirs = (re.sub(beside_the_point, "", p.chat.config.to_json_string()).split() for p in (agent, other))
     return ours == theirs and (not other.lora or (bool(agent.lora) and other.lora.r <= agent.lora.r))
-
-
-def spare_memory(agent: Policy, cfg: Config) -> int:
-    """The bytes that a LoRA run may fill between iterations, beside the teacher's deltas and vLLM."""
-    deltas = sum(layer.weight.nbytes for name, layer in decoder_linears(agent.net).items() if "lora_" not in name)
-    room = (1 - cfg.vllm_memory) * (free_memory() - deltas - BACKWARD_BYTES)
-    if GPU:  # vLLM must still find room to wake, or the agent would go to the host for every rollout
-        room = min(room, free_memory() - (cfg.vllm_memory + 2 * SPARE) * torch.cuda.mem_get_info()[1])
-    return int(room)
 
 
 def why_no_vllm(fp32_adapter: bool = False) -> str:

@@ -195,8 +195,8 @@ class Checkpoint:
         net = self.skeleton[0]
         return {canonical(head): canonical(source) for head, source in net.get_expanded_tied_weights_keys().items()}
 
-    def delta(self, name: str, base: torch.Tensor) -> torch.Tensor | None:
-        """This checkpoint minus the base for one tensor, in fp32; None where it leaves that tensor alone."""
+    def delta(self, name: str, base: torch.Tensor) -> torch.Tensor:
+        """This checkpoint minus the base for one tensor, in fp32."""
         key = canonical(name)
         if self.lora is None and key not in self.names:
             key = self.tied.get(key, key)
@@ -204,7 +204,7 @@ class Checkpoint:
             return self.finite(self.names[key]).to(base.device, torch.float32) - base
         factors = [self.names.get(f"{key.removesuffix('weight')}lora_{x}.weight") for x in "AB"]
         if self.lora is None or None in factors:
-            return None
+            return torch.zeros_like(base, dtype=torch.float32)
         a, b = (self.finite(str(factor)).to(base.device, torch.float32) for factor in factors)
         return (self.lora["lora_alpha"] / (math.sqrt(self.rank) if self.lora.get("use_rslora") else self.rank) * b) @ a
 

@@ -42,7 +42,8 @@ if lora_rank:
     with tempfile.TemporaryDirectory() as folder:
         agent.save(f"{folder}/adapter")
         teacher = load.frozen_copy(agent, cfg)
-        merge.Stored(dataclasses.replace(cfg, density=0.3), [f"{folder}/adapter"]).apply_to(teacher.net)
+        saved = merge.Checkpoints([f"{folder}/adapter"], dataclasses.replace(cfg, density=0.3))
+        merge.AdapterHistory(teacher, saved).merged()
     measure("teacher", teacher)
     for policy in [agent, teacher] * 49:  # in fp32, each of these replaces the engine's weights
         with engine.serving(policy):

@@ -94,14 +94,14 @@ def test_kept_sums_equal_a_merge_afresh_and_read_each_checkpoint_once(base, tmp_
     cfg, files, reads = config.Config(weighting="ema"), weights.Checkpoint(base), []
     names = [name for name in files.files if name.endswith("q_proj.weight")][:2]
     adapters = [nudged_copy(base, tmp_path / name, lora_rank=4) for name in "abc"]
-    afresh = {name: merge.Stored(cfg, adapters).delta(name, files[name]) for name in names}
+    afresh = {name: merge.Checkpoints(adapters, cfg).merged_delta(name, files[name]) for name in names}
 
     read = weights.Checkpoint.delta
     monkeypatch.setattr(weights.Checkpoint, "delta", lambda *args: reads.append(args[1]) or read(*args))
-    history = merge.Stored(cfg, [], room=16 * files[names[0]].numel())  # room for one tensor's sums
+    history = merge.Checkpoints([], cfg, room=16 * files[names[0]].numel())  # room for one tensor's sums
     for adapter in adapters:
-        history.add(adapter)
-        kept = {name: history.delta(name, files[name]) for name in names}
+        history.files.append(weights.Checkpoint(adapter))
+        kept = {name: history.merged_delta(name, files[name]) for name in names}
     assert_close(kept, afresh, atol=0)
     assert [reads.count(name) for name in names] == [3, 1 + 2 + 3]
 

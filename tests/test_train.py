@@ -78,13 +78,14 @@ def test_the_bf16_base_stays_bit_identical_as_agent_and_teacher_take_turns_and_a
     agent = nudge(load.trainable(base, cfg), 1e-4, only="lora_B")
     before = {name: tensor.clone() for name, tensor in agent.dense()}
     agent.save(tmp_path / "adapter")
-    teacher, history = load.frozen_copy(agent, cfg), merge.Stored(cfg, [tmp_path / "adapter"])
+    teacher = load.frozen_copy(agent, cfg)
+    history = merge.AdapterHistory(teacher, merge.Checkpoints([tmp_path / "adapter"], cfg))
     for _ in range(10):
-        history.apply_to(teacher.net)
+        history.merged()
         play(teacher, cfg)
         merged = dict(teacher.dense())
         torch.testing.assert_close(dict(agent.dense()), before, atol=0, rtol=0)
-        teacher.drop_deltas()
+        history.free()
         play(agent, cfg)
     torch.testing.assert_close(dict(agent.dense()), before, atol=0, rtol=0)
     name = "model.language_model.layers.0.mlp.up_proj.weight"
@@ -92,7 +93,7 @@ def test_the_bf16_base_stays_bit_identical_as_agent_and_teacher_take_turns_and_a
     assert (merged[name].bfloat16() != before[name]).float().mean() < 0.5  # what folding would have kept
     assert teacher.net.lm_head.weight is agent.net.lm_head.weight
 
-    history.apply_to(teacher.net)
+    history.merged()
     teacher.save(tmp_path / "teacher")
     reloaded = dict(load.unrounded(tmp_path / "teacher", cfg).dense())[name]
     assert (reloaded - merged[name]).norm() < 0.01 * (merged[name] - before[name]).norm()
