@@ -4,7 +4,7 @@ import datetime
 import math
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
@@ -39,78 +39,92 @@ SHOWN = {
 # The metrics of play
 
 
-def wilson(share: float, n: int, z: float = 1.96) -> tuple[float, float]:
-    """Wilson's 95% interval for a share of n trials."""
-    centre, half = share + z * z / (2 * n), z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n))
-    return max(0.0, (centre - half) / (1 + z * z / n)), min(1.0, (centre + half) / (1 + z * z / n))
+def wilson(p: float, n: int, z: float = 1.96) -> tuple[float, float]:
+    """Wilson's 95% interval for a fraction p of n trials."""
+    centre = (p + z * z / (2 * n)) / (1 + z * z / n)
+    half = z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n)) / (1 + z * z / n)
+    return max(0.0, centre - half), min(1.0, centre + half)
 
 
-def means(records: list[dict[str, Any]]) -> dict[str, float]:
-    names = dict.fromkeys(name for record in records for name in record)
-    return {name: mean(float(record[name]) for record in records if name in record) for name in names}
+def means(pairs: Iterable[tuple[Any, float | None]]) -> dict[Any, float]:
+    """The mean value of each key. None means "does not apply", and is left out."""
+    values = defaultdict(list)
+    for key, value in pairs:
+        if value is not None:
+            values[key].append(value)
+    return {key: mean(some) for key, some in values.items()}
+
+
+def judged(episodes: list[Episode]) -> list[Episode]:
+    """Those with a success to count. There are none if the task has no notion of success."""
+    found = [episode for episode in episodes if episode.success is not None]
+    played = [episode for episode in found if episode.end not in ("error", "overflow")]
+    return found if played or len(found) == len(episodes) else []
 
 
 def mean_scores(episodes: list[Episode]) -> dict[str, float]:
-    """The task's own scores. An episode that could not be played, or only called tools, has 0 for each."""
-    scored = [
-        e.info.get("scores", {}) for e in episodes if e.rows and ("scores" in e.info or "tool_calls" not in e.info)
+    """The task's own scores. An episode that was not played, or only called tools, has 0 in each."""
+    infos = [episode.info for episode in episodes if episode.rows]
+    scores = [info.get("scores", {}) for info in infos if "scores" in info or "tool_calls" not in info]
+    pairs = [pair for some in scores for pair in some.items()]
+    zeros = [(name, 0.0) for name in means(pairs)]
+    return means(pairs + zeros * (len(episodes) - len(scores)))
+
+
+def kind_of(episode: Episode) -> str:
+    return str(episode.info.get("kind", "unknown"))
+
+
+def summarise(episodes: list[Episode]) -> Line:
+    """The metrics of a rollout. An episode that could not be played counts as a failure."""
+    turns = turns_of(rows_of(episodes))
+    thoughts = [  # of the replies that parse
+        tuple(row.ids[turn.start : turn.end][slice(*turn.thought)])
+        for row in rows_of(episodes)
+        for turn in row.turns
+        if turn.action is not None
     ]
-    zeros = {name: 0.0 for scores in scored for name in scores}
-    return means(scored + [zeros] * (len(episodes) - len(scored)))
-
-
-def summarise(episodes: list[Episode]) -> dict[str, Any]:
-    """The metrics of play, over all that was dealt: a lost episode is a failure. A return is the task's rewards."""
-    ends = Counter(episode.end for episode in episodes)
-    rows = rows_of(episodes)
-    turns = turns_of(rows)
-    parsed = [(row, turn) for row in rows for turn in row.turns if turn.action is not None]
-    thoughts = {tuple(row.ids[turn.start + turn.thought[0] : turn.start + turn.thought[1]]) for row, turn in parsed}
-    by_kind = defaultdict(list)
-    if any("kind" in episode.info for episode in episodes):
-        for episode in episodes:
-            by_kind[str(episode.info.get("kind", "unknown"))].append(episode)
-    kinds = sorted(by_kind.items())
+    kinds = sorted(set(map(kind_of, episodes))) if any("kind" in e.info for e in episodes) else []
+    successes = [(kind_of(e), e.success or 0.0) for e in judged(episodes)]
+    rewarded = [e for e in episodes if not e.info.get("unscored")]
     return {
         "episodes": len(episodes),
-        "success": mean(episode.success for episode in episodes),
-        "return": sum(turn.reward for turn in turns) / len(episodes),
+        "success": mean(success for _, success in successes) if successes else None,
+        "return": mean(sum(turn.reward for turn in e.turns) for e in rewarded),
         "turns": len(turns) / len(episodes),
         "reply_tokens": mean(turn.tokens for turn in turns),
         "thought_tokens": mean(turn.thought[1] - turn.thought[0] for turn in turns),
-        "format_rate": len(parsed) / len(turns),
-        "distinct_thoughts": len(thoughts) / len(turns),
-        "checks": means([turn.checks for turn in turns]),
+        "format_rate": len(thoughts) / len(turns),
+        "distinct_thoughts": len(set(thoughts)) / len(turns),
+        "checks": means(check for turn in turns for check in turn.checks.items()),
         "scores": mean_scores(episodes),
-        "by_kind": {kind: mean(e.success for e in some) for kind, some in kinds},
-        "scores_by_kind": {kind: mean_scores(some) for kind, some in kinds},
-        "ends": dict(sorted(ends.items())),
-        **means([{name: e.info[name] for name in ("tool_calls", "tool_failures") if name in e.info} for e in episodes]),
+        "by_kind": means(sorted(successes)) if kinds else {},
+        "scores_by_kind": {k: mean_scores([e for e in episodes if kind_of(e) == k]) for k in kinds},
+        "ends": dict(sorted(Counter(e.end for e in episodes).items())),
+        **means((name, e.info.get(name)) for name in ("tool_calls", "tool_failures") for e in episodes),
     }
 
 
 def outcomes(episodes: list[Episode]) -> dict[str, float]:
-    """The success on each deal, under its problem's number or else its seed. report.py pairs two models by these."""
-    groups = groups_of(episodes)
-    return {str(group[0].options.get("problem", group[0].seed)): mean(e.success for e in group) for group in groups}
+    """The success on each problem, by its number or else its seed. report.py pairs runs by these."""
+    return means((str(e.options.get("problem", e.seed)), e.success) for e in judged(episodes))
 
 
 def passed(episodes: list[Episode]) -> list[float]:
-    """For each problem, its best success in any try. With k tries each, the mean of these is pass@k."""
-    return [max(e.success for e in group) for group in groups_of(episodes)]
+    """For each problem, its best success in any try. With k tries each, their mean is pass@k."""
+    return [max(e.success or 0.0 for e in group) for group in groups_of(judged(episodes))]
 
 
 def verdicts(episodes: list[Episode]) -> list[str]:
-    """Success, and any pass@k, in words. Tries at one problem are not independent, so the intervals count problems."""
-    best, k = passed(episodes), max(map(len, groups_of(episodes)))
-    shares = {"success": mean(e.success for e in episodes)}
-    if k > 1:
-        shares[f"pass@{k}"] = mean(best)
-    lines = []
-    for name, share in shares.items():
-        (low, high), over = wilson(share, len(best)), "problems" if k > 1 else "episodes"
-        lines.append(f"{name} {share:.1%} (95% interval {low:.1%} to {high:.1%}) over {len(best)} {over}")
-    return lines
+    """Success and any pass@k, in words. Tries are not independent, so intervals count problems."""
+    summary, best = summarise(episodes), passed(episodes)
+    if not best:
+        return [f"return {summary['return']:.3g} over {len(episodes)} episodes"]
+    k = max(map(len, groups_of(episodes)))
+    figures = {"success": summary["success"]} | ({f"pass@{k}": mean(best)} if k > 1 else {})
+    over = f"over {len(best)} {'problems' if k > 1 else 'episodes'}"
+    interval = "(95% interval {:.1%} to {:.1%})".format
+    return [f"{name} {p:.1%} {interval(*wilson(p, len(best)))} {over}" for name, p in figures.items()]
 
 
 # The lines of metrics.jsonl
@@ -173,7 +187,7 @@ def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str
 
 def best(lines: list[dict[str, Any]]) -> dict[str, Any]:
     """The first iteration with the highest success in evaluation. Empty if none was evaluated."""
-    evaluated = [line for line in lines if "eval_success" in line]
+    evaluated = [line for line in lines if line.get("eval_success") is not None]
     line = max(evaluated, key=lambda line: line["eval_success"], default=None)
     return {"best_iteration": line["iteration"], "best_eval_success": line["eval_success"]} if line else {}
 

@@ -66,3 +66,26 @@ def test_warnings(change, warning):
     first["checks"] = {"cards_read": 0.9, "rare": 0.01}
     said = list(metrics.warnings([{}, first, first | change], config.Config(), 0.01))
     assert said == [] if warning is None else warning in said[0]
+
+
+def played(index, success, reward=1.0, end="done", **info):
+    rows = [Row([1, 2], [], [Turn(1, 2, action="a", reward=reward)])] if end != "error" else []
+    return Episode(index, index, index, 0, rows, end=end, success=success, info=info)
+
+
+def test_what_does_not_apply_is_left_out_of_a_mean():
+    episodes = [
+        played(0, 1.0, 3.0, scores={"f1": 0.9, "never": None}, kind="a"),
+        played(1, None, 0.0, scores={"f1": None, "never": None}, kind="a", unscored=True),
+        played(2, 0.0, end="error", kind="b"),
+    ]
+    summary = metrics.summarise(episodes)
+    assert (summary["success"], summary["return"], summary["scores"]) == (0.5, 1.5, {"f1": 0.45})
+    assert summary["by_kind"] == {"a": 1, "b": 0} and metrics.outcomes(episodes) == {"0": 1, "2": 0}
+
+
+def test_a_task_with_no_notion_of_success_reports_none():
+    episodes = [played(0, None, 3.0, kind="a"), played(1, 0.0, end="error")]
+    summary = metrics.summarise(episodes)
+    assert summary["success"] is None and not summary["by_kind"] and not metrics.outcomes(episodes)
+    assert metrics.verdicts(episodes) == ["return 1.5 over 2 episodes"]
