@@ -1,7 +1,7 @@
 """Merge checkpoints into a teacher, by TIES or by their weighted mean.
 
-In:   a base model, and checkpoints that were trained from it: model folders or LoRA adapters, oldest first.
-Out:  one dense model. It is in fp32, since the deltas of a short run are near bf16's rounding step.
+In:   a base model, and checkpoints trained from it, oldest first: model folders or LoRA adapters.
+Out:  one dense model. It is in fp32, since a short run's deltas are near bf16's rounding step.
 
     python merge.py --base runs/points24/base --checkpoints runs/points24/checkpoints/* --out merged
 
@@ -23,19 +23,18 @@ import torch
 from envs import UserError
 from gtr_turbo import folders, holdout, parallel, settings, weights
 from gtr_turbo.config import Config
-from gtr_turbo.console import progress
-from gtr_turbo.weights import Checkpoint, Tensors
+from gtr_turbo.weights import Checkpoint
 
 if TYPE_CHECKING:  # merging files needs no transformers, whose import takes seconds
     from gtr_turbo.policy import Policy
 
-BLOCK = 2**16  # entries that the CPU works on at a time, so that the sums' many passes stay in its cache
+BLOCK = 2**16  # entries that a CPU works on at a time, so that the sums' passes stay in its cache
 
 
 def ties(deltas: torch.Tensor, weights: torch.Tensor, density: float) -> torch.Tensor:
-    """TIES as the paper states it: deltas [checkpoints, entries] and weights [checkpoints] -> [entries].
+    """TIES as the paper states it: deltas [checkpoints, entries], weights [checkpoints].
 
-    A delta is a checkpoint minus the base, and the merged model is the base plus --merge-scale times the result.
+    A delta is a checkpoint minus the base. The merged model is base + --merge-scale x the result.
     """
     # 1. Trim each delta to its largest entries.
     keep = max(1, int(density * deltas.shape[1]))
@@ -51,19 +50,19 @@ def ties(deltas: torch.Tensor, weights: torch.Tensor, density: float) -> torch.T
     return weights @ (agrees * trimmed) / torch.where(total > 0, total, 1)
 
 
-# That form holds every checkpoint in memory at once. What runs is `Sums`, which takes them one at a time, and which
-# the tests hold to the same result.
+# That form holds every checkpoint in memory at once. What runs is `Sums`, which takes them one at
+# a time, and which the tests hold to the same result.
 
 
 def trim_threshold(delta: torch.Tensor, cfg: Config) -> float:
-    """Find the least magnitude that TIES keeps: that of the max(1, floor(density x size))-th largest entry."""
+    """The least magnitude that TIES keeps: the max(1, floor(density x size))-th largest."""
     dropped = delta.numel() - max(1, int(cfg.density * delta.numel()))
     if cfg.method != "ties" or dropped <= 0:
         return 0.0
     magnitudes = parallel.full_tensor(delta).abs().flatten()
     if parallel.GPU:
         return magnitudes.topk(dropped + 1, largest=False, sorted=False).values.max().item()
-    # Floats without a sign are in the same order as their bits, and NumPy selects faster among integers.
+    # Magnitudes are in the same order as their bits, and NumPy selects faster among integers.
     values = magnitudes.numpy().view(np.int32)
     values.partition(dropped)
     return float(values[dropped].view(np.float32))
@@ -72,26 +71,28 @@ def trim_threshold(delta: torch.Tensor, cfg: Config) -> float:
 class Sums:
     """The merge of one tensor, built up one checkpoint at a time.
 
-    Each delta is trimmed by itself, so four running sums are enough: the weighted sums of the positive and of the
-    negative entries, and the total weight behind each. Electing the sign can wait until the result is asked for.
+    Each delta is trimmed by itself, so four running sums are enough: the weighted sums of the
+    positive and of the negative entries, and the weight behind each. The election can wait.
     """
 
     def __init__(self, like: torch.Tensor, cfg: Config) -> None:
-        self.parts = [torch.zeros_like(like, dtype=torch.float32, requires_grad=False) for _ in range(4)]
+        self.parts = [torch.zeros_like(like, dtype=torch.float32) for _ in range(4)]
         self.cfg = cfg
         self.decay = 1 - cfg.ema_alpha if cfg.weighting == "ema" else 1.0  # w_i = decay^(k - i)
 
     def blocks(self, other: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
         """Walk through another tensor and the four sums together, a flat block of each at a time."""
         flat = [parallel.local(tensor).view(-1) for tensor in (other, *self.parts)]
-        return zip(*(tensor.split(2**30 if parallel.GPU else BLOCK) for tensor in flat), strict=True)
+        size = 2**30 if parallel.GPU else BLOCK
+        return zip(*(tensor.split(size) for tensor in flat), strict=True)
 
     def add(self, delta: torch.Tensor, threshold: float) -> None:
         """Age the sums, and add the entries of a delta whose magnitude reaches the threshold."""
-        least = max(threshold, torch.finfo(torch.float32).tiny)  # a zero has no sign, and no vote
+        least = max(threshold, torch.finfo(torch.float32).tiny)  # a zero has no vote
         for d, positive, negative, positive_weight, negative_weight in self.blocks(delta):
             if self.decay != 1:
-                torch._foreach_mul_([positive, negative, positive_weight, negative_weight], self.decay)
+                for part in (positive, negative, positive_weight, negative_weight):
+                    part.mul_(self.decay)
             if self.cfg.method == "ties":
                 kept = torch.empty_like(d)  # 1 where an entry survives the trim, and 0 elsewhere
                 positive.addcmul_(d, torch.ge(d, least, out=kept))
@@ -103,14 +104,14 @@ class Sums:
                 positive_weight.add_(1)
 
     def merged(self) -> torch.Tensor:
-        """The merged delta: the weighted mean of the entries with the sign of sum(w_i d_i). Zero is positive."""
+        """The weighted mean of the entries with the sign of sum(w_i d_i). Zero is positive."""
         result = torch.empty_like(self.parts[0])
         for out, positive, negative, positive_weight, negative_weight in self.blocks(result):
+            total, weight = positive, positive_weight
             if self.cfg.method == "ties":
-                up = positive + negative >= 0
-                total, weight = torch.where(up, positive, negative), torch.where(up, positive_weight, negative_weight)
-            else:
-                total, weight = positive, positive_weight
+                elected = positive + negative >= 0
+                total = torch.where(elected, positive, negative)
+                weight = torch.where(elected, positive_weight, negative_weight)
             torch.div(total, torch.where(weight == 0, 1, weight), out=out)
         return result.mul_(self.cfg.merge_scale)
 
@@ -261,28 +262,14 @@ def merge(cfg: Config) -> int:
     for checkpoint in checkpoints.files:
         checkpoint.check_against(base)
         if newest.vocabulary and not checkpoint.vocabulary.items() <= newest.vocabulary.items():
-            raise UserError(f"{checkpoint.folder} has tokens that {newest.folder} lacks, or numbers otherwise")
+            fault = f"has tokens that {newest.folder} lacks, or numbers otherwise"
+            raise UserError(f"{checkpoint.folder} {fault}")
 
-    # Where an adapter changes the head or the embeddings of a base that ties them, the merge needs both.
-    changed = {key.partition(".")[0] for one in checkpoints.files if one.lora for key in one.names}
-    untied = base.tied if changed & {"lm_head", "embed_tokens"} else {}
-    sources = {name: name for name in base.files}
-    sources |= {head: base.names[source] for head, source in untied.items() if head not in base.names}
-
-    def tensors() -> Tensors:
-        for name, source in progress("merge", sources.items()):
-            tensor = base.finite(source)
-            if tensor.is_floating_point():
-                tensor = tensor.to(parallel.DEVICE, torch.float32)
-                tensor = checkpoints.merged_delta(name, tensor).add_(tensor)
-            yield name, tensor
-
+    adapted = [name for one in checkpoints.files if one.lora for name in one.names]
+    side = weights.own_files(base.folder, newest.folder)
     with weights.atomic(cfg.out, new=True) as folder:
-        if folder:
-            files = weights.own_files(base.folder, newest.folder)
-            weights.copy_side_files(files, folder, "float32", **{"tie_word_embeddings": False} if untied else {})
-            weights.write_shards(tensors(), folder)
-    return len(sources)
+        count = weights.write_sum(base, checkpoints.merged_delta, adapted, side, folder) if folder else 0
+    return count
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:

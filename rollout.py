@@ -162,7 +162,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
         differs = f"this samples at temperature {cfg.temperature:g}, but train.py evaluates at {cfg.eval_temperature:g}"
         say(f"warning: {differs}; to compare the two, give --temperature {cfg.eval_temperature:g}")
 
-    policy = load.frozen(cfg.model, cfg) if cfg.train else load.unrounded(cfg.model, cfg)  # training rounds it too
+    policy = load.frozen(cfg.model, cfg)
     sampler = samplers.for_policy(policy, cfg)
     with sampler.serving(policy):
         episodes = rollout(sampler, policy.chat, pool, dealt, cfg)

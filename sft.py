@@ -233,10 +233,9 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
         if cfg.sft_steps and not losses:
             say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
 
-        policy.merge_adapter()
         with weights.atomic(out, new=out == Path(cfg.out)) as folder:  # a run's folder is ours alone
             if losses or cfg.model == "nano" or weights.Checkpoint(cfg.model).lora is not None:
-                policy.write(folder)
+                policy.write_whole(folder)
             elif folder:
                 weights.link(policy.base, folder)
             if folder and cfg.processor_option:

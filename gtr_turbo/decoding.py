@@ -1,7 +1,7 @@
-"""Sampling a batch of replies with transformers, token by token, and keeping what a conversation's next turn needs.
+"""Sampling a batch of replies with transformers, token by token.
 
-A row that goes on from an earlier turn brings that turn's keys and values. So a batch has three blocks of columns,
-of which the first two are padded on the left:
+A row that continues a conversation brings the KV cache of its earlier turns, its "past". So a batch
+has three blocks of columns, of which the first two are padded on the left:
 
     [ what was read before ][ the rest of the prompt ][ the reply ]
 """
@@ -24,7 +24,7 @@ Past = list[Tensor]  # a row's keys and values of each layer by turns, each [hea
 
 
 class Reserved(DynamicLayer):
-    """A layer's keys and values, with room for all columns. transformers' own would copy them all at every token."""
+    """A layer's KV cache, allocated once. transformers' own copies all of it at every token."""
 
     def __init__(self, columns: int) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Reserved(DynamicLayer):
     def update(self, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
         if not self.room:
             self.lazy_initialization(keys, values)
-            self.room = [new.new_empty(*new.shape[:2], self.columns, new.shape[3]) for new in (keys, values)]
+            self.room = [x.new_empty(*x.shape[:2], self.columns, x.shape[3]) for x in (keys, values)]
         start, self.filled = self.filled, self.filled + keys.shape[2]
         for room, new in zip(self.room, (keys, values), strict=True):
             room[:, :, start : self.filled] = new
@@ -47,40 +47,43 @@ class Reserved(DynamicLayer):
         self.update(keys, values)
 
 
-def left_padded(parts: list[Tensor | None], length: int) -> Tensor:
-    """Stack keys or values, [heads, tokens, size] or None, into [rows, heads, length, size]."""
-    like = next(part for part in parts if part is not None)
-    stacked = like.new_zeros(len(parts), like.shape[0], length, like.shape[2])
-    for row, part in zip(stacked, parts, strict=True):
-        if part is not None:
-            row[:, length - part.shape[1] :] = part
+def left_padded(pasts: list[Past], k: int, length: int) -> Tensor:
+    """Stack the k-th tensor of each past, [heads, tokens, size], as [rows, heads, length, size]."""
+    like = next(past[k] for past in pasts if past)
+    stacked = like.new_zeros(len(pasts), like.shape[0], length, like.shape[2])
+    for row, past in zip(stacked, pasts, strict=True):
+        if past:
+            row[:, length - past[k].shape[1] :] = past[k]
     return stacked
 
 
 class Batch:
-    """Prompts that are being answered: where their tokens stand, and what the model has made of them so far."""
+    """Prompts that are being answered: where their tokens stand, and their KV cache."""
 
     def __init__(self, policy: Policy, prompts: list[Row], pasts: list[Past], limit: int) -> None:
-        """`pasts` has what is known of each prompt, which may be nothing. `limit` is the most tokens in a reply."""
+        """A prompt's past may be empty. `limit` is the most tokens in a reply."""
         self.policy, self.prompts, self.pasts = policy, prompts, pasts
         self.known = [past[0].shape[1] if past else 0 for past in pasts]
-        known, whole = torch.tensor(self.known)[:, None], torch.tensor([len(row.ids) for row in prompts])[:, None]
+        known = torch.tensor(self.known)[:, None]  # [rows, 1]
+        whole = torch.tensor([len(row.ids) for row in prompts])[:, None]
         self.widths = before, new = max(self.known), int((whole - known).max())
 
         # Each column's place in its row, [rows, columns], and whether it is more than padding.
-        places = torch.cat([known + torch.arange(-before, 0), whole + torch.arange(-new, limit)], dim=1)
+        places = torch.cat([known + torch.arange(-before, 0), whole + torch.arange(-new, limit)], 1)
         real = torch.cat([places[:, :before] >= 0, places[:, before:] >= known], dim=1)
         self.real, self.padded = real.to(DEVICE), not real.all()
         positions = policy.positions(prompts, int(whole.max()) + limit)
-        self.positions = positions.gather(-1, places.clamp(min=0).expand(*positions.shape[:-1], -1)).to(DEVICE)
+        index = places.clamp(min=0).expand(*positions.shape[:-1], -1)
+        self.positions = positions.gather(-1, index).to(DEVICE)
 
         self.cache = DynamicCache(config=policy.net.config)
-        self.cache.layers = [Reserved(real.shape[1]) if type(x) is DynamicLayer else x for x in self.cache.layers]
+        layers, columns = self.cache.layers, real.shape[1]
+        self.cache.layers = [Reserved(columns) if type(x) is DynamicLayer else x for x in layers]
         self.live = torch.arange(len(prompts), device=DEVICE)  # the rows that the cache holds
         self.end = before  # the first column that is still to be read
 
     def read(self, ids: Tensor, pictures: list[Picture]) -> Tensor:
-        """Read the next columns of the live rows. Returns the hidden state of the last: [live, width]."""
+        """Read the live rows' next columns. Returns the last one's hidden state, [live, width]."""
         start, self.end = self.end, self.end + ids.shape[1]
         mask = self.real[self.live, : self.end] if self.padded else None
         positions = self.positions[..., self.live, start : self.end]
@@ -88,9 +91,9 @@ class Batch:
         return self.policy.hidden(ids, positions, pictures, **so_far)[:, -1]
 
     def read_prompts(self) -> Tensor:
-        """Equal prompts, as in a GRPO group, are read once, and then their cache is copied. Returns [rows, width]."""
+        """Returns [rows, width]. Equal prompts are read once, and then their cache is copied."""
         first_of: dict[tuple, int] = {}
-        keys = [(known, *row.ids, *row.pictures) for known, row in zip(self.known, self.prompts, strict=True)]
+        keys = [(self.known[i], *row.ids, *row.pictures) for i, row in enumerate(self.prompts)]
         firsts = [first_of.setdefault(key, i) for i, key in enumerate(keys)]
         everyone, (before, new) = self.live, self.widths
         self.live, source = torch.tensor(firsts, device=DEVICE).unique(return_inverse=True)
@@ -102,8 +105,7 @@ class Batch:
             pictures += row.pictures[row.turns[-1].pictures if known else 0 :]
             pasts.append(self.pasts[i])
         for n, layer in enumerate(self.cache.layers if before else []):
-            keys_and_values = ([past[k] if past else None for past in pasts] for k in (2 * n, 2 * n + 1))
-            layer.update(*(left_padded(parts, before) for parts in keys_and_values))
+            layer.update(left_padded(pasts, 2 * n, before), left_padded(pasts, 2 * n + 1, before))
 
         hidden = self.read(torch.tensor(ids, device=DEVICE), pictures)[source]
         if len(self.live) < len(everyone):
@@ -116,20 +118,23 @@ class Batch:
         self.live = self.live[places]
 
     def past_of(self, place: int) -> Past:
-        """A copy of all that has been read of the row at a place in the cache, without its padding."""
+        """A copy of the cache of the row at a place in it, without its padding."""
         columns = self.real[self.live[place], : self.end].nonzero()[:, 0]
-        return [x[place].index_select(1, columns) for layer in self.cache.layers for x in (layer.keys, layer.values)]
+        tensors = [x for layer in self.cache.layers for x in (layer.keys, layer.values)]
+        return [x[place].index_select(1, columns) for x in tensors]
 
 
 @torch.no_grad()
 def decode(batch: Batch, seeds: list[int], sampling: Sampling, keeping: list[bool]) -> list[tuple[Reply, Past]]:
-    """Sample a reply to each prompt. Each row draws from its own seed, so the others do not affect its reply.
+    """Sample a reply to each prompt. Each row has its own seed, so the others do not affect it.
 
     A row that `keeping` marks also gets its past, which has read all but the reply's last token.
     """
     policy, count, limit = batch.policy, len(seeds), sampling.max_new_tokens
-    draws = torch.from_numpy(1 - np.stack([np.random.default_rng(seed).random(limit) for seed in seeds])).to(DEVICE)
-    seen = first_seen(batch.prompts, policy.chat.vocab) < 2**30 if sampling.repetition_penalty != 1 else None
+    uniform = np.stack([np.random.default_rng(seed).random(limit) for seed in seeds])
+    draws = torch.from_numpy(1 - uniform).to(DEVICE)  # [rows, limit]
+    penalised = sampling.repetition_penalty != 1
+    seen = first_seen(batch.prompts, policy.chat.vocab) < 2**30 if penalised else None
     stops = torch.tensor(policy.chat.stops, device=DEVICE)
 
     tokens = torch.zeros(count, limit, dtype=torch.long, device=DEVICE)
@@ -140,7 +145,7 @@ def decode(batch: Batch, seeds: list[int], sampling: Sampling, keeping: list[boo
     hidden = batch.read_prompts()
     for step in range(limit):
         live = batch.live
-        logp = log_softmax(policy, hidden, sampling, None if seen is None else seen[live])  # [live, vocab]
+        logp = log_softmax(policy, hidden, sampling, None if seen is None else seen[live])
         ids = drawn(logp, draws[live, step]) if sampling.temperature else logp.argmax(-1)  # [live]
         tokens[live, step], logprobs[live, step] = ids, logp.gather(-1, ids[:, None])[:, 0]
         if seen is not None:
@@ -152,18 +157,18 @@ def decode(batch: Batch, seeds: list[int], sampling: Sampling, keeping: list[boo
         done |= ending
         if len(ends) == count:
             break
-        if int(done.sum()) > len(live) // 8:  # dropping rows copies the cache, so it waits for a few
+        if int(done.sum()) > len(live) // 8:  # dropping rows copies the cache, so wait for a few
             batch.keep_only(places := (~done).nonzero()[:, 0])
             ids, done = ids[places], done[places]
         hidden = batch.read(ids[:, None], [])
 
     check_range([logprobs.sum().item()], policy.dtype)
-    rows = zip(tokens.tolist(), logprobs.tolist(), (ends[row] for row in range(count)), strict=True)
-    return [((reply[:length], its_logprobs[:length]), past) for reply, its_logprobs, (length, past) in rows]
+    replies, sampled = tokens.tolist(), logprobs.tolist()
+    return [((replies[i][:n], sampled[i][:n]), past) for i, (n, past) in sorted(ends.items())]
 
 
 def drawn(logp: Tensor, draws: Tensor) -> Tensor:
-    """The first id whose cumulative probability reaches each row's uniform draw: [rows, vocab] and [rows] -> [rows]."""
+    """The first id whose cumulative probability reaches each draw: [rows, vocab] -> [rows]."""
     cumulative = logp.exp().cumsum(-1, dtype=torch.float64)
     ids = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])
     return ids[:, 0].clamp(max=logp.shape[1] - 1)

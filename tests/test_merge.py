@@ -112,7 +112,7 @@ def test_copies_of_one_checkpoint_at_density_1_return_it(base, tmp_path):
     assert_close(tensors(tmp_path / "out"), tensors(one))
 
 
-def test_an_adapter_merges_as_peft_folds_it(base, tmp_path):
+def test_an_adapter_merges_as_peft_merges_it(base, tmp_path):
     import peft
 
     net = transformers.AutoModelForImageTextToText.from_pretrained(base)
@@ -124,9 +124,9 @@ def test_an_adapter_merges_as_peft_folds_it(base, tmp_path):
     stage("merge", base=base, checkpoints=[tmp_path / "adapter"], density=1, out=tmp_path / "out")
     wanted = wrapped.merge_and_unload().state_dict()
     assert_close(transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "out").state_dict(), wanted)
-    ours = load.from_files(tmp_path / "adapter", settings(base))
-    ours.merge_adapter()
-    assert_close(ours.net.state_dict(), wanted)
+    (tmp_path / "whole").mkdir()
+    load.from_files(tmp_path / "adapter", settings(base)).write_whole(tmp_path / "whole")
+    assert_close(tensors(tmp_path / "whole"), tensors(tmp_path / "out"))
 
 
 def test_scaling_a_up_and_b_down_changes_nothing(base, tmp_path):
@@ -173,7 +173,7 @@ NORM = "model.norm.weight"
 @pytest.mark.parametrize(
     ("lora_rank", "damage", "message"),
     [
-        (0, lambda t: t.pop(NORM), f"lacks the tensor {NORM}"),
+        (0, lambda t: t.pop(NORM), "norm.weight is missing"),
         (0, lambda t: t.update({NORM: torch.ones(3)}), f"model.safetensors: the tensor {NORM} has shape"),
         (0, lambda t: t[NORM].fill_(math.nan), f"model.safetensors: the tensor {NORM} holds NaN"),
         (4, lambda t: t.update({"x.lora_A.weight": torch.ones(4, 3)}), "x.lora_A.weight has no counterpart"),

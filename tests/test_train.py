@@ -95,8 +95,9 @@ def test_the_bf16_base_stays_bit_identical_as_agent_and_teacher_take_turns_and_a
 
     history.merged()
     teacher.save(tmp_path / "teacher")
-    reloaded = dict(load.unrounded(tmp_path / "teacher", cfg).dense())[name]
-    assert (reloaded - merged[name]).norm() < 0.01 * (merged[name] - before[name]).norm()
+    stored = name.replace(".language_model", "")
+    written, delta = tensors(tmp_path / "teacher")[stored] - tensors(base)[stored], merged[name] - before[name]
+    assert (written - delta).norm() < 0.01 * delta.norm()
 
 
 def test_a_moved_lora_run_keeps_its_base_and_its_recipe(base, tmp_path):

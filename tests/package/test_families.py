@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import ppo
 from envs import Observation, UserError
-from gtr_turbo import load, prefixes, score
+from gtr_turbo import load, score
 from gtr_turbo.learner import Learner
 from gtr_turbo.records import rows_of, turns_of
 from gtr_turbo.settings import resolve
@@ -101,7 +101,7 @@ def test_a_model_that_our_short_cuts_get_wrong_is_refused_before_the_warm_start(
 
 
 def test_a_model_that_only_shared_prefixes_get_wrong_keeps_flat_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(prefixes, "can_share", lambda net: True)
+    monkeypatch.setattr(score, "has_plain_attention", lambda net: True)
     base = families.build("Mistral", tmp_path, sliding_window=3)
     assert not load.frozen(base, settings(base)).shares_prefixes
 

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import ROOT, SMOLLM, SMOLVLM, play, stage, tensors
+from helpers import ROOT, SMOLLM, SMOLVLM, argv, play, python, stage, tensors, torchrun
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -97,8 +97,8 @@ def adapter(tmp_path):
 def test_an_adapters_own_template_and_tokens_count_when_it_plays_is_trained_or_is_merged(adapter, tmp_path):
     stage("merge", base=tmp_path / "base", checkpoints=[adapter], out=tmp_path / "merged")
     load.trainable(adapter, CFG).save(tmp_path / "trained")
-    stage("sft", task=TASK, model=adapter, sft_steps=0, lora_rank=0, out=tmp_path / "folded")
-    for name in ("adapter", "merged", "trained", "folded"):
+    stage("sft", task=TASK, model=adapter, sft_steps=0, lora_rank=0, out=tmp_path / "whole")
+    for name in ("adapter", "merged", "trained", "whole"):
         chat = load.frozen(tmp_path / name, CFG).chat
         assert chat.spelt(chat.encode_prompt("", Observation("Hi")).ids) == "Mine:<|user|>Hi<|assistant|>"
         assert chat.encode("<|mine|>") == [265]
@@ -194,20 +194,34 @@ def test_the_loop_and_merge_py_trim_a_mixtures_experts_alike(tmp_path):
     torch.testing.assert_close(tensors(run / "teacher"), tensors(tmp_path / "merged"), atol=1e-6, rtol=0)
 
 
-def test_an_evaluation_in_16_bits_keeps_what_an_fp32_model_adds_to_its_base(tmp_path, monkeypatch):
-    """The change is below bf16's rounding step, so a rounded model would be the base."""
-    monkeypatch.setattr(samplers, "why_no_vllm", lambda fp32_adapter: "")
-    rounded = {name: x.bfloat16().float() for name, x in tensors(families.build("Qwen2", tmp_path / "base")).items()}
-    changed = {name: x * 1.0015 if "proj.weight" in name else x for name, x in rounded.items()}
-    sampled = []
-    for name, weights in {"base": rounded, "merge": changed}.items():
-        save_file(weights, families.build("Qwen2", tmp_path / name) / "model.safetensors", {"format": "pt"})
-        flags = {"task": TASK, "model": tmp_path / name, "dtype": "bfloat16", "episodes": 4}
-        assert stage("rollout", **flags, sampler="auto", out=tmp_path / f"{name}-played")["sampler"] == "transformers"
-        sampled.append((tmp_path / f"{name}-played" / "episodes.jsonl").read_text())
-    assert sampled[0] != sampled[1]
-    with pytest.raises(UserError, match="would round"):
-        stage("rollout", **flags, sampler="vllm", out=tmp_path / "refused")
+def test_a_mixture_of_experts_is_tuned_in_full_on_two_ranks_as_on_one(tmp_path):
+    base = families.build("Qwen3Moe", tmp_path / "base")
+    flags = {"task": TASK, "model": base, "sft_steps": 0, "lora_rank": 0, "iterations": 2}
+    flags |= {"shard": True, "sampler": "transformers", "lr": 1e-4, "density": 1.0}
+    stage("train", **flags, out=tmp_path / "one")
+    last = python(*torchrun(2), "train.py", *argv(**flags, out=tmp_path / "two"))
+    assert last["logprob_gap"] < 1e-3
+    start = tensors(base)
+    experts = [name for name in start if ".experts." in name]
+    for model in ("agent", "teacher"):
+        one, two = (tensors(tmp_path / run / model) for run in ("one", "two"))
+        assert two.keys() == start.keys()
+        change, error = (torch.cat([(two[k] - x[k]).flatten() for k in experts]) for x in (start, one))
+        assert error.norm() < 0.05 * change.norm() and change.norm() > 0
+
+
+def test_the_manuals_line_opens_a_lora_run_that_was_renamed(tmp_path, monkeypatch):
+    base = families.build("Qwen2_5_VL", tmp_path / "base")
+    stage("train", task=TASK, model=base, sft_steps=0, lora_rank=2, lr=0.01, out=tmp_path / "runs/old")
+    (tmp_path / "runs/old").rename(tmp_path / "runs/mine")
+    monkeypatch.chdir(tmp_path)
+    blocks = (ROOT / "docs/runs.md").read_text().split("```")
+    (code,) = [block.removeprefix("python") for block in blocks if "PeftModel.from_pretrained" in block]
+    exec(code, found := {})
+    stage("merge", base="runs/mine/base", checkpoints=["runs/mine/agent"], method="linear", out="whole")
+    wanted = transformers.AutoModelForImageTextToText.from_pretrained("whole").state_dict()
+    torch.testing.assert_close(found["model"].merge_and_unload().state_dict(), wanted)
+    assert any(not torch.equal(x, tensors(base)[name]) for name, x in tensors("whole").items())
 
 
 def test_an_adapter_on_the_vision_tower_is_not_left_to_vllm(tmp_path, monkeypatch):

@@ -1,16 +1,21 @@
 """16-bit arithmetic, against the same work in fp32."""
 
+import json
+import shutil
+
+import peft
 import pytest
 import safetensors.torch
 import torch
-from helpers import LEVER, nudge, play, settings, stage
+import transformers
+from helpers import LEVER, nudge, play, settings, stage, tensors
 
 import ppo
 from envs import UserError
 from gtr_turbo import load, parallel, samplers
 from gtr_turbo.gauges import nudged
 from gtr_turbo.learner import Learner
-from gtr_turbo.policy import compute_dtype
+from gtr_turbo.policy import Policy, compute_dtype
 from gtr_turbo.score import score_rollouts
 
 
@@ -108,3 +113,90 @@ def test_a_served_delta_is_the_best_of_its_rank_and_its_error_is_reported(tmp_pa
     factors = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
     served = factors["base_model.model.layer.lora_B.weight"] @ factors["base_model.model.layer.lora_A.weight"]
     assert error == pytest.approx(least, rel=0.01) == float((served - delta).norm() / delta.norm())
+
+
+# Small changes to a base that is stored in bf16
+
+opened = transformers.AutoModelForImageTextToText.from_pretrained
+
+
+@pytest.fixture(scope="module")
+def bf16_base(base, tmp_path_factory):
+    folder = shutil.copytree(base, tmp_path_factory.mktemp("bf16") / "model")
+    opened(base, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def linears(weights):
+    """The decoder's matrices as one vector."""
+    weights = dict(weights)
+    names = sorted(name for name in weights if "language_model" in name and "proj.weight" in name)
+    return torch.cat([weights[name].detach().cpu().flatten().double() for name in names])
+
+
+def by_peft(base, adapter):
+    """The base's matrices, and what the adapter adds to them in fp64."""
+    net = opened(base, dtype=torch.float64)
+    start = linears(net.state_dict())
+    merged = peft.PeftModel.from_pretrained(net, adapter).merge_and_unload()
+    return start, linears(merged.state_dict()) - start
+
+
+def kept(weights, start, change):
+    """How far some weights have moved in the direction of a change, as a fraction of it."""
+    return float((linears(weights) - start) @ change / change.square().sum())
+
+
+def assert_kept_everywhere(folder, start, change):
+    """Returns what rounding to the nearest bf16 would have kept."""
+    plain = opened(folder).state_dict()
+    assert (linears(plain) - start - change).norm() < 1e-3 * change.norm()
+    for dtype in ("bfloat16", "float16"):
+        cfg = settings(folder, lora_rank=4, dtype=dtype)
+        agent = load.trainable(folder, cfg)
+        assert kept(agent.dense(), start, change) == pytest.approx(1, abs=0.05)
+        for other in (load.frozen_copy(agent, cfg), load.frozen(folder, cfg)):
+            assert torch.equal(linears(other.dense()), linears(agent.dense()))
+    return kept({name: x.bfloat16() for name, x in plain.items()}, start, change)
+
+
+@pytest.mark.parametrize(("lr", "steps"), [(1e-4, 3), (1e-6, 40)])
+def test_a_lora_warm_start_is_kept(bf16_base, tmp_path, monkeypatch, lr, steps):
+    def with_adapter(policy, folder, write_whole=Policy.write_whole):
+        policy.save_adapter(tmp_path)
+        write_whole(policy, folder)
+
+    monkeypatch.setattr(Policy, "write_whole", with_adapter)
+    flags = {"lora_rank": 64, "dtype": "bfloat16", "sft_lr": lr, "sft_steps": steps, "sft_batch": 2}
+    stage("sft", task=LEVER, model=bf16_base, **flags, out=tmp_path / "warm")
+    nearest = assert_kept_everywhere(tmp_path / "warm", *by_peft(bf16_base, tmp_path))
+    assert lr == 1e-4 or nearest < 0.9
+
+
+def test_an_exported_merge_is_kept(bf16_base, tmp_path):
+    agent = load.trainable(bf16_base, settings(bf16_base, lora_rank=4, dtype="bfloat16"))
+    nudge(agent, 1e-4, only="lora_B").save(adapter := tmp_path / "adapter")
+    stage("merge", base=bf16_base, checkpoints=[adapter], method="linear", out=tmp_path / "merged")
+    assert json.loads((tmp_path / "merged/config.json").read_text())["dtype"] == "float32"
+    assert assert_kept_everywhere(tmp_path / "merged", *by_peft(bf16_base, adapter)) < 0.9
+
+
+def test_a_16_bit_runs_teacher_is_written_on_its_unrounded_base(base, tmp_path):
+    flags = {"sft_steps": 0, "iterations": 1, "lora_rank": 4, "dtype": "bfloat16", "lr": 1e-5}
+    stage("train", task=LEVER, model=base, **flags, out=tmp_path / "run")
+    stage("merge", base=base, checkpoints=[tmp_path / "run/agent"], out=tmp_path / "merged")
+    start, wanted, got = (
+        torch.cat([x.flatten() for _, x in sorted(tensors(folder).items())])
+        for folder in (base, tmp_path / "merged", tmp_path / "run/teacher")
+    )
+    assert (got - wanted).norm() < 0.01 * (wanted - start).norm()
+
+
+@pytest.mark.parametrize(("dtype", "step"), [(torch.bfloat16, 2**-7), (torch.float16, 2**-10)])
+def test_stochastic_rounding_picks_a_neighbour_in_proportion(dtype, step):
+    for sign in (1, -1):
+        values = sign * load.rounded(torch.full([100_000], sign * (1 + step / 4)), dtype, "w").float()
+        assert values.unique().tolist() == [1, 1 + step]
+        assert (values > 1).float().mean() == pytest.approx(0.25, abs=0.005)
+    exact = torch.tensor([0.0, 1.0, -3.5]).repeat(1000)
+    assert torch.equal(load.rounded(exact, dtype, "w").float(), exact)

@@ -9,7 +9,7 @@ from helpers import nudge, rows_that_share, settings
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gtr_turbo import load, nano, parallel, prefixes, score
+from gtr_turbo import load, nano, parallel, score
 from gtr_turbo.records import Row
 from gtr_turbo.score import ForwardPass, Sampling
 
@@ -48,7 +48,7 @@ def test_log_probs_and_gradients_equal_those_of_flat_rows(request, monkeypatch, 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=1, max_size=8))
 def test_there_is_one_node_for_each_distinct_prefix(lists):
-    tree = prefixes.Tree([Row(ids) for ids in lists], SimpleNamespace(sees=False))
+    tree = score.Tree([Row(ids) for ids in lists], SimpleNamespace(sees=False))
     stands_for = [lists[row][: at + 1] for row, at in zip(tree.row, tree.at, strict=True)]
     assert sorted(map(tuple, stands_for)) == sorted({tuple(ids[: i + 1]) for ids in lists for i in range(len(ids))})
     for row, ids in enumerate(lists):
@@ -79,4 +79,4 @@ def test_micro_batches_keep_the_turns_of_an_episode_together_and_within_the_budg
 def test_a_model_whose_layers_cannot_share_keeps_flat_rows(family, extra, shares):
     shapes = getattr(transformers, f"{family}Config")(**nano.TEXT, **extra)
     with torch.device("meta"):
-        assert prefixes.can_share(transformers.AutoModelForCausalLM.from_config(shapes)) == shares
+        assert score.has_plain_attention(transformers.AutoModelForCausalLM.from_config(shapes)) == shares

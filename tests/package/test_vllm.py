@@ -32,6 +32,11 @@ def test_vllm_and_the_trainer_agree_after_every_kind_of_update(base, env, lora_r
     assert not {i for reply in results["hot"]["replies"] for i in reply} & set(found["banned"])
 
 
+def test_a_16_bit_engine_holds_the_trainers_rounding_of_an_fp32_base(base, env):
+    found = python("tests/on_vllm_rounding.py", base, **env)
+    assert found == {"from_files": False, "served": True}
+
+
 def test_both_samplers_follow_a_real_template_and_the_models_end_tokens(env, tmp_path):
     said = python("tests/on_vllm_tokens.py", tmp_path, **env)
     assert said["found"].keys() == {"vllm", "transformers"}
@@ -44,7 +49,7 @@ def test_both_samplers_follow_a_real_template_and_the_models_end_tokens(env, tmp
 
 
 @pytest.mark.slow
-def test_two_ranks_with_an_engine_each_go_on_from_a_lora_run(base, env, tmp_path):
+def test_two_ranks_with_an_engine_each_resume_a_lora_run(base, env, tmp_path):
     flags = {
         "task": LEVER,
         "model": base,
@@ -68,7 +73,7 @@ def conditions_on_gpu():
                     yield f"{path.name}:{part.lineno}"
 
 
-def test_two_ranks_take_every_gpu_branch_in_fp16_pass_the_preflight_and_go_on_from_a_lora_run(base, env, tmp_path):
+def test_two_ranks_take_every_gpu_branch_in_fp16_pass_the_preflight_and_resume_a_lora_run(base, env, tmp_path):
     run, asked = tmp_path / "run", tmp_path / "asked"
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "lora_rank": 4, "lr": 3e-3, "guidance": "sft", "out": run}
     stage("train", **flags, iterations=1, sampler="transformers")
