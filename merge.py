@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from envs import UserError
-from gtr_turbo import folders, holdout, parallel, settings, weights
+from gtr_turbo import folders, parallel, runs, settings, weights
 from gtr_turbo.config import Config
 from gtr_turbo.weights import Checkpoint
 
@@ -267,15 +267,14 @@ def merge(cfg: Config) -> int:
 
     adapted = [name for one in checkpoints.files if one.lora for name in one.names]
     side = weights.own_files(base.folder, newest.folder)
-    with weights.atomic(cfg.out, new=True) as folder:
+    with runs.output(cfg, cfg.out) as folder:
         count = weights.write_sum(base, checkpoints.merged_delta, adapted, side, folder) if folder else 0
     return count
 
 
-def main(given: dict[str, Any]) -> dict[str, Any]:
-    cfg = settings.resolve("merge", given)
+def main(flags: dict[str, Any]) -> dict[str, Any]:
+    cfg = settings.resolve("merge", flags)
     tensors = merge(cfg)
-    holdout.record(cfg, Path(cfg.out))
     return {"out": cfg.out, "method": cfg.method, "checkpoints": len(cfg.checkpoints), "tensors": tensors}
 
 

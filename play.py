@@ -18,7 +18,7 @@ from typing import Any
 from envs import Observation, Task, UserError
 from envs.common import validation
 from envs.data import tools
-from gtr_turbo import cli, corrector, deals, folders, settings
+from gtr_turbo import cli, corrector, folders, problems, settings
 from gtr_turbo.config import Config
 from gtr_turbo.console import fail, printable, say
 from gtr_turbo.metrics import summarise, verdicts, wilson
@@ -158,7 +158,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     folder = new_folder(cfg.out)
 
     episodes, fixed = [], True
-    for episode in deals.for_script(task, cfg):  # what rollout.py plays with the same flags
+    for episode in problems.for_script(task, cfg):  # what rollout.py plays with the same flags
         problem = f", problem {episode.options['problem'] + 1}" if task.problems else ""
         print(f"\n=== episode {episode.index + 1}{problem}")
         trace = play(task, player, episode, folder)

@@ -3,9 +3,9 @@
     python sft.py --task points24 --model nano --out runs/by-hand/base
     python sft.py --task points24 --model Qwen/Qwen2.5-VL-3B-Instruct --demos demos.jsonl --out base
 
---demos is a table, such as JSON Lines. An item is {"picture": "cards/1.png", "prompt": "...", "reply": "..."}, or has
-LLaVA's "image" and "conversations", or "images" and "messages", which may call tools. Pictures are optional, and
-relative to the file. The result is a whole model, with any adapter folded in.
+An item of --demos is {"picture": "cards/1.png", "prompt": "...", "reply": "..."}, or has LLaVA's
+"image" and "conversations", or "images" and "messages". The result is a whole model, with any
+adapter merged in. If it is stopped, the same command resumes.
 """
 
 from gtr_turbo import cli
@@ -18,6 +18,7 @@ import itertools
 import json
 import math
 import random
+import shutil
 import statistics
 import tempfile
 import time
@@ -32,7 +33,7 @@ from envs import Observation, Task, UserError
 from envs.common import validation
 from envs.common.pool import Fault, Pool, tolerate
 from envs.data.demos import exchanges
-from gtr_turbo import folders, holdout, load, nano, parallel, settings, weights
+from gtr_turbo import folders, learner, load, nano, parallel, problems, runs, settings, weights
 from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import progress, say
@@ -45,21 +46,24 @@ PATIENCE = 2048  # an endless task that gives no demonstration in this many epis
 
 
 def expert_episodes(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Any]:
-    """Let the expert play, on seeds that no later stage is dealt. Yields (turns, whether it lost), or a Fault."""
-    task, rng, width = pool.rules, random.Random(seed_of(cfg.seed, "problems")), min(32, cfg.live_episodes)
-    problems = holdout.divide(cfg).training if task.problems else []
-    problems = rng.sample(problems, len(problems))
-    choices: Iterator[dict] = ({"problem": i} for i in problems) if problems else itertools.repeat({})
+    """Let the expert play, on seeds of its own. Yields (turns, whether it lost), or a Fault."""
+    task, width = pool.rules, min(32, cfg.live_episodes) * parallel.WORLD
+    options: Iterator[dict] = itertools.repeat({})
+    if task.problems:
+        numbers = problems.divide(cfg).training
+        numbers = random.Random(seed_of(cfg.seed, "problems")).sample(numbers, len(numbers))
+        options = ({"problem": number} for number in numbers)
     grid = {"grid": chat.grid} if task.points else {}
-    starts = ((seed_of(cfg.seed, "sft", i), options | grid) for i, options in enumerate(choices))
+    starts = ((seed_of(cfg.seed, "sft", i), one | grid) for i, one in enumerate(options))
+
     faults, total = list[str](), 0
-    while task.has_expert() and (wave := list(itertools.islice(starts, width * parallel.WORLD))):
-        calls = [(slot, validation.expert_episode, start) for slot, start in enumerate(parallel.shard(wave))]
-        played = parallel.unshard(pool.run(calls))
+    while task.has_expert() and (wave := list(itertools.islice(starts, width))):
+        mine = enumerate(parallel.shard(wave))
+        played = parallel.unshard(pool.run([(i, validation.expert_episode, start) for i, start in mine]))
+        total += len(played)
         if new := [fault.message for fault in played if isinstance(fault, Fault)]:
             faults += new
-            say("warning: " + tolerate(faults, total + len(played), "demonstrations"))
-        total += len(played)
+            say("warning: " + tolerate(faults, total, "demonstrations"))
         yield from played
 
 
@@ -119,7 +123,7 @@ def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: C
 
 def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
     """The items of --demos, in a new order each epoch. All are checked before the first is used."""
-    table, numbers = holdout.teachable(cfg)
+    table, numbers = problems.teachable(cfg)
 
     def rows_in(number: int) -> list[Row]:
         rows: list[Row] = []
@@ -153,27 +157,58 @@ def batches(rows: Iterator[Row], cfg: Config) -> Iterator[list[Row]]:
         yield from (window[i : i + cfg.sft_batch] for i in range(0, len(window), cfg.sft_batch))
 
 
-def fit(policy: Policy, rows: Iterator[Row], cfg: Config) -> tuple[list[float], list[float]]:
-    """AdamW with 5% warm-up and a cosine to a tenth of the peak rate. Returns each step's loss, and its seconds."""
-    optimiser = torch.optim.AdamW(parallel.param_groups(policy.trainable().values()), betas=(0.9, 0.98), fused=True)
-    losses: list[float] = []
-    times = [time.perf_counter()]
-    bar = progress("warm start", batches(rows, cfg), cfg.sft_steps)
-    for step, batch in enumerate(bar):
-        for group in optimiser.param_groups:
+def fit(policy: Policy, rows: Iterator[Row], cfg: Config, saved: Path) -> dict[str, Any]:
+    """AdamW with 5% warm-up and a cosine to a tenth of --sft-lr. It saves to `saved`, and resumes."""
+    params = policy.trainable()
+    optimiser = learner.adamw(parallel.param_groups(params.values()), betas=(0.9, 0.98))
+    steps = torch.zeros((), dtype=torch.long)
+    losses = torch.zeros(20, dtype=torch.float64)  # the latest
+    state = {"steps": steps, "losses": losses} | params | learner.moments(optimiser, params)
+    if saved.is_dir():
+        weights.restore(state, saved)
+        say(f"resuming the warm start after step {steps}")
+
+    stop, times, saved_at = parallel.StopRequest(), [time.perf_counter()], time.perf_counter()
+    remaining = itertools.islice(enumerate(batches(rows, cfg)), int(steps), None)
+    with stop.listening(), progress("warm start", remaining, cfg.sft_steps - int(steps)) as bar:
+        for step, batch in bar:
             warm_up = min(1, (step + 1) / (0.05 * cfg.sft_steps))
-            group["lr"] = cfg.sft_lr * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / cfg.sft_steps))
-        loss = torch.zeros((), device=parallel.DEVICE)
-        for part in cross_entropy(policy, batch, cfg.token_budget):
-            part.backward()
-            loss += part.detach()
-        if not math.isfinite(parallel.step(optimiser, cfg.sft_clip)):
-            raise UserError(f"the warm start's gradient is not finite at step {step + 1}; lower --sft-lr")
-        policy.features.clear()
-        losses.append(parallel.all_reduce(loss).item() / parallel.WORLD)
-        bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
-        times.append(time.perf_counter())
-    return losses, [end - start for start, end in itertools.pairwise(times)]
+            cosine = 0.55 + 0.45 * math.cos(math.pi * step / cfg.sft_steps)
+            for group in optimiser.param_groups:
+                group["lr"] = cfg.sft_lr * warm_up * cosine
+
+            loss = torch.zeros((), device=parallel.DEVICE)
+            for part in cross_entropy(policy, batch, cfg.token_budget):
+                part.backward()
+                loss += part.detach()
+            if not math.isfinite(parallel.step(optimiser, cfg.sft_clip)):
+                raise UserError(f"the warm start's gradient is not finite at step {step + 1}; lower --sft-lr")
+            policy.features.clear()
+            losses[step % 20] = parallel.all_reduce(loss).item() / parallel.WORLD
+            steps += 1
+            bar.set_postfix_str(f"loss {losses[step % 20]:.3f}", refresh=False)
+            times.append(time.perf_counter())
+
+            stopping = parallel.any_rank(stop.asked)
+            if stopping or parallel.any_rank(times[-1] - saved_at >= 60 * max(1, cfg.save_minutes)):
+                with parallel.atomic(saved) as folder:
+                    weights.write_shards(state.items(), folder)
+                saved_at = time.perf_counter()
+            if stopping:
+                raise KeyboardInterrupt
+
+    seconds = [end - start for start, end in itertools.pairwise(times)]
+    mean_loss = losses[: int(steps)].mean().item() if steps else None
+    return {"steps": int(steps), "loss": mean_loss, "seconds_a_step": statistics.median(seconds or [0.0])}
+
+
+def place_to_save(cfg: Config, out: Path) -> Path:
+    """Beside `out`, and named for all that decides the warm start, so that no other resumes from it."""
+    decisive = {name: vars(cfg)[name] for name in sorted(settings.BEFORE_RL)}
+    demos = runs.digest(Path(cfg.demos)) if Path(cfg.demos).is_file() else ""
+    code = runs.code_version(cfg)
+    key = runs.sha256([decisive, demos, code["task_sha256"], code["inputs"]])[:16]
+    return out.resolve().with_name(f".{out.name}.warm-start-{key}")
 
 
 def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
@@ -189,8 +224,8 @@ def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
             ) from None
 
 
-def rehearse(pool: Pool, chat: Chat, cfg: Config) -> None:
-    """Show the model a problem and play a reply, so that what cannot work shows now, and not after the warm start."""
+def check_task(pool: Pool, chat: Chat, cfg: Config) -> None:
+    """Encode some problems and play a reply, so that what cannot work shows before the warm start."""
     causes, tries = list[str](), 32
     for seed in range(tries):  # a few bad problems are no reason to stop, but a rollout stops at over half
         (shown,) = pool.run([(0, validation.start, (seed, {"grid": chat.grid} if pool.rules.points else {}))])
@@ -224,35 +259,32 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
         tuning = dataclasses.replace(cfg, dtype=dtype, freeze_vision=False)  # nano has yet to learn to see
         policy = load.trainable(scratch if cfg.model == "nano" else cfg.model, tuning)
         set_processor_options(policy.chat, cfg.processor_option)
-        rehearse(pool, policy.chat, cfg)
+        check_task(pool, policy.chat, cfg)
 
         chat = policy.chat
         rows = user_demos(pool.rules, chat, cfg) if cfg.demos else demonstrations(pool, chat, cfg, counts)
-        losses, seconds = fit(policy, rows, cfg)
+        summary = fit(policy, rows, cfg, saved := place_to_save(cfg, out))
         account_for(counts)
-        if cfg.sft_steps and not losses:
+        if cfg.sft_steps and not summary["steps"]:
             say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
 
-        with weights.atomic(out, new=out == Path(cfg.out)) as folder:  # a run's folder is ours alone
-            if losses or cfg.model == "nano" or weights.Checkpoint(cfg.model).lora is not None:
+        with runs.output(cfg, out, training=bool(counts), demonstrations=bool(cfg.demos)) as folder:
+            if summary["steps"] or cfg.model == "nano" or weights.Checkpoint(cfg.model).lora is not None:
                 policy.write_whole(folder)
             elif folder:
                 weights.link(policy.base, folder)
             if folder and cfg.processor_option:
                 (folder / "preprocessor_config.json").unlink(missing_ok=True)
                 chat.processor.save_pretrained(folder)
-    loss = sum(losses[-20:]) / len(losses[-20:]) if losses else None
-    summary = {"out": str(out), "steps": len(losses), "loss": loss, "demonstrations": dict(counts)}
-    return summary | {"seconds_a_step": statistics.median(seconds or [0.0])}
+    shutil.rmtree(saved, ignore_errors=True)
+    return {"out": str(out), **summary, "demonstrations": dict(counts)}
 
 
-def main(given: dict[str, Any]) -> dict[str, Any]:
-    cfg = settings.resolve("sft", given, parallel.GPU)
+def main(flags: dict[str, Any]) -> dict[str, Any]:
+    cfg = settings.resolve("sft", flags, parallel.GPU)
     folders.check_new(cfg.out)
-    holdout.announce(cfg.make_env(train=True), cfg, trains=True, evaluates=False)
-    summary = warm_start(cfg, Path(cfg.out))
-    holdout.record(cfg, Path(cfg.out), training=bool(summary["demonstrations"]), demonstrations=bool(cfg.demos))
-    return summary
+    problems.announce(cfg.make_env(train=True), cfg, trains=True, evaluates=False)
+    return warm_start(cfg, Path(cfg.out))
 
 
 if __name__ == "__main__":

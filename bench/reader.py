@@ -42,11 +42,11 @@ def peak() -> float:
 def measure(data: str) -> None:
     import datasets  # noqa: F401  (its import is no part of the reading)
 
-    from gtr_turbo import holdout
+    from gtr_turbo import problems
     from gtr_turbo.config import Config
 
     before, start = peak(), time.process_time()
-    training, evaluation = holdout.divide(Config(task="dataset", data=data))
+    training, evaluation = problems.divide(Config(task="dataset", data=data))
     figures = {"cpu_seconds": round(time.process_time() - start, 1), "memory_mb": round(peak() - before)}
     size = {"rows": len(training) + len(evaluation), "file_mb": round(os.path.getsize(data) / 2**20, 1)}
     print(json.dumps({"form": Path(data).suffix[1:]} | size | figures))

@@ -30,7 +30,7 @@ import rollout
 import sft
 from envs.common.task import Span, Step
 from envs.points24 import Points24
-from gtr_turbo import config, deals, load, parallel, samplers, settings
+from gtr_turbo import config, load, parallel, problems, samplers, settings
 from gtr_turbo.config import Config
 from gtr_turbo.learner import Learner
 from gtr_turbo.policy import Policy
@@ -64,7 +64,7 @@ class MultiplyInFp32(TorchDispatchMode):
 def play(agent: Policy, cfg: Config, iteration: int) -> list[Episode]:
     pool = cfg.make_pool(train=True)
     with samplers.Transformers(agent, cfg).serving(agent) as sampler:
-        return rollout.rollout(sampler, agent.chat, pool, deals.for_training(pool.rules, cfg, iteration), cfg)
+        return rollout.rollout(sampler, agent.chat, pool, problems.for_training(pool.rules, cfg, iteration), cfg)
 
 
 def one_iteration(cfg: Config, folder: Path) -> list[Episode]:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 import merge
 import rollout
-from gtr_turbo import config, deals, load, samplers
+from gtr_turbo import config, load, problems, samplers
 from gtr_turbo.records import rows_of
 from gtr_turbo.score import ForwardPass, Sampling
 
@@ -49,7 +49,7 @@ def main() -> None:
     }
     teacher, pool = load.frozen_copy(load.trainable(run / "base", cfg), cfg), cfg.make_pool(train=True)
     merge.AdapterHistory(teacher, merge.Checkpoints(sorted(run.glob("checkpoints/*")), cfg)).merged()
-    dealt = deals.grouped([{}] * cfg.episodes, 1, cfg.seed, "serving")
+    dealt = problems.grouped([{}] * cfg.episodes, 1, cfg.seed, "serving")
     with samplers.Transformers(teacher, cfg).serving(teacher) as sampler:
         rows = rows_of(rollout.rollout(sampler, teacher.chat, pool, dealt, cfg))[:ROWS]
     layers = {teacher.net.get_submodule(name): delta for name, delta in teacher.deltas().items()}

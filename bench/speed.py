@@ -40,7 +40,7 @@ import sft
 import train
 from envs import Observation, Task
 from envs.common.pool import Pool
-from gtr_turbo import arms, config, deals, load, samplers, settings
+from gtr_turbo import arms, config, load, problems, samplers, settings
 from gtr_turbo.learner import Learner
 from gtr_turbo.policy import Policy
 from gtr_turbo.records import Episode, rows_of
@@ -58,7 +58,7 @@ def configured(base: str, **changes: Any) -> config.Config:
 def play(policy: Policy, cfg: config.Config) -> list[Episode]:
     pool = cfg.make_pool(train=True)
     with samplers.Transformers(policy, cfg).serving(policy) as sampler:
-        return rollout.rollout(sampler, policy.chat, pool, deals.for_training(pool.rules, cfg, 0), cfg)
+        return rollout.rollout(sampler, policy.chat, pool, problems.for_training(pool.rules, cfg, 0), cfg)
 
 
 def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
@@ -122,7 +122,7 @@ def bench_turns(base: str) -> Figures:
 
     def talk(turns: int) -> None:
         with samplers.Transformers(policy, cfg).serving(policy) as sampler:
-            rollout.rollout(sampler, policy.chat, pool, deals.for_training(pool.rules, cfg, 0), cfg, turns)
+            rollout.rollout(sampler, policy.chat, pool, problems.for_training(pool.rules, cfg, 0), cfg, turns)
 
     talk(4)
     while True:

@@ -143,7 +143,7 @@ class AlfworldText(Household):
     }  # fmt: skip
     nano_recipe = {
         "sft_steps": 200, "sft_batch": 4, "iterations": 3, "episodes": 12, "max_new_tokens": 32, "context": 1536,
-        "env_workers": 2,
+        "env_workers": 2, "eval_episodes": 500, "thought_weight": 1.0, "valid_reward": 0.0,
     }  # fmt: skip
 
     def __init__(
@@ -197,6 +197,7 @@ class Alfworld(Household):
         "opd": {"iterations": 100, "episodes": 64},
     }  # fmt: skip
     nano_recipe = {"sft_steps": 200, "iterations": 3, "episodes": 8, "max_new_tokens": 32}
+    nano_recipe |= {"eval_episodes": 500, "thought_weight": 1.0, "valid_reward": 0.0}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         game = self.choose(seed, options)

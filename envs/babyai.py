@@ -64,7 +64,7 @@ class BabyAI(Task):
         "nano_spread": 0.08, "sft_steps": 500, "iterations": 24, "episodes": 64, "eval_every": 12, "max_new_tokens": 16,
         "ppo": {
             "temperature": 1.0, "epochs": 1, "minibatches": 8, "lr": 8e-4, "final_lr": 2e-4, "warm_up": 0.1,
-            "gamma": 0.3, "freeze_vision": True, "placement": "loss", "beta": 1.0,
+            "gamma": 0.3, "freeze_vision": True, "placement": "loss", "loss": {"beta": 1.0},
         },
     }  # fmt: skip
 

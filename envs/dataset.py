@@ -34,6 +34,7 @@ class Dataset(Task):
         "algo": "grpo", "sft_steps": 0, "iterations": 100, "episodes": 256, "max_new_tokens": 512, "lora_rank": 32,
         "eval_episodes": 500, "eval_every": 10, "eval_temperature": 0.0, "opd": {"episodes": 64},
     }  # fmt: skip
+    nano_recipe = {"lora_rank": 0}
 
     def __init__(
         self,

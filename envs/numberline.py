@@ -42,7 +42,7 @@ class NumberLine(Task):
         "warm_up": 0.06,
         "freeze_vision": False,
         "temperature": 0.8,
-        "gamma": 0.3,
+        "ppo": {"gamma": 0.3},
         "eval_every": 10,
         "max_new_tokens": 16,
     }

@@ -101,6 +101,7 @@ def places(size: int) -> dict[tuple[int, ...], float]:
 class Points24(Task):
     target, hand, signs, max_turns = 24, 4, "+-*/", 22
     luck = True  # some hands have no solution, and the agent must learn to say so
+    split_options = ("taught", "held_out")
     actions = [*NUMBERS, *"+-*/()="]
     tool = {
         "name": "solutions",
@@ -116,12 +117,13 @@ class Points24(Task):
         "sft_steps": 782,  # 50,000 rows
         "sft_batch": 64,
         "episodes": 152,  # about 1,024 turns
-        "ppo": {"placement": "loss", "beta": 30.0},  # ours, from docs/results.md
+        "ppo": {"placement": "loss", "loss": {"beta": 30.0}},  # ours, from docs/results.md
         "opd": {"episodes": 64},
     }
     nano_recipe = {
         "task_option": {"size": "112x28", "taught": "1", "held_out": "0"},  # one image token a card
         "sft_steps": 3500,
+        "sft_batch": 32,
         "iterations": 24,
         "eval_every": 8,
         "episodes": 384,
@@ -129,7 +131,7 @@ class Points24(Task):
         "max_new_tokens": 48,
         "ppo": {  # docs/results.md says how these were chosen
             "temperature": 1.0, "epochs": 3, "minibatches": 3, "lr": 1.5e-4, "final_lr": 3e-5, "warm_up": 0.2,
-            "placement": "loss", "beta": 3.0, "weighting": "ema", "ema_alpha": 0.3,
+            "placement": "loss", "loss": {"beta": 3.0}, "weighting": "ema", "ema_alpha": 0.3,
         },
     }  # fmt: skip
 
@@ -236,10 +238,13 @@ class Points24(Task):
         stated = max(re.findall(r"[\d(][\d+\-*/() ]*", str(fields.get("thoughts"))), key=len, default="")
         plan = re.findall(r"\d+|\S", stated)
         goes_on = plan[: len(self.formula)] == self.formula
-        return {
+        checks = {
             "cards_read": isinstance(seen, list) and sorted(map(str, seen)) == sorted(map(str, self.values)),
-            "plan_valid": goes_on and self.wins(plan) if plan else bool(fields) and self.plan() is None,
+            "plan_true": goes_on and self.wins(plan) if plan else bool(fields) and self.plan() is None,
         }
+        if self.turn == 0 and self.plan():  # once a solvable hand, so that long episodes weigh no more
+            checks["plan_valid"] = checks["plan_true"]
+        return checks
 
     def use_tool(self, arguments: dict[str, Any]) -> list[str] | str:
         ranks = arguments.get("ranks")

@@ -132,6 +132,7 @@ class Search(Task):
     recipe = {"context": 8192, "sft_batch": 32, "thought_weight": 0.2, "valid_reward": 0.0, "invalid_reward": -0.2}
     nano_recipe = {"sft_steps": 40, "sft_batch": 2, "iterations": 2, "episodes": 8, "max_new_tokens": 64}
     nano_recipe |= {"task_option": {"passage_words": "20"}, "eval_episodes": 8}
+    nano_recipe |= {"context": 2048, "thought_weight": 1.0}
 
     def __init__(
         self,

@@ -99,6 +99,7 @@ class TextGym(Task):
         "algo": "grpo", "sft_steps": 0, "iterations": 100, "episodes": 256, "max_new_tokens": 512, "lora_rank": 32,
         "eval_episodes": 200, "eval_every": 10,
     }  # fmt: skip
+    nano_recipe = {"lora_rank": 0, "eval_episodes": 500}
 
     def __init__(self, id: str = "game:GuessTheNumber-v0-easy", kwargs: str = "{}", turns: int = 100) -> None:
         self.max_turns = turns  # most games end sooner, by a limit of their own

@@ -93,7 +93,7 @@ class VStar(Task):
     nano_recipe = {
         "task_option": {"scene": "56", "offset": "14", "crop": "28"}, "max_new_tokens": 24, "live_episodes": 512,
         "sft_steps": 400, "sft_batch": 16, "sft_lr": 1e-3, "nano_spread": 0.12, "iterations": 20, "episodes": 128,
-        "eval_every": 5, "sft_clip": 0.2,
+        "eval_every": 5, "sft_clip": 0.2, "context": 2048, "eval_temperature": 0.0, "lr": 1e-4,
     }  # fmt: skip
 
     def __init__(

@@ -49,7 +49,7 @@ class WebShop(Task):
     recipe = {"context": 8192, "sft_batch": 32, "thought_weight": 0.2, "valid_reward": 0.0, "invalid_reward": -0.2}
     recipe |= {"tcod_eta": 4, "eval_episodes": 500}
     nano_recipe = {"sft_steps": 40, "sft_batch": 2, "iterations": 2, "episodes": 8, "max_new_tokens": 64}
-    nano_recipe |= {"context": 3072}
+    nano_recipe |= {"context": 3072, "thought_weight": 1.0}
 
     def __init__(self, train: bool = False, data: str = "", split: str = "", text: bool = True) -> None:
         if not text:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -10,17 +9,16 @@ import sys
 from typing import Any, NoReturn
 
 from envs import UserError
-from envs.common import secrets
 from gtr_turbo import settings
-from gtr_turbo.config import FIELDS, Config, complaint, dashed, topics
+from gtr_turbo.config import FIELDS, Config, dashed
 from gtr_turbo.console import fail, show_traceback
 
-DEFAULTS = Config()
+DEFAULTS = vars(Config())
 REQUIRED = {
     "train": ["task"],
     "play": ["task"],
     "sft": ["task", "out"],
-    "rollout": ["task", "model", "out"],
+    "rollout": ["model", "out"],
     "guidance": ["rollouts", "model", "out"],
     "ppo": ["rollouts", "model", "out"],
     "merge": ["base", "checkpoints", "out"],
@@ -29,10 +27,22 @@ MOST_USED = {  # --help shows these after the required flags, and --help-all the
     "train": "model out task_option data algo guidance teacher iterations episodes lr seed preflight",
     "play": "player episodes task_option data train seed out",
     "sft": "model task_option data demos sft_steps sft_lr lora_rank seed",
-    "rollout": "task_option data episodes temperature group_size train sampler seed",
+    "rollout": "task task_option data episodes temperature group_size train sampler seed",
     "guidance": "teacher guidance estimator corrector",
     "ppo": "teacher placement beta lr epochs minibatches",
     "merge": "method density weighting ema_alpha merge_scale",
+}
+TOPICS = {  # the sections of Config, each by its first setting
+    "task": "what to run", "lora_rank": "the model", "sft_steps": "the warm start",
+    "episodes": "rollouts", "eval_data": "evaluation", "guidance": "guidance",
+    "top_k": "distillation", "base": "the merge", "epochs": "the update",
+}  # fmt: skip
+BY_TYPE: dict[type, dict[str, Any]] = {
+    bool: {"action": argparse.BooleanOptionalAction},
+    int: {"type": int, "metavar": "N"},
+    float: {"type": float, "metavar": "X"},
+    dict: {"action": "append", "metavar": "KEY=VALUE"},
+    list: {"nargs": "+", "metavar": "M"},
 }
 
 
@@ -41,56 +51,46 @@ class Parser(argparse.ArgumentParser):
         fail(f"error: {message} (see --help)")
 
 
-def add_flag(group: Any, stage: str, name: str, shown: bool) -> None:
-    """Declare a setting to argparse, by the type of its default."""
-    meta, default = FIELDS[name].metadata, getattr(DEFAULTS, name)
-    by_type: dict[type, dict[str, Any]] = {
-        bool: {"action": argparse.BooleanOptionalAction},
-        int: {"type": int, "metavar": "N"},
-        float: {"type": float, "metavar": "X"},
-        str: {"choices": meta["choices"] or None},
-        dict: {"action": "append", "metavar": "KEY=VALUE"},
-        list: {"nargs": "+", "metavar": "M"},
-    }
-    spellings = [dashed(name)]
-    if (stage, name) == ("sft", "sft_clip"):  # the warm start's is the only gradient that sft.py has
-        spellings.append("--grad-clip")
-    text = meta["help"] if default in ("", {}, []) else f"{meta['help']} (default: {default})"
-    group.add_argument(*spellings, dest=name, help=text if shown else argparse.SUPPRESS, **by_type[type(default)])
+def topics(stage: str) -> dict[str, list[str]]:
+    """The names of a script's settings, by topic."""
+    found: dict[str, list[str]] = {}
+    topic = ""
+    for name, field in FIELDS.items():
+        topic = TOPICS.get(name, topic)
+        if stage in field.metadata["stages"]:
+            found.setdefault(topic, []).append(name)
+    return found
 
 
 def parser_for(stage: str, about: str | None, all_flags: bool) -> Parser:
-    """A parser that takes all of a stage's flags. Its help shows the most used ones, or all by topic."""
+    """A parser of all a script's flags. Its help shows the most used ones, or all by topic."""
+    required = " ".join(f"{dashed(name)} {name.upper()}" for name in REQUIRED[stage])
     parser = Parser(
         description=about,
-        usage=" ".join(["%(prog)s", *(f"{dashed(name)} {name.upper()}" for name in REQUIRED[stage]), "[flags]"]),
-        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=30, width=120),
+        usage=f"%(prog)s {required} [flags]",
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 30, width=120),
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
     parser.add_argument("--help-all", action="help", help="show every flag, by topic")
-    parser.add_argument("--print-config", action="store_true", help="show the settings, as recipes change the defaults")
-    most_used = REQUIRED[stage] + MOST_USED[stage].split()
+    parser.add_argument("--print-config", action="store_true", help="show each setting and its source")
     for topic, names in topics(stage).items():
         group = parser.add_argument_group(topic) if all_flags else parser
         for name in names:
-            add_flag(group, stage, name, shown=all_flags or name in most_used)
+            marks, default = FIELDS[name].metadata, DEFAULTS[name]
+            text = marks["help"] + ("" if default in ("", {}, []) else f" (default: {default})")
+            shown = all_flags or name in REQUIRED[stage] + MOST_USED[stage].split()
+            form = BY_TYPE.get(type(default), {"choices": marks["choices"] or None})
+            group.add_argument(dashed(name), dest=name, help=text if shown else argparse.SUPPRESS, **form)
     return parser
 
 
-def without_secret(word: str) -> str:
-    """A word of the command line. If it is an option that holds a secret, that goes no further than here."""
-    option = re.fullmatch(r"(--task-option=)?(\w[\w-]*)=(.*)", word, re.DOTALL)
-    return f"{option[1] or ''}{option[2]}={secrets.hide(option[2], option[3], replace=True)}" if option else word
-
-
 def flags(stage: str, about: str | None = None, argv: list[str] | None = None) -> dict[str, Any]:
-    """Read the settings that the command line gives. Scripts call this before their slow imports, so help is quick."""
+    """The settings that the command line gives. Scripts call this before their slow imports."""
     if about:  # Ctrl-C during those imports needs no traceback
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         sys.excepthook = show_traceback
-    sys.argv[1:] = map(without_secret, sys.argv[1:])  # Weights & Biases sends the command line too
-    argv = sys.argv[1:] if argv is None else list(map(without_secret, argv))
+    argv = sys.argv[1:] if argv is None else argv
     parser = parser_for(stage, about, all_flags="--help-all" in argv)
     given = vars(parser.parse_args(argv))
     printing = given.pop("print_config", False)
@@ -100,25 +100,32 @@ def flags(stage: str, about: str | None = None, argv: list[str] | None = None) -
             if any("=" not in pair for pair in value):
                 parser.error(f"{dashed(name)} takes KEY=VALUE")
             given[name] = dict(pair.split("=", 1) for pair in value)
-        elif wrong := complaint(FIELDS[name], value):
+        elif wrong := settings.complaint(name, value):
             parser.error(f"{dashed(name)} {value} {wrong}")
     if printing:
-        print_config(stage, given)
+        try:
+            print_config(stage, given)
+        except (UserError, OSError) as error:
+            fail(f"error: {error}")
+        sys.exit(0)
     if missing := [dashed(name) for name in REQUIRED[stage] if name not in given]:
         parser.error(f"the following arguments are required: {', '.join(missing)}")
     return given
 
 
-def print_config(stage: str, given: dict[str, Any]) -> NoReturn:
-    try:
-        print(settings.table(stage, given, has_gpu()))
-    except (UserError, OSError) as error:
-        fail(f"error: {error}")
-    sys.exit(0)
+def print_config(stage: str, given: dict[str, Any]) -> None:
+    """Each setting that the command will use, with its value and the last layer to set it."""
+    cfg, layers = settings.resolve(stage, given, has_gpu()), settings.layers(stage, given, has_gpu())
+    source = {name: layer for layer, values in layers.items() for name in values}
+    for topic, names in topics(stage).items():
+        if used := list(filter(cfg.uses, names)):
+            print(f"{topic}:")
+        for name in used:
+            print(f"  {dashed(name):24} {vars(cfg)[name]!r:31}  {source.get(name, 'default')}")
 
 
 def has_gpu() -> bool:
-    """Whether the machine has a GPU that the user has not hidden. This asks the driver, and not torch."""
+    """Whether the machine has a GPU that the user has not hidden. This asks the driver, not torch."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
         return False
     cards = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout

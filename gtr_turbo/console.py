@@ -11,14 +11,12 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from envs.common.secrets import masked
-
 RANK = int(os.environ.get("RANK", 0))
 
 
 def printable(text: str) -> str:
-    """Secrets are masked. Control characters are spelt out, so that no reply or error can steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], masked(text))
+    """Spell out control characters, so that no reply or error can steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def show_traceback(_: type, error: BaseException, __: object) -> None:

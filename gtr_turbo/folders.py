@@ -1,18 +1,64 @@
-"""Files and folders that appear whole or not at all. We delete or replace only what we made."""
+"""Paths: what a folder holds, and writing one so that it appears whole or not at all."""
 
 import contextlib
 import os
-import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from envs import UserError
 from envs.common.files import load_json
 
-WEIGHTS = [f"{name}.safetensors" for name in ("model", "model-" + "[0-9]" * 5, "model-last", "adapter_model")]
-WEIGHTS += ["model.safetensors.index.json"]
-ROLLOUTS = ["rollouts.json", "episodes.jsonl", "targets.jsonl", "pictures/" + "[0-9a-f]" * 24 + ".png", "pictures"]
+TRAINED_ON = "trained-on.npy"  # see problems.py
+KEYWORDS = ["nano", "merged", "static"]
+PATHS = ["task", "data", "eval_data", "demos", "model", "teacher"]  # the settings that may be one
+
+
+def with_absolute_paths(values: dict[str, Any], start: Path, keywords: list[str] = KEYWORDS) -> dict[str, Any]:
+    """Settings whose paths, which began at `start`, lead to the same place from anywhere."""
+
+    def absolute(text: str) -> str:  # it may go on after a colon, as in task.py:Class
+        return os.path.abspath(start / text) if os.path.exists(start / text.partition(":")[0]) else text
+
+    def in_option(part: str) -> str:  # such as a part of a.py:first,second,b.py:third
+        file = part.partition(":")[0]
+        return absolute(part) if "." in file and os.path.isfile(start / file) else part
+
+    values = dict(values)
+    for name in values.keys() & PATHS:
+        is_name = values[name] in ["", *keywords] or (name == "task" and ".py:" not in values[name])
+        values[name] = values[name] if is_name else absolute(str(values[name]))
+    if "task_option" in values:
+        options = values["task_option"] = dict(values["task_option"])
+        for key, value in options.items():
+            options[key] = ",".join(map(in_option, value.split(","))) if isinstance(value, str) else value
+    return values
+
+
+def relative(value: Any, start: str | Path) -> Any:
+    """A setting with its paths as they would be typed in the directory `start`."""
+    if isinstance(value, dict):
+        return {key: relative(item, start) for key, item in value.items()}
+    typed = value.replace(f"{start}/", "") if isinstance(value, str) else value
+    return value if typed in KEYWORDS else typed  # ./merged is not merged
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and "settings" in load_json(folder / "config.json")
+
+
+def started(folder: Path) -> bool:
+    """Whether a run's folder has something to lose."""
+    return any((folder / name).exists() for name in ("base", "metrics.jsonl", "state"))
+
+
+def run_of(model: Path) -> Path | None:
+    """The run whose base, agent, teacher or checkpoint a model's folder is."""
+    place = model.resolve()
+    if place.parent.name == "checkpoints" and is_run(place.parent.parent):
+        return place.parent.parent
+    return place.parent if place.name in ("base", "agent", "teacher") and is_run(place.parent) else None
 
 
 def bases(folder: Path) -> list[Path]:
@@ -20,21 +66,15 @@ def bases(folder: Path) -> list[Path]:
     places = [folder]
     if (adapter := folder / "adapter_config.json").is_file():
         recorded = Path(load_json(adapter).get("base_model_name_or_path") or "-")
-        places = [recorded, *(parent / "base" for parent in folder.resolve().parents[:2] if recorded.is_absolute())]
+        places = [recorded]
+        if recorded.is_absolute():
+            places += [parent / "base" for parent in folder.resolve().parents[:2]]
     return [place for place in places if (place / "config.json").is_file()]
-
-
-def run_of(model: Path) -> Path | None:
-    """The run whose base, agent, teacher or checkpoint a model's folder is."""
-    place = model.resolve()
-    run = place.parent.parent if place.parent.name == "checkpoints" else place.parent
-    ours = run != place.parent or place.name in ("base", "agent", "teacher")
-    return run if ours and (run / "config.json").is_file() and "settings" in load_json(run / "config.json") else None
 
 
 def check_new(out: str | Path) -> None:
     """Refuse an output folder that holds anything, which covers every input."""
-    if Path(out).exists() and not (Path(out).is_dir() and not any(Path(out).iterdir())):
+    if Path(out).is_file() or any(Path(out).glob("*")):
         raise UserError(f"--out {out} exists already, and is never overwritten; choose a new folder")
 
 
@@ -59,63 +99,31 @@ def replace(path: Path, contents: str | bytes) -> None:
     sync(path.parent)
 
 
-def remove(folder: Path, patterns: Iterable[str]) -> None:
-    """Delete our files from a folder, and then the folder, unless someone has put something else in it."""
-    for path in [*(path for pattern in patterns for path in folder.glob(pattern)), folder]:
-        if not path.is_dir():
-            path.unlink(missing_ok=True)
-        elif not (path.is_symlink() or any(path.iterdir())):
-            path.rmdir()
-
-
 @contextlib.contextmanager
-def filling(scratch: Path) -> Iterator[None]:
-    """Make a scratch folder for the block to fill. Afterwards it is on the disk or, if the block fails, gone."""
-    shutil.rmtree(scratch, ignore_errors=True)  # what a kill left
+def atomic(folder: Path, new: bool) -> Iterator[Path]:
+    """A scratch folder that becomes `folder` once the block has filled it.
+
+    Unless the folder must be `new`, it replaces a model that we wrote there.
+    """
+    scratch = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}.partial")
     scratch.mkdir(parents=True)
     try:
-        yield
+        yield scratch
         for path in (*scratch.rglob("*"), scratch):
             sync(path)
     except BaseException:
         shutil.rmtree(scratch, ignore_errors=True)
         raise
 
-
-@contextlib.contextmanager
-def creating(folder: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `folder`. If something else has got there first, both are kept."""
-    beside = folder.with_name(f"{folder.name}-{secrets.token_hex(4)}")
-    with filling(scratch := beside.with_name(f".{beside.name}.partial")):
-        yield scratch
+    old = scratch.with_suffix(".old")
+    if folder.exists() and not new:
+        folder.rename(old)
     try:
         scratch.rename(folder)  # this fails unless the folder is empty or absent
     except OSError:
-        scratch.rename(beside)
-        raise UserError(f"{folder} is no longer empty, and is never overwritten; the result is in {beside}") from None
-    finally:
-        sync(folder.parent)
-
-
-@contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """A scratch folder that takes the place of our earlier `folder`, and takes over any files that others put there."""
-    scratch, old = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.old")
-    retire(old, folder)  # a kill may have left one
-    with filling(scratch):
-        yield scratch
-    if folder.exists():
-        folder.rename(old)
-    scratch.rename(folder)
+        raise UserError(f"{folder} is no longer empty, and is never overwritten; the result is in {scratch}") from None
+    for path in old.glob("*"):  # such as a model card
+        if not ((folder / path.name).exists() or ".safetensors" in path.name):
+            path.rename(folder / path.name)
+    shutil.rmtree(old, ignore_errors=True)
     sync(folder.parent)
-    retire(old, folder)
-
-
-def retire(old: Path, folder: Path) -> None:
-    if old.exists() and not folder.exists():
-        old.rename(folder)
-    elif old.exists():
-        for path in list(old.iterdir()):
-            if not ((folder / path.name).exists() or any(map(path.match, WEIGHTS))):
-                path.rename(folder / path.name)
-        shutil.rmtree(old)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,41 +14,50 @@ from gtr_turbo.parallel import DEVICE
 from gtr_turbo.policy import Policy
 from gtr_turbo.records import mean
 
-LOSS_SCALE = 2.0**16  # an fp16 loss is multiplied by this before backward, or small gradients would round to zero
+LOSS_SCALE = 2.0**16  # in fp16, small gradients would otherwise round to zero
+
+
+def adamw(groups: list[dict[str, Any]], **options: Any) -> torch.optim.AdamW:
+    """AdamW with its moments made now, and not at the first step, so that resuming can fill them."""
+    optimiser = torch.optim.AdamW(groups, fused=True, **options)
+    for param in (param for group in groups for param in group["params"]):
+        zeros = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
+        optimiser.state[param] = {"step": torch.zeros((), device=DEVICE), **zeros}
+    return optimiser
+
+
+def moments(optimiser: torch.optim.AdamW, params: dict[str, Any]) -> dict[str, Tensor]:
+    states = {name: optimiser.state[param] for name, param in params.items()}
+    return {f"adam.{name}.{key}": x for name, state in states.items() for key, x in state.items()}
 
 
 class Learner:
-    """The agent with its optimiser and, under PPO, its value head; and the frozen models that its loss may need."""
+    """The agent with its optimiser and any value head, and the frozen models that its loss needs."""
 
     def __init__(self, agent: Policy, cfg: Config) -> None:
         self.agent, self.grad_clip = agent, cfg.grad_clip
         self.teacher: Policy | None = None  # under --placement loss and --algo opd
         self.reference: Policy | None = None  # under GRPO: the warm start
         self.value_head = value_head(agent.head.in_features, cfg) if cfg.has_critic else None
-        self.own = dict(self.value_head.named_parameters("value_head")) if self.value_head else {}
-        self.params = agent.trainable() | self.own
+        self.critic = dict(self.value_head.named_parameters("value_head")) if self.value_head else {}
+        self.params = agent.trainable() | self.critic
         self.loss_scale, self.overflows = 1.0, 0  # of the update in hand; only fp16 changes them
 
-        # Each group remembers its peak rate, and the schedule takes a share of that.
-        groups = [group | {"peak": cfg.lr} for group in parallel.param_groups(agent.trainable().values())]
-        groups += [group | {"peak": cfg.value_lr} for group in parallel.param_groups(self.own.values())]
+        groups = []
+        for params, peak_lr in ((agent.trainable(), cfg.lr), (self.critic, cfg.value_lr)):
+            groups += [group | {"peak": peak_lr} for group in parallel.param_groups(params.values())]
         eps = 1e-7 if self.value_head else 1e-8  # RL4VLM's, and torch's
-        self.optimiser = torch.optim.AdamW(groups, eps=eps, weight_decay=cfg.weight_decay, fused=True)
+        self.optimiser = adamw(groups, eps=eps, weight_decay=cfg.weight_decay)
 
-        # Adam would make its moments at the first step. With them made now, a resumed run can copy into `state()`.
-        for param in self.params.values():
-            zeros = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
-            self.optimiser.state[param] = {"step": torch.zeros((), device=DEVICE), **zeros}
-
-    def prepare(self, share: float) -> None:
-        """Get ready for an update, at a share of the peak rates. The loss scale starts afresh, so it is never saved."""
+    def prepare(self, lr_scale: float) -> None:
+        """Set the learning rates for an update. The loss scale starts afresh, so it is never saved."""
         for group in self.optimiser.param_groups:
-            group["lr"] = group["peak"] * share
+            group["lr"] = group["peak"] * lr_scale
         self.loss_scale = LOSS_SCALE if self.agent.dtype == torch.float16 else 1.0
         self.overflows = 0
 
     def step(self, backward: Callable[[], dict[str, float]]) -> dict[str, float]:
-        """Take one optimiser step on the gradient that `backward` accumulates. Returns its statistics, and the norm.
+        """Take a step on the gradient that `backward` accumulates. Returns its statistics.
 
         If the gradient overflows fp16, the step is taken again with a lower loss scale.
         """
@@ -73,15 +83,14 @@ class Learner:
             metrics |= {"loss_scale": self.loss_scale, "overflows": self.overflows}
         return metrics | {"steps": len(taken), "skipped_steps": len(steps) - len(taken)}
 
-    def forget_pictures(self) -> None:
+    def clear_picture_caches(self) -> None:
         """Drop what the vision towers have encoded, since each iteration has its own pictures."""
         for policy in filter(None, (self.agent, self.teacher, self.reference)):
             policy.features.clear()
 
     def state(self) -> dict[str, Tensor]:
-        """The tensors that a run must save besides the agent's weights: Adam's moments and the value head."""
-        moments = {name: self.optimiser.state[param] for name, param in self.params.items()}
-        return {f"adam.{name}.{key}": value for name in moments for key, value in moments[name].items()} | self.own
+        """What a run saves besides the agent's weights: Adam's moments and the value head."""
+        return moments(self.optimiser, self.params) | self.critic
 
 
 def value_head(width: int, cfg: Config) -> nn.Module:
@@ -92,7 +101,7 @@ def value_head(width: int, cfg: Config) -> nn.Module:
 
 
 def lr_scale(cfg: Config, iteration: int) -> float:
-    """The share of --lr at an iteration, counted from 1: a linear warm-up, times a cosine down to --final-lr."""
+    """The factor of --lr at an iteration, from 1: a linear warm-up times a cosine to --final-lr."""
     warm_up = min(1.0, iteration / max(1.0, cfg.warm_up * cfg.iterations))
     floor = min(1.0, cfg.final_lr / cfg.lr) if cfg.lr else 1.0
     angle = min(math.pi, math.pi * (iteration - 1) / (cfg.cosine_share * cfg.iterations))

@@ -1,6 +1,6 @@
 """Ranks, collectives and sharding, and the frame that every stage runs in.
 
-Every rank holds all of an iteration's episodes, which are small, and does its share of each heavy step.
+Every rank holds all of an iteration's episodes, and does its shard of each heavy step.
 So statistics need no collective, and no collective depends on what a rank happened to sample.
 """
 
@@ -14,6 +14,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -21,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from envs import UserError
-from gtr_turbo import cli
+from gtr_turbo import cli, folders
 from gtr_turbo.console import RANK, fail, say
 
 T = TypeVar("T")
@@ -76,6 +77,17 @@ def any_rank(mine: bool) -> bool:
 
 def barrier() -> None:
     any_rank(False)
+
+
+@contextlib.contextmanager
+def atomic(folder: str | Path, new: bool = False) -> Iterator[Path | None]:
+    """`folders.atomic` on rank 0. The other ranks get None, and wait for it."""
+    if RANK > 0:
+        yield None
+    else:
+        with folders.atomic(Path(folder).resolve(), new) as scratch:
+            yield scratch
+    barrier()
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -237,8 +249,8 @@ def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # sum in fp32
     if WORLD > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if GPU else "gloo", timeout=datetime.timedelta(minutes=60))
-    saves = stage == "train" and "--preflight" not in sys.argv
-    again = " Run the same command to go on from the last saved iteration." if saves else ""
+    saves = stage in ("train", "sft") and "--preflight" not in sys.argv
+    again = " Run the same command to resume from the last save." if saves else ""
     try:
         summary = explained(stage, main, again)
     except KeyboardInterrupt as cause:

@@ -45,7 +45,7 @@ def compute_dtype(cfg: Config, model_type: str = "") -> torch.dtype:
     if not parallel.GPU:
         return torch.float32
     # The other algorithms work token by token at temperature 1, and gain more from bf16's range.
-    fp16 = cfg.algo == "ppo" and model_type not in TOO_LARGE_FOR_FP16
+    fp16 = cfg.has_critic and model_type not in TOO_LARGE_FOR_FP16
     return torch.float16 if fp16 else torch.bfloat16
 
 
@@ -318,5 +318,5 @@ class Policy:
             weights.write_sum(self.base_files, delta, by_weight, self.chat.files, folder)
 
     def save(self, folder: str | Path) -> None:
-        with weights.atomic(folder) as scratch:
+        with parallel.atomic(folder) as scratch:
             self.write(scratch)

@@ -1,7 +1,7 @@
 """The records that the stages pass on, and their files.
 
-A row is one token sequence with its pictures. A turn is a reply's span in a row. An episode is rows and how it ended:
-one row a turn if its task restates each turn, or as a rule one row in all if the task grows a conversation.
+A row is one token sequence with its pictures (images). A turn is a reply's span in a row. An
+episode has a row for each turn or, if its task grows a conversation, as a rule one row in all.
 """
 
 import base64
@@ -22,7 +22,7 @@ from envs import UserError
 from envs.common import validation
 from envs.common.files import flattened, load_json, load_lines, load_picture
 
-FORMAT = 2  # format 1 had no `prompt` or `text` on a turn
+FORMAT = 3  # a turn gained `prompt` and `text` in 2, and `observation` in 3
 
 
 class Picture:
@@ -57,9 +57,10 @@ class Turn:
     thought: tuple[int, int] = (0, 0)  # its thought is reply[thought[0]:thought[1]]
     pictures: int = 0  # how many of the row's pictures precede it
     # from the rollout
+    observation: str = ""  # a digest, equal for turns that answer the same text and pictures
     action: str | None = None
     reward: float = 0.0
-    cut: bool = False  # by --max-new-tokens
+    cut: bool = False  # truncated by --max-new-tokens
     checks: dict[str, bool] = field(default_factory=dict)  # the task's verdicts on the thought
     sampled: list[float] = field(default_factory=list)  # the sampler's log-probs, which only measure the gap
     # from the trainer's pass before the update
@@ -128,15 +129,16 @@ class Episode:
     version: int = 0  # of the weights that sampled it
     rows: list[Row] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # of the env's reset
-    end: str = ""  # done (by the task), truncated (by a turn limit), overflow (of the context) or error (of the env)
-    success: float = 0.0
+    end: str = ""  # done, truncated (by a turn limit), overflow (of the context) or error
+    success: Any = 0.0  # from 0 to 1, or None if the task does not say what success is
     info: dict[str, Any] = field(default_factory=dict)  # the env's last
     last: Row | None = None  # after truncation: the unanswered observation, whose value stands for the future
 
     def note(self, info: dict[str, Any]) -> None:
         """Take the env's latest info. A kind that it has named before stays."""
         kind = {"kind": self.info["kind"]} if "kind" in self.info else {}
-        self.info, self.success = kind | info, float(info.get("success", 0))
+        success = info.get("success", 0)
+        self.info, self.success = kind | info, None if success is None else float(success)
 
     @property
     def turns(self) -> list[Turn]:
@@ -147,7 +149,7 @@ class Episode:
         return [row.ids[turn.start : turn.end] for row in self.rows for turn in row.turns]
 
     @property
-    def cut(self) -> bool:
+    def out_of_tokens(self) -> bool:
         """Whether it ran out of tokens: in a reply, or in the context."""
         return self.end == "overflow" or any(turn.cut for turn in self.turns)
 
@@ -155,7 +157,7 @@ class Episode:
     def outcome(self) -> float:
         """What GRPO compares: the sum of its rewards, but at most 0 if it ran out of tokens."""
         earned = sum(turn.reward for turn in self.turns)
-        return min(earned, 0.0) if self.cut else earned
+        return min(earned, 0.0) if self.out_of_tokens else earned
 
 
 def joined(rows: list[Row], row: Row) -> list[Row]:

@@ -1,355 +1,286 @@
-"""Where a command's settings come from, which of them are refused, and how --print-config shows them.
+"""Where a command's settings come from, and which of them are refused. There is one rule:
 
-`layers` is the whole list of what overrides the defaults in config.py. No flag changes another setting, but for the
-three that choose a recipe: --task, --algo and --model.
+    settings = defaults | recipe | inherited | flags
+
+The defaults are those of the algorithm and the model, in config.py. The recipe is the task's.
+A command inherits from the folder that it reads: a run, or rollouts.
 """
 
-import contextlib
 import importlib.util
-import os
+import math
+import numbers
 from pathlib import Path
 from typing import Any
 
 import envs
 from envs import UserError
+from envs.common import secrets
 from envs.common.files import load_json
-from gtr_turbo import config, folders, records
-from gtr_turbo.config import ALGORITHMS, FIELDS, NANO, PAPER_MODEL, Config, complaint, dashed
+from gtr_turbo import config, folders, migrate, records
+from gtr_turbo.config import ALGORITHMS, FIELDS, PLACEMENTS, Config, dashed, marked
 
 Values = dict[str, Any]
-STORED = "stored"  # the layer that comes from a run's folder, from --from, from --rollouts or from --model's run
 
-# These settings made a run's warm start. --from takes them all, and a flag may change only the second kind.
-BOUND = ["task", "model", "sft_steps", "sft_batch", "sft_lr", "sft_clip", "demos", "processor_option", "nano_spread"]
-PROBLEMS = ["task_option", "data", "split", "ablation", "eval_data", "eval_split", "hold_out"]
-INHERITED = ["seed", *PROBLEMS, "lora_rank"]
-
-PPO_ONLY = "value_lr detach_value gamma gae_lambda thought_weight value_clip value_weight valid_reward invalid_reward"
-
-# The layers
+# --from inherits the settings that made the warm start, which no flag may change, and the problems.
+WARM_START = ["task", "model", "demos", "processor_option", "nano_spread"]
+WARM_START += ["sft_steps", "sft_batch", "sft_lr", "sft_clip"]
+PROBLEMS = ["seed", "task_option", "data", "split", "eval_data", "eval_split", "lora_rank"]
+BEFORE_RL = {*WARM_START, *PROBLEMS, "hold_out", "context"}
 
 
-def layers(stage: str, given: Values, gpu: bool) -> dict[str, Values]:
-    """All that overrides the defaults, by the name that --print-config gives it. A later layer wins."""
-    stored = stored_for(stage, given)
-    if stage not in FIELDS["task"].metadata["stages"]:  # the stages after rollout.py follow their rollouts
-        return {STORED: stored, "flag": given}
+def resolve(stage: str, flags: Values, gpu: bool = False) -> Config:
+    """The settings of a script with these flags."""
+    cfg = stack(layers(stage, flags, gpu))
+    check(cfg, stage, flags)
+    return cfg
 
-    task = envs.find(given["task"]) if "task" in given else envs.Task  # --print-config needs none
-    asked = stored | given
+
+def layers(stage: str, flags: Values, gpu: bool) -> dict[str, Values]:
+    """What overrides `Config()`, by the name that --print-config gives it. A later layer wins."""
+    keywords = folders.KEYWORDS if stage == "train" else ["nano"]  # by hand, `merged` is a folder
+    flags = folders.with_absolute_paths(flags, Path.cwd(), keywords)
+    if "rollouts" in flags:  # they hold the recipe's values, and the task's code is not needed
+        return {"inherited": of_rollouts(flags), "flag": flags}
+
+    out = flags.get("out") or "runs/" + flags.get("task", "").rpartition(":")[2].lower()
+    inherited = of_run(Path(out), flags) if stage == "train" else of_model(stage, flags)
+    told = inherited | flags
+    if stage == "rollout" and "model" in flags and "task" not in told:
+        raise UserError(f"{flags['model']} is no model of a run, so give its --task")
+    task = envs.find(told["task"]) if "task" in told else envs.Task
     check_recipes(task)
-    algo = asked.get("algo", task.recipe.get("algo", "ppo"))
-    large = gpu or stage == "play"  # play.py shows nano's form of a task only if asked to
-    model = asked.get("model") or (task.recipe.get("model", PAPER_MODEL) if large else "nano")
-    nano = is_nano(model)
-    return {
-        f"--algo {algo}": ALGORITHMS[algo],
-        "the task's recipe": for_algo(task.recipe, algo),
-        "nano's defaults": for_algo(NANO, algo) if nano else {},
-        "the task's nano_recipe": for_algo(task.nano_recipe, algo) if nano else {},
-        f"{stage}.py": {"model": model} | script_defaults(stage, given, task.recipe),
-        STORED: stored,
-        "flag": given,
-    }
+
+    # play.py shows nano's form of a task only if asked to.
+    default_model = task.recipe.get("model", config.PAPER_MODEL) if gpu or stage == "play" else "nano"
+    model = told.get("model") or default_model
+    recipes = [task.recipe, task.nano_recipe] if is_nano(model) else [task.recipe]
+    algo = (flatten(recipes) | told).get("algo", "ppo")
+    defaults = ALGORITHMS[algo]
+    if is_nano(model):
+        defaults = config.NANO | defaults | (config.NANO_PPO if algo == "ppo" else {})
+    defaults = defaults | {"model": model, "out": out if stage == "train" else ""}
+    placement = (defaults | flatten(recipes, algo) | told).get("placement", Config().placement)
+    recipe = flatten(recipes, algo, placement)
+    recipe.pop("model", None)
+
+    found = {"default": defaults, "recipe": recipe, "inherited": inherited}
+    if stage in ("rollout", "play"):
+        found["evaluation"] = to_evaluate(stage, stack(found | {"flag": flags}), flags, inherited)
+    return found | {"flag": flags}
+
+
+def updated(values: Values, changes: Values) -> Values:
+    """`values | changes`, but that a setting such as --task-option adds its keys to those it had."""
+    added = {name: values.get(name, {}) | new for name, new in changes.items() if isinstance(new, dict)}
+    return values | changes | added
 
 
 def stack(found: dict[str, Values]) -> Config:
-    """Apply layers to the defaults. Options such as --task-option add up, but stored ones are complete."""
-    cfg = Config()
-    for source, values in found.items():
-        for name, value in values.items():
-            if name not in FIELDS:
-                raise UserError(f"the {source} settings have an unknown one, {name!r}")
-            if isinstance(value, dict) and source != STORED:
-                value = getattr(cfg, name) | value
-            setattr(cfg, name, value)
-    cfg.task_option = config.without_secrets(cfg.task_option)  # a recipe may hold one
-    return cfg
+    values = vars(Config())
+    for source, layer in found.items():
+        values = values | layer if source == "inherited" else updated(values, layer)  # it is complete
+    return Config(**values)
 
 
-def resolve(stage: str, given: Values, gpu: bool = False) -> Config:
-    """The settings of a command with these flags."""
-    cfg = stack(layers(stage, given, gpu))
-    check(cfg, given)
-    if stage == "train" or (stage == "rollout" and cfg.train):
-        check_groups(cfg, given)
-    if stage in ("guidance", "ppo") and "teacher" in given and Path(cfg.teacher).is_dir():
-        cfg.teacher = str(Path(cfg.teacher).resolve())  # by hand, even `merged` is a folder
-    if stage == "rollout" and not cfg.train and "episodes" not in given:  # a benchmark is played whole
-        with contextlib.suppress(UserError):  # what is wrong with the task shows when it is played
-            cfg.episodes = cfg.group_size * (cfg.make_env(train=False).problems or cfg.episodes)
-    return cfg
-
-
-def kept(given: Values, gpu: bool) -> list[str]:
-    """The settings that a run which goes on has stored, and that the same command would not give a new run today."""
-    found = layers("train", given, gpu)
-    cfg, afresh = stack(found), stack(found | {STORED: {}})
-    names = [name for name in found[STORED] if getattr(cfg, name) != getattr(afresh, name) and name not in idle(cfg)]
-    return [] if cfg.from_ else [f"{dashed(name)} {getattr(cfg, name)}" for name in names]
-
-
-def for_algo(recipe: Values, algo: str) -> Values:
-    """A recipe may keep settings under an algorithm's name. Those apply to that algorithm only."""
-    return {name: value for name, value in recipe.items() if name not in ALGORITHMS} | recipe.get(algo, {})
+def flatten(recipes: list[Values], *sections: str) -> Values:
+    """One dict of a task's recipes. A section named for an algorithm or a placement is for that alone."""
+    flat: Values = {}
+    for recipe in recipes:
+        flat = updated(flat, {name: value for name, value in recipe.items() if name in FIELDS})
+        flat = updated(flat, flatten([recipe[name] for name in sections if name in recipe], *sections))
+    return flat
 
 
 def is_nano(model: str) -> bool:
-    """Whether a model is nano or descends from it, which its config records. Only the choice of recipe asks."""
-    return model == "nano" or any(
-        load_json(folder / "config.json").get("gtr_turbo_recipe") == "nano" for folder in folders.bases(Path(model))[:1]
-    )
+    """Whether a model is nano or descends from it, which its config records."""
+    configs = [load_json(folder / "config.json") for folder in folders.bases(Path(model))[:1]]
+    return model == "nano" or any(one.get("gtr_turbo_recipe") == "nano" for one in configs)
 
 
-def script_defaults(stage: str, given: Values, recipe: Values) -> Values:
-    """What one script does otherwise than the rest."""
-    if stage == "train":
-        return {"out": default_out(given.get("task", ""))}
-    split = {} if given.get("train") or "eval_data" in given else {"eval_split": given.get("split", "")}
+def to_evaluate(stage: str, cfg: Config, flags: Values, inherited: Values) -> Values:
+    """Without --train, rollout.py and play.py evaluate as train.py does."""
+    values = {} if cfg.train else cfg.evaluation()
+    if not cfg.train and "split" in flags and "eval_data" not in flags:
+        values["eval_split"] = flags["split"]
     if stage == "play":
-        return {"episodes": 3, "temperature": 0.0, "group_size": 1} | split
-    if stage == "rollout" and not given.get("train"):  # one try at each problem, at a benchmark's own temperature
-        temperature = {"temperature": recipe["eval_temperature"]} if "eval_temperature" in recipe else {}
-        return {"group_size": 1} | temperature | split
-    return {}
+        return values | {"episodes": 3, "temperature": 0.0, "group_size": 1}
+
+    # Unless it repeats a run's evaluation, rollout.py plays a finite split whole.
+    repeats = inherited.get("eval_episodes") and "eval_split" in inherited and "split" not in flags
+    if cfg.task and not (cfg.train or repeats or "episodes" in flags):
+        problems = Config(**vars(cfg) | values).make_env(train=False).problems
+        values["episodes"] = flags.get("group_size", 1) * (problems or values["episodes"])
+    return values
 
 
-def default_out(task: str) -> str:
-    return "runs/" + task.rpartition(":")[2].lower()
+# What is inherited
 
 
-# Stored settings
+def without(stored: Values, *names: str) -> Values:
+    return {name: value for name, value in stored.items() if name not in names}
 
 
-def stored_for(stage: str, given: Values) -> Values:
-    """What a command takes from a folder: its rollouts, its model's run, the run that it goes on with, or --from."""
-    if "rollouts" in given:
-        return of_rollouts(given["rollouts"])
-    if stage in ("rollout", "play") and given.get("model") and (run := folders.run_of(Path(given["model"]))):
-        return of_models_run(run, given)
-    if stage != "train" or "task" not in given:
-        return {}
-    folder = Path(given.get("out", default_out(given["task"])))
-    if started(folder):
-        return of_run(folder, given)
-    if given.get("from_"):
-        return of_warm_start(Path(given["from_"]), given)
-    return {}
+def inheritable(stored: Values, flags: Values) -> Values:
+    """Stored settings, but for the local ones, and those about other data than the flags name."""
+    stored = without(stored, *marked("local"))
+    if flags.get("data", stored["data"]) != stored["data"]:
+        return without(stored, "split", "eval_data", "eval_split")
+    if flags.get("eval_data", stored["eval_data"]) != stored["eval_data"]:
+        return without(stored, "eval_split")
+    return stored
 
 
-def of_rollouts(folder: str | Path) -> Values:
-    """The settings that some rollouts were played under, without those that a later stage chooses for itself."""
-    stored = config.completed(records.read_header(folder)["settings"])
+def of_rollouts(flags: Values) -> Values:
+    stored = migrate.settings(records.read_header(flags["rollouts"]))
     if stored["temperature"] == 0:
-        raise UserError(f"the rollouts in {folder} are greedy; training needs rollout.py --temperature above 0")
-    free = {name for name, field in FIELDS.items() if field.metadata.get("free")}
-    its_own = free - {"token_budget", "env_workers", "dtype"}
-    return {name: value for name, value in stored.items() if name not in its_own}
+        raise UserError(f"the rollouts in {flags['rollouts']} are greedy; to train, give rollout.py --train")
+    if flags.get("placement", stored["placement"]) != stored["placement"] and "beta" not in flags:
+        raise UserError(f"the rollouts' beta is for --placement {stored['placement']}; give a --beta too")
+    return without(stored, *marked("local") - {"token_budget", "env_workers"})
 
 
-def stored_in(run: Path, typed: Values) -> Values:
-    """A run's settings, with paths that lead from here to where they led then. One that is `typed` again is kept."""
-    saved = load_json(run / "config.json")
-    stored, then = config.completed(saved["settings"]), Path(saved.get("directory", "."))
-    if then.resolve() == Path.cwd():
-        return stored
+def of_run(folder: Path, flags: Values) -> Values:
+    """What train.py inherits: the settings of the run that it resumes, or those of --from."""
+    if not (folders.started(folder) and folders.is_run(folder)):
+        return of_warm_start(Path(flags["from_"]), flags) if flags.get("from_") else {}
 
-    def files(value: Any) -> Any:  # such as a.py:first,second,b.py:third
-        parts = str(value).split(",")
-        found = [str(then / part) if os.path.isfile(then / part.partition(":")[0]) else part for part in parts]
-        return value if found == parts else ",".join(found)
-
-    paths = [name for name in ("data", "eval_data", "demos", "model") if stored[name] not in ("", "nano")]
-    moved: Values = {name: str(then / stored[name]) for name in paths if (then / stored[name]).exists()}
-    moved |= {"task": files(stored["task"]), "task_option": {key: files(x) for key, x in stored["task_option"].items()}}
-    return stored | {name: value for name, value in moved.items() if typed.get(name) != stored[name]}
-
-
-def of_run(folder: Path, given: Values) -> Values:
-    """A run keeps the defaults that it began with, even if they have changed since.
-
-    Its flags must be given again, and its model must be this machine's default or be named. Otherwise a command that
-    was meant as a new run would quietly go on with another. runs.py refuses any difference.
-    """
-    path = folder / "config.json"
-    saved = load_json(path) if path.is_file() else {}
-    if "settings" not in saved:
-        return {}
-    to_repeat = {"out", "model", *saved.get("given", [])}
-    if given.get("from_"):
-        to_repeat -= {*BOUND, *INHERITED}
-    stored = stored_in(folder, given)
-    kept = [name for name in fixed_in(folder) if name not in to_repeat]
-    kept += {"eval_data", "eval_split"} - set(superseded(stored, given))  # only a flag changes these
-    return {name: stored[name] for name in kept}
+    # The flags that fixed the run, and its model, are left out, so runs.py refuses a command that lacks them.
+    # Otherwise one that was meant as a new run would resume another.
+    about = migrate.description(folder)
+    stored = without(about["settings"], *marked("local"))
+    to_repeat = set(about["given"]) - marked("free") | {"model"}
+    if "from_" in flags:
+        to_repeat -= {*WARM_START, *PROBLEMS}
+    stored["task_option"] = {
+        key: value for key, value in stored["task_option"].items() if f"task_option.{key}" not in to_repeat
+    }
+    kept = binding(folder) - to_repeat | {"task_option"}
+    return {name: value for name, value in stored.items() if name in kept}
 
 
-def of_warm_start(run: Path, given: Values) -> Values:
-    """The settings that --from takes from a run."""
-    if not ((run / "config.json").is_file() and (run / "base").is_dir()):
+def binding(folder: Path) -> set[str]:
+    """The settings that a run has used. Until it plays, they are those of its warm start."""
+    return set(FIELDS) if (folder / "metrics.jsonl").exists() else BEFORE_RL
+
+
+def of_warm_start(run: Path, flags: Values) -> Values:
+    if not (folders.is_run(run) and (run / "base").is_dir()):
         raise UserError(f"--from {run} holds no run whose warm start has finished")
-    theirs = stored_in(run, given)
-    for name in given.keys() & BOUND:
-        if not same(given[name], theirs[name]):
-            raise UserError(f"the warm start of {run} has {dashed(name)} {theirs[name]}, not {given[name]}")
-    dropped = ["hold_out", *superseded(theirs, given)]  # --no-hold-out is never inherited
-    return {name: theirs[name] for name in BOUND + INHERITED if name not in dropped}
+    stored = inheritable(migrate.description(run)["settings"], flags)
+    for name in flags.keys() & WARM_START:
+        if flags[name] != stored[name]:
+            raise UserError(f"the warm start of {run} has {dashed(name)} {stored[name]}, not {flags[name]}")
+    return {name: value for name, value in stored.items() if name in WARM_START + PROBLEMS}
 
 
-def of_models_run(run: Path, given: Values) -> Values:
-    """A run's model plays that run's task, with as much room as it had there."""
-    theirs = stored_in(run, {"task": given.get("task")})
-    if not same(theirs["task"], given.get("task", "")):
+def of_model(stage: str, flags: Values) -> Values:
+    """A run's model plays that run's task with that run's settings."""
+    run = folders.run_of(Path(flags["model"])) if flags.get("model") else None
+    if run is None or stage not in ("rollout", "play"):
         return {}
-    for key, value in theirs["task_option"].items():
+    stored = without(inheritable(migrate.description(run)["settings"], flags), "hold_out", "dtype")
+    if flags.get("task", stored["task"]) != stored["task"]:
+        return {}
+    if "data" in flags and stored.get("eval_data") and not flags.get("train"):
+        stored = without(stored, "eval_data", "eval_split")  # it evaluates on the data that it is given
+
+    # A run may come from a stranger, so code that lies in it must be named.
+    unnamed = without(stored["task_option"], *flags.get("task_option", {}))
+    for value in [*unnamed.values(), "" if "task" in flags else stored["task"]]:
         file, is_code, _ = str(value).partition(".py:")
-        vouched = key in given.get("task_option", {}) or given.get("trust_remote_code")
-        if is_code and Path(file).resolve().is_relative_to(run) and not vouched:
-            raise UserError(
-                f"the run's task runs code that came with it; to allow that, give --task-option {key}={value}"
-            )
-    dropped = ["hold_out", *superseded(theirs, given)]
-    if not given.get("train"):  # a script that evaluates plays the --data and --split that it is given
-        dropped += ["split", "eval_split"] if "split" in given else ["split"]
-        dropped += ["eval_data", "eval_split"] if "data" in given and theirs["eval_data"] else []
-    room = ["context", "max_new_tokens", "repetition_penalty", "eval_temperature"]
-    found = {name: theirs[name] for name in PROBLEMS + room if name not in dropped}
-    if "eval_temperature" in load_json(run / "config.json").get("given", []) and not given.get("train"):
-        found["temperature"] = theirs["eval_temperature"]
-    return found
+        if is_code and Path(file).resolve().is_relative_to(run) and not flags.get("trust_remote_code"):
+            raise UserError(f"the run's task runs code that came with it; to allow that, name {value} in a flag")
+    return stored
 
 
-def superseded(stored: Values, given: Values) -> list[str]:
-    """The stored settings that were about other data than the flags name."""
-    if not same(stored["data"], given.get("data", stored["data"])):
-        return ["split", "eval_data", "eval_split"]
-    return [] if same(stored["eval_data"], given.get("eval_data", stored["eval_data"])) else ["eval_split"]
-
-
-def started(folder: Path) -> bool:
-    """Whether a folder holds a run that has something to lose."""
-    return any((folder / name).exists() for name in ("base", "metrics.jsonl", "state"))
-
-
-def fixed_in(folder: Path) -> list[str]:
-    """The settings that a run can no longer change. Until it plays, they are those of its warm start."""
-    used = list(FIELDS) if (folder / "metrics.jsonl").exists() else [*BOUND, *INHERITED, "context"]
-    return [name for name in used if not FIELDS[name].metadata.get("free")]
-
-
-def same(a: Any, b: Any) -> bool:
-    """Whether two values of a setting are equal, or are paths to the same place."""
-    paths = isinstance(a, str) and not {a, b} & {"", "nano", "merged", "static", "solver"}  # ./merged is not merged
-    return a == b or (paths and Path(a).resolve() == Path(b).resolve())
+def kept(flags: Values, gpu: bool) -> list[str]:
+    """The settings that a resumed run inherits, and that the same command would not give a new run."""
+    found = layers("train", flags, gpu)
+    cfg, new = stack(found), stack(found | {"inherited": {}})
+    names = [name for name in found["inherited"] if vars(cfg)[name] != vars(new)[name]]
+    return [f"{dashed(name)} {vars(cfg)[name]}" for name in names if cfg.uses(name)]
 
 
 # What is refused
 
 
-def needs(cfg: Config) -> dict[str, tuple[bool, str]]:
-    """For a setting that does not always count: whether it counts in this run, and what it needs."""
-    teachers = "--guidance kl or sft, or --algo opd"
-    merging = (cfg.has_teacher and cfg.teacher == "merged", f"--teacher merged, under {teachers}")
-    clipping = not cfg.distils or cfg.estimator == "sampled"
-    placeable = cfg.has_critic or cfg.placement != "reward"  # GRPO has no reward for each turn
-    return {
-        "teacher": (cfg.has_teacher, teachers),
-        "scope": (cfg.guided_by_teacher, "--guidance kl or sft"),
-        "corrector": (cfg.guidance == "corrector", "--guidance corrector"),
-        "method": merging,
-        "weighting": merging,
-        "merge_scale": merging,
-        "estimator": (cfg.guidance == "kl" or cfg.distils, "--guidance kl or --algo opd"),
-        "top_k": (cfg.estimator == "topk", "--algo opd and --estimator topk"),
-        **dict.fromkeys(["clip", "clip_high", "dual_clip"], (clipping, "--estimator sampled, under --algo opd")),
-        "schedule": (cfg.distils, "--algo opd"),
-        "tcod_eta": (cfg.schedule == "tcod", "--schedule tcod"),
-        **dict.fromkeys(["depth_control", "turn_weights"], (cfg.schedule == "turnopd", "--schedule turnopd")),
-        "beta": (cfg.guidance == "kl", "--guidance kl"),
-        "placement": (cfg.guidance == "kl" and placeable, "--guidance kl, and --algo ppo if it is reward"),
-        **dict.fromkeys(PPO_ONLY.split(), (cfg.has_critic, "--algo ppo")),
-        **dict.fromkeys(["reference", "reference_weight"], (cfg.algo == "grpo", "--algo grpo")),
-        "ema_alpha": (cfg.weighting == "ema", "--weighting ema"),
-        "density": (cfg.method != "linear", "--method ties"),
-        "demos": (cfg.sft_steps > 0, "--sft-steps above 0"),
-        "freeze_vision": (cfg.freeze_vision or not cfg.lora_rank, "--lora-rank 0: LoRA covers the language model only"),
-    }
-
-
-def check(cfg: Config, given: Values) -> None:
-    """Refuse settings that contradict each other, and flags that would do nothing."""
-    for name, (met, what) in needs(cfg).items():
-        if name in given and not met:
-            flag = dashed(f"no_{name}" if given[name] is False else name)
-            raise UserError(f"{flag} needs {what}")
-    if "estimator" in given and cfg.guides_by_loss and not given.keys() & {"placement", "rollouts"}:
-        advice = "for the paper's form, give --placement advantage and a --beta: the paper's is 1, and nano's 10"
-        raise UserError(f"--estimator does not change training under this recipe's --placement loss; {advice}")
-    for name, package in (("wandb", "wandb"), ("corrector", "openai")):
-        if getattr(cfg, name) not in ("", "solver") and importlib.util.find_spec(package) is None:
-            raise UserError(f"{dashed(name)} {getattr(cfg, name)} needs a package: pip install {package}")
-    for name in ("data", "split"):  # evaluation must be able to change them
-        if name in cfg.task_option:
-            raise UserError(f"give {name} as --{name}, not as a --task-option")
-    if cfg.estimator not in (config.DISTILLING if cfg.distils else config.GUIDING):
-        raise UserError(f"--estimator {cfg.estimator} does not go with --algo {cfg.algo}")
-    if cfg.distils and cfg.guidance == "kl":
-        raise UserError("--algo opd has no reward for --guidance kl to change; its loss is the KL already")
-    if 0 < cfg.dual_clip <= 1:
-        raise UserError("--dual-clip must be 0 or above 1")
-    if cfg.max_new_tokens >= cfg.context:
-        raise UserError(f"--max-new-tokens {cfg.max_new_tokens} leaves no room for a prompt in --context {cfg.context}")
-    if 0 < cfg.temperature < 0.01 or 0 < cfg.eval_temperature < 0.01:
-        raise UserError("a temperature must be 0 or at least 0.01, the least that vLLM samples at")
-
-
-def check_groups(cfg: Config, given: Values) -> None:
-    """Refuse groups that cannot train. A recipe's episodes may end in a smaller group, but not the user's."""
-    if cfg.algo == "grpo" and cfg.group_size < 2:
-        raise UserError("--algo grpo compares the episodes of a group, and needs a --group-size of at least 2")
-    if "episodes" in given and cfg.episodes % cfg.group_size:
-        raise UserError(f"--episodes {cfg.episodes} must be a multiple of --group-size {cfg.group_size}")
+def complaint(name: str, value: Any) -> str:
+    """What is wrong with a value for a setting, be it a flag's or a recipe's. Empty if nothing is."""
+    marks, kind = FIELDS[name].metadata, type(getattr(Config(), name))
+    kinds: dict[type, Any] = {float: numbers.Real, int: numbers.Integral, bool: numbers.Integral}
+    if not isinstance(value, kinds.get(kind, kind)):
+        return f"must be of the type {kind.__name__}"
+    if marks["choices"] and value not in marks["choices"]:
+        return f"is unknown; choose one of {', '.join(marks['choices'])}"
+    if kind in (int, float):
+        low, high, positive = marks["low"], marks["high"], marks.get("positive")
+        if not low <= value <= high or abs(value) == math.inf or (positive and value == 0):
+            return f"is out of range {'(' if positive else '['}{low}, {high}]"
+    return ""
 
 
 def check_recipes(task: type[envs.Task]) -> None:
     """Hold a task's recipes to the rules for flags."""
-    for member in ("recipe", "nano_recipe"):
-        if not isinstance(recipe := getattr(task, member), dict):
-            raise UserError(f"{task.__name__}.{member} must be a dict of settings")
-        for name, value in (pair for algo in ALGORITHMS for pair in for_algo(recipe, algo).items()):
-            if name not in FIELDS:
-                raise UserError(f"{task.__name__}.{member} has an unknown setting {name!r}")
-            if wrong := complaint(FIELDS[name], value):
-                raise UserError(f"{task.__name__}.{member} has {name} {value!r}, which {wrong}")
+
+    def check_recipe(recipe: Any, where: str) -> None:
+        if not isinstance(recipe, dict):
+            raise UserError(f"{where} must be a dict of settings")
+        for name, value in recipe.items():
+            if name in ALGORITHMS or name in PLACEMENTS:
+                check_recipe(value, where)
+            elif name not in FIELDS:
+                raise UserError(f"{where} has an unknown setting {name!r}")
+            elif wrong := complaint(name, value):
+                raise UserError(f"{where} has {name} {value!r}, which {wrong}")
+
+    check_recipe(task.recipe, f"{task.__name__}.recipe")
+    check_recipe(task.nano_recipe, f"{task.__name__}.nano_recipe")
 
 
-# --print-config
+def check(cfg: Config, stage: str, flags: Values) -> None:
+    """Refuse flags that would do nothing, and settings that contradict each other."""
+    secrets.check(cfg.task_option)
+    for name, value in flags.items():
+        if not cfg.uses(name):
+            flag = dashed(f"no_{name}" if value is False else name)
+            raise UserError(f"{flag} needs {FIELDS[name].metadata['needs'].flags}")
+    for name, package in (("wandb", "wandb"), ("corrector", "openai")):
+        if vars(cfg)[name] not in ("", "solver") and importlib.util.find_spec(package) is None:
+            raise UserError(f"{dashed(name)} needs a package: pip install {package}")
 
-
-def idle(cfg: Config) -> set[str]:
-    """The settings that make no difference to a run. Beyond those of `needs`, they may be given all the same."""
-    found = {name for name, (met, _) in needs(cfg).items() if not met}
-    conditions = {
-        "density ema_alpha": "method" not in found,
-        "sft_weight": cfg.guidance in ("sft", "corrector"),
-        "corrector_concurrency corrector_timeout": cfg.corrector != "solver",
-        "vllm_memory prefix_caching": cfg.sampler != "transformers",
-        "nano_spread": cfg.model == "nano",
-        "sft_batch sft_lr sft_clip": cfg.sft_steps > 0,
-        "eval_every eval_seed eval_temperature": cfg.eval_episodes > 0,
+    trains = stage == "train" or (stage == "rollout" and cfg.train)
+    estimators = config.DISTILLING if cfg.distils else config.GUIDING
+    idle_estimator = "estimator" in flags and cfg.guides_by_loss and not flags.keys() & {"placement", "rollouts"}
+    refusals = {
+        "--estimator does not change training under --placement loss; give another --placement": idle_estimator,
+        f"--estimator {cfg.estimator} does not go with --algo {cfg.algo}": cfg.estimator not in estimators,
+        "--algo opd has no reward for --guidance kl to change": cfg.distils and cfg.guidance == "kl",
+        "--placement reward needs --algo ppo": flags.get("placement") == "reward" and not cfg.has_critic,
+        "--no-freeze-vision needs --lora-rank 0": flags.get("freeze_vision") is False and cfg.lora_rank,
+        "give data and split as --data and --split": cfg.task_option.keys() & {"data", "split"},
+        "--dual-clip must be 0 or above 1": 0 < cfg.dual_clip <= 1,
+        f"--max-new-tokens leaves no room for a prompt in --context {cfg.context}": cfg.max_new_tokens >= cfg.context,
+        "a temperature must be 0 or at least 0.01": 0 < cfg.temperature < 0.01 or 0 < cfg.eval_temperature < 0.01,
+        "--temperature 0 is greedy, and training must sample": stage == "train" and cfg.temperature == 0,
+        f"--algo {cfg.algo} needs a --group-size of at least 2": trains and cfg.compares_groups and cfg.group_size < 2,
+        f"--episodes must be a multiple of --group-size {cfg.group_size}": (
+            trains and "episodes" in flags and cfg.episodes % cfg.group_size
+        ),
     }
-    return found | {name for names, met in conditions.items() if not met for name in names.split()}
+    for message, applies in refusals.items():
+        if applies:
+            raise UserError(message)
+    check_split(cfg)
 
 
-def table(stage: str, given: Values, gpu: bool) -> str:
-    """Each setting that a command will use, with its value and the last layer to set it."""
-    cfg = resolve(stage, given, gpu)
-    unused = idle(cfg)
-    source = {name: layer for layer, values in layers(stage, given, gpu).items() for name in values}
-    source |= dict.fromkeys(unused, "flag, but unused")
-    lines = []
-    for topic, names in config.topics(stage).items():
-        used = [name for name in names if name in given or name not in unused]
-        lines += ["", f"{topic}:"] if used else []
-        lines += [f"  {dashed(name):24} {getattr(cfg, name)!r:31}  {source.get(name, 'default')}" for name in used]
-    return "\n".join(lines[1:])
+def check_split(cfg: Config) -> None:
+    """A run's model keeps the options by which its task told seen problems from unseen ones."""
+    run = Path(cfg.from_) if cfg.from_ else folders.run_of(Path(cfg.model))
+    if not (run and folders.is_run(run) and cfg.task and not cfg.rollouts):
+        return
+    before = Config(**migrate.description(run)["settings"])
+    for name in envs.find(cfg.task).split_options if before.task == cfg.task else ():
+        old, new = (getattr(one.make_env(train=False), name) for one in (before, cfg))
+        if old != new:
+            advice = f"so that unseen problems stay unseen, give --task-option {name}={old}"
+            raise UserError(f"the model of {run} was trained with another {name}; {advice}")

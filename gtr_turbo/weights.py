@@ -1,13 +1,12 @@
 """Model folders on disk, read and written one tensor at a time, so that no model is held twice."""
 
-import contextlib
 import functools
 import hashlib
 import json
 import math
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -379,17 +378,3 @@ def check_link(folder: Path) -> None:
     note = folder / ".linked"
     if note.exists() and Checkpoint(folder).fingerprint != note.read_text():
         raise UserError(f"{folder} links to another model's weights, which has changed since")
-
-
-@contextlib.contextmanager
-def atomic(folder: str | Path, new: bool = False) -> Iterator[Path | None]:
-    """A scratch folder that becomes `folder` once the block has filled it. Ranks other than 0 get None.
-
-    It replaces what we wrote there before, unless the folder must be `new`, as a stage's --out must.
-    """
-    if parallel.RANK > 0:
-        yield None
-    else:
-        with (folders.creating if new else folders.replacing)(Path(folder).resolve()) as scratch:
-            yield scratch
-    parallel.barrier()

@@ -13,7 +13,7 @@ from PIL import Image
 
 import rollout
 from envs import Observation
-from gtr_turbo import cli, config, deals, load, samplers
+from gtr_turbo import cli, config, load, problems, samplers
 from gtr_turbo.settings import layers, stack
 from gtr_turbo.weights import Checkpoint
 
@@ -57,7 +57,7 @@ def settings(base, **changes):
 def play(policy, cfg, iteration=0):
     pool = cfg.make_pool(train=True)
     with samplers.Transformers(policy, cfg).serving(policy) as sampler:
-        return rollout.rollout(sampler, policy.chat, pool, deals.for_training(pool.rules, cfg, iteration), cfg)
+        return rollout.rollout(sampler, policy.chat, pool, problems.for_training(pool.rules, cfg, iteration), cfg)
 
 
 def nudge(policy, scale=0.02, only="", seed=0):

@@ -58,7 +58,7 @@ def whole_gradients_held(base):
 def work(base, out):
     for shard in (False, True):
         for count in (0, 1, 2):
-            with weights.atomic(out / f"gradient-{shard}-{count}") as folder:
+            with parallel.atomic(out / f"gradient-{shard}-{count}") as folder:
                 weights.write_shards(gradient(base, shard, count).items(), folder)
         for how in ("kl", "sft"):
             stage(
@@ -73,7 +73,7 @@ def work(base, out):
                 out=out / f"run-{shard}-{how}",
             )
     for lora_rank in (0, 4):
-        with weights.atomic(out / f"gradient-shared-{lora_rank}") as folder:
+        with parallel.atomic(out / f"gradient-shared-{lora_rank}") as folder:
             weights.write_shards(shared_gradient(base, lora_rank).items(), folder)
     stage("train", task=LEVER, model=base, sft_steps=0, lora_rank=4, out=out / "run-lora")
     flags = {"task": f"{ROOT}/tests/toy.py:Talk", "model": base, "sft_steps": 0, "episodes": 6, "token_budget": 100}

@@ -9,7 +9,7 @@ from helpers import nudge, settings
 
 import merge
 import rollout
-from gtr_turbo import deals, load, samplers
+from gtr_turbo import load, problems, samplers
 from gtr_turbo.records import rows_of
 from gtr_turbo.score import score_rollouts
 
@@ -23,7 +23,7 @@ pool, results = cfg.make_pool(train=True), {}
 def measure(name, policy, iteration=0, **changes):
     now = dataclasses.replace(cfg, **changes)
     with engine.serving(policy):
-        episodes = rollout.rollout(engine, policy.chat, pool, deals.for_training(pool.rules, now, iteration), now)
+        episodes = rollout.rollout(engine, policy.chat, pool, problems.for_training(pool.rules, now, iteration), now)
     replies = [row.ids[row.turns[0].start :] for row in rows_of(episodes)]
     sampled = [row.turns[0].sampled for row in rows_of(episodes)]
     results[name] = {"gap": score_rollouts(policy, None, episodes, now), "replies": replies, "sampled": sampled}

@@ -9,7 +9,7 @@ import transformers
 from helpers import ROOT
 
 import rollout
-from gtr_turbo import deals, load, nano, samplers
+from gtr_turbo import load, nano, problems, samplers
 from gtr_turbo.config import Config
 from gtr_turbo.records import rows_of
 from gtr_turbo.score import score_rollouts
@@ -26,7 +26,7 @@ policy, pool = load.frozen(folder, cfg), cfg.make_pool(train=True)
 engine, found = samplers.for_policy(policy, cfg), {}
 for sampler in (engine, samplers.Transformers(policy, cfg)):
     with sampler.serving(policy):
-        episodes = rollout.rollout(sampler, policy.chat, pool, deals.for_training(pool.rules, cfg, 1), cfg)
+        episodes = rollout.rollout(sampler, policy.chat, pool, problems.for_training(pool.rules, cfg, 1), cfg)
     replies = [reply for episode in episodes for reply in episode.replies]
     gap = score_rollouts(policy, None, episodes, cfg)
     found[sampler.name] = {"gap": gap, "replies": replies, "rows": len(rows_of(episodes))}

@@ -110,7 +110,7 @@ def test_the_loss_of_conversations_equals_a_naive_loop_over_reply_tokens(base):
     score_rollouts(learner.agent, None, episodes, cfg)
     ppo.grpo_advantages(episodes, cfg)
     agent, terms = nudge(learner.agent, 0.04), []
-    for row, turn in [(e.rows[0], turn) for e in episodes if not e.cut for turn in e.turns]:
+    for row, turn in [(e.rows[0], turn) for e in episodes if not e.out_of_tokens for turn in e.turns]:
         alone = row.prompt(turn)
         alone.reply(row.ids[turn.start : turn.end])
         now, then = (ForwardPass(policy, [alone], Sampling()).logprobs().tolist() for policy in (agent, reference))

@@ -82,6 +82,8 @@ class Task:
     luck: bool = False  # True: even the best play can lose, so the warm start imitates the expert's losses too
     tool_schemas: Sequence[dict[str, Any]] = ()  # of the functions that it offers the agent, filled in by Tools
     tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form
+    split_options: ClassVar[tuple[str, ...]] = ()  # those that tell seen problems from unseen ones
+    reading_options: ClassVar[tuple[str, ...]] = ()  # those that only tell how its files are read
     recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
     nano_recipe: ClassVar[dict[str, Any]] = {}  # and those that differ again for the nano model
 

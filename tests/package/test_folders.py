@@ -9,7 +9,7 @@ from helpers import LEVER, page_of, stage, tensors
 
 import rollout
 from envs import UserError
-from gtr_turbo import records, weights
+from gtr_turbo import parallel, records
 
 
 def test_a_file_that_appears_in_out_survives_and_so_does_the_work(base, tmp_path, monkeypatch):
@@ -27,9 +27,9 @@ def test_a_file_that_appears_in_out_survives_and_so_does_the_work(base, tmp_path
 
 
 def test_two_stages_with_one_out_both_keep_their_work(tmp_path):
-    with pytest.raises(UserError, match="the result is in"), weights.atomic(tmp_path / "out", new=True) as first:
+    with pytest.raises(UserError, match="the result is in"), parallel.atomic(tmp_path / "out", new=True) as first:
         (first / "work").write_text("first")
-        with weights.atomic(tmp_path / "out", new=True) as second:
+        with parallel.atomic(tmp_path / "out", new=True) as second:
             (second / "work").write_text("second")
     assert sorted(path.read_text() for path in tmp_path.glob("*/work")) == ["first", "second"]
 

@@ -13,7 +13,7 @@ import sft
 import train
 from envs import UserError
 from envs.common import validation
-from gtr_turbo import arms, cli, config, deals, holdout, runs, settings
+from gtr_turbo import arms, cli, config, problems, runs, settings
 from gtr_turbo.chat import Chat
 
 SMALL = {"context": 256, "max_new_tokens": 2, "sampler": "transformers"}
@@ -50,14 +50,14 @@ def sides(**flags):
     """What a run's first iteration and its evaluation are dealt, when both are larger than the data."""
     cfg = resolved("train", **{"task": "dataset", "episodes": 400, "algo": "ppo"} | flags)
     trains, evaluates = cfg.make_env(train=True), cfg.make_env(train=False)
-    training, evaluation = deals.for_training(trains, cfg, 1), deals.for_evaluation(evaluates, cfg, "evaluation")
+    training, evaluation = problems.for_training(trains, cfg, 1), problems.for_evaluation(evaluates, cfg, "evaluation")
     return shown(trains, training), shown(evaluates, evaluation)
 
 
 def by_hand(name="rollout", **flags):
     out = {"out": "unused", "model": "nano", "algo": "ppo"} if name == "rollout" else {}
     cfg = resolved(name, **{"task": "dataset", "episodes": 400} | out | flags)
-    return shown(env := cfg.make_env(cfg.train), deals.for_script(env, cfg))
+    return shown(env := cfg.make_env(cfg.train), problems.for_script(env, cfg))
 
 
 @pytest.mark.quick
@@ -108,7 +108,7 @@ def test_search_and_vstar_follow_the_rule_and_a_picture_is_part_of_its_problem(t
         Image.new("RGB", (8, 8), (n % 10, 0, 0)).save(tmp_path / f"{n}.png")
         rows.append({"picture": f"{n}.png", "question": "?", "options": list("xy" if n < 10 else "yx"), "answer": "x"})
     (tmp_path / "b.json").write_text(json.dumps(rows))
-    training, (first, second) = holdout.divide(resolved("train", task="vstar", data=tmp_path / "b.json"))
+    training, (first, second) = problems.divide(resolved("train", task="vstar", data=tmp_path / "b.json"))
     assert second == first + 10 and set(training) == set(range(20)) - {first, second}
 
 
@@ -120,7 +120,7 @@ def test_a_benchmark_with_the_same_split_for_both(tmp_path, task):
     (tmp_path / "items_shuffle.json").write_text(json.dumps([{"asin": f"B{n}", "name": "Mug"} for n in range(25)]))
     (tmp_path / "items_ins.json").write_text(json.dumps({f"B{n}": {"instruction": "A mug"} for n in range(25)}))
     split = "all" if task == "webshop" else "train"
-    training, evaluation = holdout.divide(resolved("train", task=task, data=tmp_path, split=split, eval_split=split))
+    training, evaluation = problems.divide(resolved("train", task=task, data=tmp_path, split=split, eval_split=split))
     assert len(evaluation) == 3 and sorted(training + evaluation) == list(range(25))
 
 
@@ -303,6 +303,6 @@ def test_a_run_of_the_release_before_the_rule_goes_on_with_its_problems(tmp_path
     stored = released(name, tmp_path, monkeypatch)
     cfg = resolved("train", **stored["flags"])
     trains, evaluates = cfg.make_env(train=True), cfg.make_env(train=False)
-    assert [sorted(shown(trains, deals.for_training(trains, cfg, i))) for i in (1, 2, 3)] == stored["training"]
-    evaluation = deals.for_evaluation(evaluates, train.for_evaluation(cfg), "evaluation")
+    assert [sorted(shown(trains, problems.for_training(trains, cfg, i))) for i in (1, 2, 3)] == stored["training"]
+    evaluation = problems.for_evaluation(evaluates, train.for_evaluation(cfg), "evaluation")
     assert sorted(shown(evaluates, evaluation)) == stored["evaluation"]

@@ -8,12 +8,12 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from gtr_turbo.gauges import nudged
 from helpers import LEVER, nudge, play, settings, stage, tensors
 
 import ppo
 from envs import UserError
 from gtr_turbo import load, parallel, samplers
-from gtr_turbo.gauges import nudged
 from gtr_turbo.learner import Learner
 from gtr_turbo.policy import Policy, compute_dtype
 from gtr_turbo.score import score_rollouts

@@ -101,7 +101,7 @@ def test_no_flag_changes_another_setting(task, algo, model, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     given, tried = {"task": task, "algo": algo, "model": model}, set()
     before = vars(resolve("train", given))
-    for name in {name for names in config.topics("train").values() for name in names} - {*given, "from_"}:
+    for name in {name for names in cli.topics("train").values() for name in names} - {*given, "from_"}:
         for value in other_values(name, before[name]):
             with contextlib.suppress(UserError):  # a refusal is not silent
                 after = vars(resolve("train", given | {name: value}))

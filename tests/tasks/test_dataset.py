@@ -15,7 +15,7 @@ import envs
 from envs import Observation, UserError
 from envs.common import validation
 from envs.data.answers import final_answer, matches
-from gtr_turbo import config, deals
+from gtr_turbo import config, problems
 
 RED, BLUE = (Image.new("RGB", (28, 28), colour) for colour in ("red", "blue"))
 
@@ -175,7 +175,7 @@ def test_training_goes_through_the_problems_in_shuffled_epochs(tmp_path):
     data = saved([{"problem": f"{n}?", "answer": n} for n in range(7)], tmp_path / "a.jsonl")
     cfg = config.Config(task="dataset", data=data, hold_out=False, episodes=6, group_size=2)
     task = cfg.make_env(train=True)
-    dealt = [e.options["problem"] for i in range(1, 8) for e in deals.for_training(task, cfg, i)]
+    dealt = [e.options["problem"] for i in range(1, 8) for e in problems.for_training(task, cfg, i)]
     epochs = [tuple(dealt[::2][i : i + 7]) for i in (0, 7, 14)]
     assert dealt[::2] == dealt[1::2] and len(set(epochs)) == 3 and all(sorted(e) == list(range(7)) for e in epochs)
 

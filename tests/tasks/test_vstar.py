@@ -13,7 +13,7 @@ import sft
 from envs import UserError, vstar
 from envs.common import pool, scenes, validation
 from envs.vstar import ABLATIONS, CALL, FORCED
-from gtr_turbo import config, deals, load
+from gtr_turbo import config, load, problems
 from gtr_turbo.records import rows_of
 from gtr_turbo.score import ForwardPass, Sampling
 from gtr_turbo.settings import resolve
@@ -136,7 +136,7 @@ def test_each_ablations_observation_and_mask(nano, ablation):
     cfg = resolve("sft", {"task": "vstar", "model": str(nano), "ablation": ablation, "episodes": 1})
     policy, env, rethink = load.frozen(nano, cfg), cfg.make_env(False), ablation == "no123_rethink"
     replies = [answer("A") if rethink else call(*point) for point in POINTS] + ["C</answer>"]
-    dealt = deals.for_evaluation(env, dataclasses.replace(cfg, group_size=1), "test")
+    dealt = problems.for_evaluation(env, dataclasses.replace(cfg, group_size=1), "test")
     (episode,) = rollout.rollout(Script(policy.chat, replies), policy.chat, cfg.make_pool(False), dealt, cfg)
     (row,), overview = episode.rows, env.reset(seed=episode.seed)[0].pictures[0]
 
@@ -172,7 +172,7 @@ def test_the_warm_start_and_rl_build_the_same_ids(nano):
         if turns[-1][0].prefill:
             break
     script = Script(chat, [reply for _, reply in turns])
-    played = rollout.rollout(script, chat, cfg.make_pool(True), deals.for_training(env, cfg, 0), cfg)
+    played = rollout.rollout(script, chat, cfg.make_pool(True), problems.for_training(env, cfg, 0), cfg)
     (ours,), (theirs,) = rows_of(played), sft.encoded(env, chat, turns, cfg)
     assert played[0].success and len(turns) == 5 and ours.ids == theirs.ids
     assert [(t.start, t.end) for t in ours.turns] == [(t.start, t.end) for t in theirs.turns]

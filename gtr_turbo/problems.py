@@ -1,0 +1,251 @@
+"""Which episodes are played: each one's seed, its group and, if the task has a finite set, its problem.
+
+Every seed is a hash of the run's seed and a name, so training and evaluation never share one.
+No problem of a finite set both trains and evaluates, unless --no-hold-out says so:
+
+1. Evaluation has --eval-data, or else the data's own split for it.
+2. If that holds all of training's problems, it keeps the tenth with the lowest hashes, 1,000 at most.
+3. Evaluation leaves out what the models have trained on, and training what evaluation has.
+
+A problem is known by a hash of its contents. Each model's folder lists those that it trained on.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import io
+import math
+import random
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from envs import Task, UserError
+from envs.common import validation
+from envs.common.pool import Fault, Pool
+from envs.data import demos
+from envs.data.problems import first_shown
+from envs.data.tables import Table, split_of
+from gtr_turbo import folders, migrate
+from gtr_turbo.config import Config, seed_of
+from gtr_turbo.console import RANK, progress, say
+from gtr_turbo.records import Episode
+
+Keys = np.ndarray  # a 64-bit hash for each problem
+KNOWN: dict[str, Keys] = {}  # by task and options
+
+# Episodes
+
+
+def for_training(task: Task, cfg: Config, iteration: int | str) -> list[Episode]:
+    """The episodes of an iteration, or of a stage by hand. A finite set is played in shuffled epochs."""
+    groups = math.ceil(cfg.episodes / cfg.group_size)
+    options: list[dict] = [{} for _ in range(groups)]
+    if task.problems:
+        among = divide(cfg).training
+        name, done = (iteration, 0) if isinstance(iteration, str) else ("epoch", max(0, iteration - 1))
+        for group in range(groups):
+            epoch, at = divmod(done * groups + group, len(among))
+            order = shuffled(len(among), seed_of(cfg.seed, name, epoch))
+            options[group] = {"problem": among[order[at]]}
+    return grouped(options, cfg, iteration)[: cfg.episodes]
+
+
+def for_evaluation(task: Task, cfg: Config, among: list[int] | None = None) -> list[Episode]:
+    """Whole groups, in which no problem comes twice. By default they are the held-out problems."""
+    groups = math.ceil(cfg.episodes / cfg.group_size)
+    options: list[dict] = [{}] * groups
+    if task.problems:
+        among = divide(cfg).evaluation if among is None else among
+        order = shuffled(len(among), seed_of(cfg.seed, "order"))
+        options = [{"problem": among[at]} for at in order[:groups]]
+    return grouped(options, cfg, "evaluation")
+
+
+def for_script(task: Task, cfg: Config) -> list[Episode]:
+    """What rollout.py and play.py play: an evaluation or, with --train, episodes to train on."""
+    announce(task, cfg, trains=cfg.train, evaluates=not cfg.train)
+    if cfg.train:
+        return for_training(task, cfg, "by hand")
+    return for_evaluation(task, cfg, unseen(task, cfg))
+
+
+def grouped(options: list[dict], cfg: Config, name: int | str) -> list[Episode]:
+    """A group of episodes for each set of options. Those of a group share their env's seed."""
+    episodes: list[Episode] = []
+    for group, its_options in enumerate(options):
+        seed = seed_of(cfg.seed, name, group)
+        for _ in range(cfg.group_size):
+            episodes.append(Episode(len(episodes), group, seed, options=its_options))
+    return episodes
+
+
+@functools.lru_cache(maxsize=4)
+def shuffled(count: int, seed: int) -> list[int]:
+    return random.Random(seed).sample(range(count), count)
+
+
+# The hold-out
+
+
+class Division(NamedTuple):
+    """The numbers of problems, as `reset` takes them in training and in evaluation."""
+
+    training: list[int]
+    evaluation: list[int]
+
+
+def divide(cfg: Config) -> Division:
+    training, evaluation = keys(cfg, train=True), keys(cfg, train=False)
+    if not cfg.hold_out:
+        return Division(list(range(len(training))), list(range(len(evaluation))))
+
+    left_out = trained_on(cfg)
+    if np.isin(training, evaluation).all():
+        distinct = np.unique(training)  # sorted
+        held = min(math.ceil(len(distinct) / 10), 1000, len(distinct) - 1)
+        left_out = np.concatenate([left_out, distinct[held:]])
+    evaluates = outside(evaluation, left_out)
+    return Division(outside(training, evaluation[evaluates]), evaluates)
+
+
+def outside(some: Keys, others: Keys) -> list[int]:
+    """The indices of those that are not among the others."""
+    return np.flatnonzero(~np.isin(some, others)).tolist()
+
+
+def held_out(cfg: Config) -> Keys:
+    return keys(cfg, train=False)[divide(cfg).evaluation] if cfg.hold_out else hashed([])
+
+
+def unseen(task: Task, cfg: Config) -> list[int]:
+    """What a script evaluates on: all that its model has not trained on."""
+    if cfg.hold_out and not cfg.train and len(seen := trained_on(cfg)):
+        return outside(keys(cfg, train=False), seen)
+    return list(range(task.problems or 0))
+
+
+def announce(task: Task, cfg: Config, trains: bool, evaluates: bool) -> None:
+    """Say how many problems train and evaluate. An evaluation with none is refused."""
+    if not task.problems:
+        return
+    if task.unread:
+        say(f"the model is not shown the columns {', '.join(task.unread)}")
+    if task.remark:
+        say(task.remark)
+    if trains:
+        training, evaluation = divide(cfg)
+        counts = f"{len(training):,} problems train, and {len(evaluation):,} evaluate"
+        if left_out := len(keys(cfg, train=True)) - len(training):
+            counts += f"; training leaves out {left_out:,} of its data's, since evaluation has them"
+    else:
+        evaluation = unseen(task, cfg)
+        counts = f"{len(evaluation):,} problems evaluate"
+        if left_out := task.problems - len(evaluation):
+            counts += f"; {left_out:,} are left out, since the model has trained on them"
+    if evaluates and not evaluation and len(keys(cfg, train=False)):
+        raise UserError(
+            "no problem is left for evaluation: the model or its teacher has trained on them all, "
+            "or they are all the same. Give --eval-data, or --no-hold-out to evaluate on them anyway"
+        )
+    say(counts if cfg.hold_out else f"{counts}; under --no-hold-out, they may be the same")
+
+
+def part(cfg: Config, numbers: list[int]) -> str:
+    """A name for the part of its data that an evaluation plays. It is empty for the whole."""
+    if not (numbers and cfg.hold_out) or cfg.train or len(numbers) == len(keys(cfg, train=False)):
+        return ""
+    digest = hashlib.sha256(keys(cfg, train=False)[numbers].tobytes()).hexdigest()
+    return f"({len(numbers)} problems, {digest[:8]})"
+
+
+# Knowing a problem
+
+
+def hashed(identities: Iterable[object]) -> Keys:
+    texts = (validation.text(identity).encode() for identity in identities)
+    digests = (hashlib.blake2b(text, digest_size=8).digest() for text in texts)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def keys(cfg: Config, train: bool) -> Keys:
+    """Of all the task's problems, in training or in evaluation. They are worked out once."""
+    if (asked := repr((cfg.task, cfg.env_options(train)))) not in KNOWN:
+        KNOWN[asked] = keys_in(cfg.make_pool(train))
+    return KNOWN[asked]
+
+
+def keys_in(pool: Pool) -> Keys:
+    task = pool.rules
+    if (identities := validation.identities(task)) is not None:
+        return hashed(identities)
+
+    # A task that does not say is known by its first observations or, if all are alike, by numbers.
+    shown, width, count = [], max(1, len(pool.workers)), task.problems or 0
+    for start in progress("list problems", range(0, count, width)):
+        numbers = range(start, min(start + width, count))
+        shown += pool.run([(i % width, first_shown, (i,)) for i in numbers])
+    alike = count > 1 and len({one for one in shown if not isinstance(one, Fault)}) < 2
+    data = folders.relative(pool.options.get("data"), Path.cwd())
+    source = [type(task).__name__, data, pool.options.get("split")]
+    return hashed([*source, i] if alike or isinstance(one, Fault) else one for i, one in enumerate(shown))
+
+
+def demos_of(cfg: Config) -> tuple[Table, Keys]:
+    """The items of --demos, and the key of the problem that each opens with."""
+    table = Table(cfg.demos, split_of(cfg.demos, "", train=True))
+    return table, hashed(table.each(lambda item: demos.problem_of(item, table.folder)))
+
+
+def teachable(cfg: Config) -> tuple[Table, list[int]]:
+    """The items of --demos, and the numbers of those that are not of evaluation's problems."""
+    table, opened = demos_of(cfg)
+    numbers = outside(opened, held_out(cfg))
+    if left_out := len(table) - len(numbers):
+        say(f"{left_out} of {len(table)} demonstrations are left out, since evaluation has them")
+    if not numbers:
+        raise UserError(f"{cfg.demos} holds no demonstrations")
+    return table, numbers
+
+
+# What a model has trained on
+
+
+def trained_on(cfg: Config) -> Keys:
+    """All that is listed for the models and rollouts that a command reads, and for its own run."""
+    names = [cfg.model, cfg.rollouts, cfg.base, *cfg.checkpoints]
+    names += [cfg.teacher] if cfg.outside_teacher else []
+    names += [f"{cfg.from_}/base"] if cfg.from_ else []
+    found = [listed(Path(cfg.out))] if cfg.out and folders.started(Path(cfg.out)) else []
+    for folder in map(Path, filter(None, names)):
+        found.append(listed(folder))
+        if run := folders.run_of(folder):
+            found.append(listed(run))
+            data = migrate.unlisted_data(run, cfg.task, only_base=folder.resolve().name == "base")
+            if data and cfg.hold_out:
+                found.append(keys(dataclasses.replace(cfg, **data), train=True))
+    return np.unique(np.concatenate([hashed([]), *found]))
+
+
+def listed(folder: Path) -> Keys:
+    path = folder / folders.TRAINED_ON
+    try:
+        return np.load(path, allow_pickle=False) if path.is_file() else hashed([])
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{path} is damaged: {error}") from None
+
+
+def record(cfg: Config, folder: Path | None, training: bool = False, demonstrations: bool = False) -> None:
+    """List in a folder what the command's inputs have trained on, and what it adds to that."""
+    if folder is None or RANK > 0:
+        return
+    found = [trained_on(cfg)]
+    if training:
+        found.append(keys(cfg, train=True)[divide(cfg).training])
+    if demonstrations:
+        found.append(np.setdiff1d(demos_of(cfg)[1], held_out(cfg)))
+    if len(known := np.unique(np.concatenate(found))):
+        np.save(content := io.BytesIO(), known)
+        folders.replace(folder / folders.TRAINED_ON, content.getvalue())
