@@ -15,7 +15,7 @@ def on_gpu(script, **flags):
 def test_guidance_and_the_update_equal_the_cpus(base, tmp_path, lora_rank):
     stage("rollout", task=LEVER, model=base, train=True, out=tmp_path / "played")
     flags = {"rollouts": tmp_path / "played", "model": base, "teacher": nudged_copy(base, tmp_path / "teacher")}
-    flags |= {"placement": "loss", "lora_rank": lora_rank, "dtype": "float32"}
+    flags |= {"placement": "loss", "beta": 1, "lora_rank": lora_rank, "dtype": "float32"}
     cpu, gpu = stage("ppo", **flags, out=tmp_path / "cpu"), on_gpu("ppo", **flags, out=tmp_path / "gpu")
     assert gpu["logprob_gap"] < 5e-3  # to what the CPU sampled. Convolutions take TF32
     for name in ("entropy", "thought_kl", "value_loss", "grad_norm"):

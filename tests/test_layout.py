@@ -1,18 +1,13 @@
 """Who may import whom. The rules read the source, and run none of it. A file that they do not name is still welcome."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.quick
 ROOT = Path(__file__).parent.parent
-WITHOUT_TORCH = "console config folders records settings cli holdout deals metrics corrector turnopd arms charts"
-WITH_TORCH = (
-    "parallel weights calls chat nano prefixes policy score load decoding samplers learner gauges runs preflight"
-)
-LIGHT = [f"gtr_turbo.{name}" for name in WITHOUT_TORCH.split()]
-ORDER = LIGHT + [f"gtr_turbo.{name}" for name in WITH_TORCH.split()]  # lowest first
 SCRIPTS = {"train", "rollout", "guidance", "ppo", "merge", "sft", "play", "report"}
 TORCH = {"torch", "transformers", "peft", "vllm"}  # and what stands on it
 
@@ -59,12 +54,10 @@ def test_the_package_never_imports_a_script():
     assert not {(a, b) for a, b in OURS if top(a) == "gtr_turbo" and top(b) not in ("gtr_turbo", "envs")}
 
 
-def test_a_file_of_the_package_imports_only_those_before_it():
-    assert not {(a, b) for a, b in OURS if a in ORDER and b in ORDER[ORDER.index(a) :]}
-
-
-def test_the_lower_half_of_the_package_imports_no_torch():
-    assert not {(a, b) for a, b in IMPORTS if a in LIGHT and top(b) in TORCH}
+def test_the_package_has_no_circle():
+    package = [module for module in FILES if top(module) == "gtr_turbo"]
+    graph = {module: {b for a, b in OURS if a == module and b in package} for module in package}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(package)
 
 
 def test_only_train_imports_the_stages():

@@ -90,7 +90,7 @@ def test_by_hand_the_teacher_is_the_one_given_or_the_one_that_guided(base, tmp_p
     teacher, played = nudged_copy(base, tmp_path / "teacher"), tmp_path / "played"
     stage("rollout", task=LEVER, model=base, train=True, out=played)
     stage("guidance", rollouts=played, model=base, teacher=teacher, out=tmp_path / "guided")
-    flags = {"model": base, "placement": "loss"}
+    flags = {"model": base, "placement": "loss", "beta": 1}
     assert stage("ppo", **flags, rollouts=played, teacher=teacher, out=tmp_path / "a")["thought_kl"] > 0
     stage("ppo", **flags, rollouts=tmp_path / "guided", out=tmp_path / "b")
     torch.testing.assert_close(tensors(tmp_path / "a"), tensors(tmp_path / "b"), atol=0, rtol=0)
@@ -103,14 +103,14 @@ def test_by_hand_a_teachers_folder_may_be_named_merged(base, tmp_path, monkeypat
     nudged_copy(base, "merged")
     stage("rollout", task=LEVER, model=base, train=True, out="played")
     stage("guidance", rollouts="played", model=base, teacher="merged", out="guided")
-    assert stage("ppo", rollouts="guided", model=base, placement="loss", out="agent")["thought_kl"] > 1e-3
+    assert stage("ppo", rollouts="guided", model=base, placement="loss", beta=1, out="agent")["thought_kl"] > 1e-3
 
 
 @pytest.mark.parametrize(
     ("flags", "wanted"),
     [
         ({}, ("loss", 3, 3)),
-        ({"placement": "advantage"}, ("advantage", 3, 3)),
+        ({"placement": "advantage"}, ("advantage", 10, 3)),
         ({"estimator": "k3", "placement": "advantage", "beta": 10}, ("advantage", 10, 3)),
         ({"placement": "reward", "beta": 2}, ("reward", 2, 3)),
         ({"algo": "grpo", "guidance": "kl"}, ("advantage", 10, 2)),
@@ -129,11 +129,6 @@ def test_by_hand_an_estimator_is_chosen_before_the_placement(base, tmp_path):
     assert (cfg.placement, cfg.estimator) == ("loss", "k3")
 
 
-def test_an_estimator_alone_is_refused_where_the_recipe_has_the_loss_form():
-    with pytest.raises(UserError, match="--estimator does not change training"):
-        resolve("train", {"task": "points24", "estimator": "k3"})
-
-
 def test_the_teachers_share_of_the_advantages_by_hand():
     """Returns of 1 and 0 give A = +-0.7071. K moves them by 0.3 and 0.4: a norm of 0.5, against one of 1."""
     turns = [Turn(0, 1, reward=1, kl=0.15), Turn(0, 1, reward=0, kl=0.2)]
@@ -146,7 +141,7 @@ def test_the_teachers_share_of_the_advantages_by_hand():
 def test_the_teachers_share_of_the_gradient_starts_at_nothing_and_its_odds_grow_as_beta(base, tmp_path):
     stage("rollout", task=LEVER, model=base, train=True, out=tmp_path / "played")
     flags = {"rollouts": tmp_path / "played", "model": base, "placement": "loss"}
-    assert stage("ppo", **flags, teacher=base, out=tmp_path / "same")["teacher_share"] < 1e-4
+    assert stage("ppo", **flags, teacher=base, beta=1, out=tmp_path / "same")["teacher_share"] < 1e-4
     teacher = nudged_copy(base, tmp_path / "teacher")
     low, high = (stage("ppo", **flags, teacher=teacher, beta=b, out=tmp_path / str(b))["teacher_share"] for b in (1, 5))
     assert low > 0.01 and high / (1 - high) == pytest.approx(5 * low / (1 - low), rel=1e-3)

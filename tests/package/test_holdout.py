@@ -1,5 +1,6 @@
 """No problem both trains and evaluates, whatever way it comes in."""
 
+import dataclasses
 import json
 import random
 import shutil
@@ -10,10 +11,9 @@ from helpers import ROOT, argv, stage
 from PIL import Image
 
 import sft
-import train
 from envs import UserError
 from envs.common import validation
-from gtr_turbo import arms, cli, config, problems, runs, settings
+from gtr_turbo import arms, cli, config, migrate, problems, runs, settings
 from gtr_turbo.chat import Chat
 
 SMALL = {"context": 256, "max_new_tokens": 2, "sampler": "transformers"}
@@ -50,7 +50,7 @@ def sides(**flags):
     """What a run's first iteration and its evaluation are dealt, when both are larger than the data."""
     cfg = resolved("train", **{"task": "dataset", "episodes": 400, "algo": "ppo"} | flags)
     trains, evaluates = cfg.make_env(train=True), cfg.make_env(train=False)
-    training, evaluation = problems.for_training(trains, cfg, 1), problems.for_evaluation(evaluates, cfg, "evaluation")
+    training, evaluation = problems.for_training(trains, cfg, 1), problems.for_evaluation(evaluates, cfg)
     return shown(trains, training), shown(evaluates, evaluation)
 
 
@@ -170,6 +170,7 @@ def test_a_runs_model_plays_the_runs_task_and_nothing_that_it_has_trained_on(run
     assert {int(problem) for problem in json.loads((folder / "evaluation.json").read_text())["success"]} == held
     for name in ("agent", "base", "checkpoints/0001"):
         assert by_hand(model=folder / name) == by_hand("play", model=folder / name) == held
+    for name in ("agent", "checkpoints/0001"):
         assert by_hand(model=shutil.copytree(folder / name, tmp_path / "copies" / name), data=flags["data"]) == held
     cfg = resolved("rollout", task="dataset", model=folder / "agent", out="unused")
     assert (cfg.task_option, cfg.max_new_tokens) == ({"system": "Hi."}, 2)
@@ -181,8 +182,15 @@ def test_a_runs_model_plays_the_runs_task_and_nothing_that_it_has_trained_on(run
     assert by_hand(model=tmp_path / "merged", data=flags["data"]) == held
 
 
+def test_evaluation_leaves_out_what_an_outside_teacher_has_trained_on(run, tmp_path):
+    flags, held = run
+    data = {"data": written(tmp_path / "b.jsonl", range(50, 60)), "eval_data": flags["data"]}
+    assert sides(**data)[1] == set(range(30))
+    assert sides(**data, teacher=flags["out"] / "agent")[1] == held
+
+
 def test_a_game_is_played_with_the_runs_options_unless_a_flag_changes_them(tmp_path):
-    about = {"settings": vars(config.Config(task="points24", task_option={"ranks": "5", "size": "56"}))}
+    about = {"format": 2, "settings": vars(config.Config(task="points24", task_option={"ranks": "5", "size": "56"}))}
     (tmp_path / "config.json").write_text(json.dumps(about))
     flags = {"model": tmp_path / "agent", "out": "unused"}
     changed = resolved("rollout", **flags, task="points24", task_option={"size": "28"})
@@ -262,6 +270,14 @@ def test_a_run_takes_another_evaluation_or_reward_only_if_told(rewarded, tmp_pat
     begun(**rewarded, changed_data=True)
 
 
+def test_an_answer_that_changes_in_a_subfolder_is_noticed(tmp_path):
+    (tmp_path / "set").mkdir()
+    written(tmp_path / "set/train/metadata.jsonl", range(5))
+    before = runs.inputs(cfg := config.Config(data=str(tmp_path / "set")))
+    written(tmp_path / "set/train/metadata.jsonl", range(5), answer="2")  # of the same size
+    assert runs.inputs(cfg) != before
+
+
 def test_a_runs_files_are_found_from_another_directory(rewarded, tmp_path, monkeypatch):
     (tmp_path / "run/base").mkdir()
     monkeypatch.chdir(tmp_path / "run")
@@ -290,7 +306,9 @@ def released(name, tmp_path, monkeypatch):
 def test_what_starts_from_a_run_of_the_release_before_the_rule_follows_the_rule(tmp_path, monkeypatch):
     stored = released("file", tmp_path, monkeypatch)
     settled = resolved("train", **stored["flags"], task_option={"answer": "answer"})
-    runs.check_settings(tmp_path / "run", settled)  # it may answer what the reader now asks
+    runs.check_settings(
+        tmp_path / "run", migrate.description(tmp_path / "run"), settled
+    )  # it may answer what the reader now asks
     (tmp_path / "run/base").mkdir()
     assert by_hand(model="run/agent", data=written(tmp_path / "new.jsonl", range(15, 30))) == set(range(20, 30))
     assert [len(side) for side in sides(from_="run")] == [18, 2]  # its warm start took no steps
@@ -304,5 +322,5 @@ def test_a_run_of_the_release_before_the_rule_goes_on_with_its_problems(tmp_path
     cfg = resolved("train", **stored["flags"])
     trains, evaluates = cfg.make_env(train=True), cfg.make_env(train=False)
     assert [sorted(shown(trains, problems.for_training(trains, cfg, i))) for i in (1, 2, 3)] == stored["training"]
-    evaluation = problems.for_evaluation(evaluates, train.for_evaluation(cfg), "evaluation")
+    evaluation = problems.for_evaluation(evaluates, dataclasses.replace(cfg, **cfg.evaluation()))
     assert sorted(shown(evaluates, evaluation)) == stored["evaluation"]

@@ -5,12 +5,13 @@ import json
 import shutil
 
 import pytest
-from helpers import LEVER, ROOT, metrics, stage
+from helpers import LEVER, ROOT, stage
 from package.test_resume import assert_same_run
 
 import train
 from envs import UserError
 from gtr_turbo import arms, runs
+from gtr_turbo.config import Config
 
 WARM = {"model": "nano", "sft_steps": 3, "seed": 5, "task_option": {"words": "q"}}
 SMALL = {"task": LEVER, "episodes": 4, "iterations": 1}
@@ -51,20 +52,26 @@ def test_eval_seed_deals_the_same_problems_to_runs_of_any_seed(base, tmp_path, m
     assert dealt[0] == dealt[2] != dealt[1]
 
 
-def test_a_run_records_each_version_of_its_code_and_its_best_iteration(base, tmp_path, monkeypatch, capsys):
-    task, hashes = tmp_path / "task.py", []
-    for iterations, note in enumerate(["", "", "# edited"], start=1):
-        task.write_text((ROOT / "tests/toy.py").read_text() + note)
-        hashes.append(hashlib.sha256(task.read_bytes()).hexdigest())
-        flags = {"model": base, "sft_steps": 0, "episodes": 2, "eval_episodes": 8, "eval_temperature": 1}
-        summary = stage("train", task=f"{task}:Lever", **flags, iterations=iterations, out=tmp_path / "run")
-    assert capsys.readouterr().err.count("the task's file has changed") == 1
-    assert json.loads((tmp_path / "run/config.json").read_text())["code"] == [
-        {"from_iteration": 0, "commit": runs.commit(), "task_sha256": hashes[0], "inputs": {}},
-        {"from_iteration": 3, "commit": runs.commit(), "task_sha256": hashes[2], "inputs": {}},
-    ]
-    successes = [line["eval_success"] for line in metrics(tmp_path / "run")]
-    assert (summary["best_iteration"], summary["best_eval_success"]) == (
-        successes.index(max(successes)),
-        max(successes),
-    )
+def test_an_edited_task_is_refused_unless_told_and_each_version_is_recorded(base, tmp_path):
+    task = tmp_path / "task.py"
+    task.write_text((ROOT / "tests/toy.py").read_text())
+    flags = {"task": f"{task}:Lever", "model": base, "sft_steps": 0, "episodes": 2, "out": tmp_path / "run"}
+    stage("train", **flags, iterations=1)
+    stage("train", **flags, iterations=2)
+    hashes = [hashlib.sha256(task.read_bytes()).hexdigest()]
+    task.write_text(task.read_text() + "# edited")
+    hashes.append(hashlib.sha256(task.read_bytes()).hexdigest())
+    with pytest.raises(UserError, match="the task's file has other contents"):
+        stage("train", **flags, iterations=3)
+    stage("train", **flags, iterations=3, changed_data=True)
+    code = json.loads((tmp_path / "run/config.json").read_text())["code"]
+    assert [(one["from_iteration"], one["task_sha256"]) for one in code] == [(0, hashes[0]), (3, hashes[1])]
+
+
+@pytest.mark.parametrize(("checkpoints", "best"), [([], 3), (["0002"], 2), (["0001", "0002"], 1)])
+def test_the_best_iteration_is_one_whose_model_was_kept(tmp_path, checkpoints, best):
+    lines = [{"iteration": i, "eval_success": success} for i, success in enumerate([0.1, 0.9, 0.8, 0.2])]
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    for name in checkpoints:
+        (tmp_path / "checkpoints" / name).mkdir(parents=True)
+    assert runs.Run(Config(out=str(tmp_path))).best()["best_iteration"] == best

@@ -12,8 +12,20 @@ import pytest
 from helpers import LEVER, ROOT, argv, environment, stage, torchrun
 
 from envs import UserError
-from gtr_turbo import preflight, runs, samplers
+from gtr_turbo import diagnostics, samplers
 from gtr_turbo.config import Config
+
+TOOL = '''
+def note(number: int) -> str:
+    """Note a number.
+
+    Args:
+        number: Any.
+    """
+    with open(__file__ + ".called", "w") as file:
+        print(number, end="", file=file)
+    return "noted"
+'''
 
 
 def flags(folder, **more):
@@ -24,7 +36,7 @@ def flags(folder, **more):
 def test_a_sound_run_passes_and_leaves_nothing(tmp_path, capsys, more):
     found = stage("train", **flags(tmp_path, **more))
     said = capsys.readouterr().err
-    assert all(f"| {check:9} ok" in said for check in ("ranks", "sync", "log-probs", "going on", "host", "disk"))
+    assert all(f"| {check:9} ok" in said for check in ("ranks", "sync", "log-probs", "update", "host", "disk"))
     assert found["projected_seconds"] == sum(found["seconds"].values()) > 0 and not list(tmp_path.iterdir())
 
 
@@ -49,7 +61,7 @@ def test_a_sampler_with_stale_weights_is_found(tmp_path, monkeypatch):
         policy.net.load_state_dict(now)
 
     monkeypatch.setattr(samplers.Transformers, "serving", stale)
-    with pytest.raises(UserError, match="preflight, sync: the sampler has stale weights"):
+    with pytest.raises(UserError, match="preflight, sync: the sampler is"):
         stage("train", **flags(tmp_path))
     assert not list(tmp_path.iterdir())
 
@@ -68,20 +80,22 @@ def test_a_dead_rank_is_found(tmp_path):
 
 def test_too_little_disk_is_found(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**6))
-    with pytest.raises(UserError, match="preflight, disk: too little room"):
+    with pytest.raises(UserError, match="preflight, disk: the run needs"):
         stage("train", **flags(tmp_path))
 
 
-def test_a_state_that_is_not_read_back_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(runs.weights, "restore", lambda tensors, folder: None)
-    with pytest.raises(UserError, match="preflight, going on"):
-        stage("train", **flags(tmp_path))
+def test_the_tools_of_a_task_are_called(tmp_path, text_model):
+    (tmp_path / "sums.jsonl").write_text("".join(f'{{"question": "{n}?", "answer": 1}}\n' for n in range(9)))
+    (tmp_path / "mine.py").write_text(TOOL)
+    task = {"task": "dataset", "data": tmp_path / "sums.jsonl", "task_option": {"tools": f"{tmp_path}/mine.py:note"}}
+    stage("train", **flags(tmp_path, **task, model=text_model, max_new_tokens=2, episodes=8, lora_rank=0))
+    assert (tmp_path / "mine.py.called").read_text() == "1"
 
 
 def test_the_projection_by_hand():
     cfg = Config(sft_steps=100, iterations=10, epochs=4, episodes=50, eval_episodes=100, eval_every=4, save_minutes=5)
-    trial = {"rollout": 10, "score": 1, "guidance": 2, "update": 3, "merge": 1, "save": 6}
-    whole = preflight.projected(cfg, 0.5, trial, merges=3)
+    trial = {"rollout": 10, "score": 1, "guidance": 2, "update": 3, "merge": 3, "save": 6}
+    whole = diagnostics.projected(cfg, 0.5, trial)
     assert whole == {"sft": 50, "rollout": 100, "score": 10, "guidance": 20, "update": 120, "merge": 30} | {
         "evaluate": 20 * (1 + 2 * 3),  # the warm start, and then agent and teacher at 4, 8 and 10
         "save": 6 * (2 + 470 / 300),

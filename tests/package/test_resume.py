@@ -20,6 +20,7 @@ from helpers import LEVER, ROOT, argv, environment, metrics, play, python, setti
 
 import ppo
 import rollout
+import sft
 import train
 from envs import UserError
 from gtr_turbo import config, load, runs
@@ -43,10 +44,10 @@ def test_resuming_is_bit_identical(base, tmp_path, monkeypatch, lora_rank, how):
     stage("train", **flags, eval_episodes=2, out=tmp_path / "calm")
     finish = runs.Run.finish
 
-    def die_before_committing_3(run, iteration, line):
-        if iteration == 3:
+    def die_before_committing_3(run, *given):
+        if run.iteration == 2:
             raise KeyboardInterrupt
-        finish(run, iteration, line)
+        finish(run, *given)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(runs.Run, "finish", die_before_committing_3)
@@ -97,6 +98,49 @@ def test_a_schedulers_signal_saves_what_is_finished(base, tmp_path, monkeypatch,
     assert_same_run(tmp_path / "calm", tmp_path / "run")
 
 
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_warm_start_that_is_stopped_resumes_bit_for_bit(tmp_path, monkeypatch, lora_rank):
+    flags = {"task": LEVER, "model": "nano", "sft_steps": 6, "iterations": 0, "lora_rank": lora_rank}
+    stage("train", **flags, out=tmp_path / "calm")
+    cross_entropy, steps = sft.cross_entropy, []
+
+    def signalled_in_step_4(*given):
+        steps.append(None)
+        if len(steps) == 4:
+            signal.raise_signal(signal.SIGTERM)
+        return cross_entropy(*given)
+
+    monkeypatch.setattr(sft, "cross_entropy", signalled_in_step_4)
+    with pytest.raises(KeyboardInterrupt):
+        stage("train", **flags, out=tmp_path / "run")
+    shutil.copytree(tmp_path / "run", tmp_path / "other")
+    stage("train", **flags, out=tmp_path / "run")
+    assert len(steps) == 6 and not list(tmp_path.glob("run/.base*"))
+    torch.testing.assert_close(tensors(tmp_path / "run/base"), tensors(tmp_path / "calm/base"), atol=0, rtol=0)
+    stage("train", **flags, sft_lr=1e-3, out=tmp_path / "other")  # another warm start begins afresh
+    assert len(steps) == 12
+
+
+def test_a_command_that_lacks_a_flag_of_the_run_is_refused(base, tmp_path):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 0, "out": tmp_path}
+    given = {"guidance": "none", "task_option": {"words": "z"}}
+    stage("train", **flags, **given)
+    for name in given:
+        with pytest.raises(UserError, match="repeat its flags"):
+            stage("train", **flags, **{name: given[name]})
+
+
+def test_a_run_resumes_when_its_whole_project_has_moved(base, tmp_path, monkeypatch):
+    shutil.copytree(base, tmp_path / "here/model")
+    shutil.copy(ROOT / "tests/toy.py", tmp_path / "here/moving.py")
+    flags = {"task": "moving.py:Lever", "model": "model", "sft_steps": 0, "episodes": 2}
+    monkeypatch.chdir(tmp_path / "here")
+    stage("train", **flags, iterations=1)
+    monkeypatch.chdir((tmp_path / "here").rename(tmp_path / "there"))
+    shutil.rmtree("model")
+    assert stage("train", **flags, iterations=2)["iteration"] == 2
+
+
 def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch, capsys):
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "episodes": 4, "final_lr": 1.0}
     stage("train", **flags, out=tmp_path / "calm")
@@ -104,14 +148,14 @@ def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch
     stored = json.loads((tmp_path / "run/config.json").read_text())
     del stored["given"], stored["settings"]["cosine_share"], stored["settings"]["save_minutes"]  # older runs have none
     (tmp_path / "run/config.json").write_text(json.dumps(stored))
-    monkeypatch.setitem(config.NANO, "gamma", 0.5)
+    monkeypatch.setitem(config.NANO_PPO, "gamma", 0.5)
     monkeypatch.setitem(config.NANO, "cosine_share", 0.5)
     stage("train", **flags, out=tmp_path / "run")
     assert_same_run(tmp_path / "calm", tmp_path / "run")
     assert "keeping the run's own --cosine-share 1.0, --gamma 1.0\n" in capsys.readouterr().err
 
 
-def test_a_run_does_not_keep_the_settings_that_are_free_to_change(base, tmp_path, monkeypatch):
+def test_a_run_does_not_keep_the_settings_that_concern_its_machine(base, tmp_path, monkeypatch):
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 0, "out": tmp_path}
     stage("train", **flags)
     monkeypatch.setitem(config.NANO, "token_budget", 999)

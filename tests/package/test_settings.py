@@ -1,4 +1,4 @@
-"""Settings can be seen: --print-config, the layers behind it, and the evaluator's temperature."""
+"""Settings follow one rule, and can be seen."""
 
 import contextlib
 import json
@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from helpers import LEVER, ROOT, argv, stage
+from helpers import LEVER, QUIZ, ROOT, argv, stage
 
 import envs
 from envs import UserError
-from gtr_turbo import cli, config
+from gtr_turbo import cli, config, metrics, records
 from gtr_turbo.settings import resolve
 
 
@@ -25,20 +25,16 @@ def printed(name, capsys, **flags):
 
 def test_each_layer_is_named(capsys):
     found = printed("train", capsys, task="points24", model="nano", algo="grpo", group_size=7, seed=3)
-    assert found["seed"] == ("3", "flag")
-    assert found["weight-decay"] == ("0.01", "--algo grpo") and found["save-minutes"] == ("10.0", "default")
-    assert found["clip-high"] == ("0.28", "--algo grpo")
-    assert found["sft-batch"] == ("32", "nano's defaults")
-    assert found["max-new-tokens"] == ("48", "the task's nano_recipe")
-    assert found["episodes"] == ("384", "the task's nano_recipe")  # though groups of 7 do not divide it
-    assert printed("sft", capsys, task="points24", model="a/b", out="x")["sft-steps"] == ("782", "the task's recipe")
+    assert found["seed"] == ("3", "flag") and found["weight-decay"] == ("0.01", "default")
+    assert found["episodes"] == ("384", "recipe")  # though groups of 7 do not divide it
+    assert printed("sft", capsys, task="points24", model="a/b", out="x")["sft-steps"] == ("782", "recipe")
 
 
 def test_the_printed_settings_are_those_that_a_run_uses(base, tmp_path, capsys):
     stage("train", task=LEVER, model=base, sft_steps=0, iterations=0, seed=4, out=tmp_path / "first")
     flags = {"task": LEVER, "from_": tmp_path / "first", "iterations": 0, "out": tmp_path / "second"}
     before = printed("train", capsys, **flags)
-    assert before["seed"] == ("4", "stored") and not (tmp_path / "second").exists()
+    assert before["seed"] == ("4", "inherited") and not (tmp_path / "second").exists()
     stage("train", **flags)
     saved = json.loads((path := tmp_path / "second" / "config.json").read_text())
     used = {config.dashed(name)[2:]: repr(value) for name, value in saved["settings"].items()}
@@ -46,11 +42,13 @@ def test_the_printed_settings_are_those_that_a_run_uses(base, tmp_path, capsys):
 
     saved["settings"]["gamma"] = 0.5  # as if the default had changed since
     path.write_text(json.dumps(saved))
-    assert printed("train", capsys, **flags)["gamma"] == ("0.5", "stored")
+    assert printed("train", capsys, **flags)["gamma"] == ("0.5", "inherited")
 
     stage("rollout", task=LEVER, model=base, train=True, out=tmp_path / "played")
     found = printed("ppo", capsys, rollouts=tmp_path / "played", model=base, out="x")
-    assert found["minibatches"] == ("2", "stored")
+    assert found["minibatches"] == ("2", "inherited")
+    with pytest.raises(UserError, match="beta is for --placement reward; give a --beta"):
+        stage("ppo", rollouts=tmp_path / "played", model=base, placement="advantage", out="x")
 
 
 @pytest.mark.parametrize("name", cli.REQUIRED)
@@ -64,7 +62,7 @@ def test_every_command_prints_its_settings_without_its_required_flags(name, caps
 
 def test_without_a_task_the_other_layers_still_show(capsys):
     found = printed("train", capsys, algo="grpo", model="nano")
-    assert found["group-size"] == ("8", "--algo grpo") and found["sft-batch"] == ("32", "nano's defaults")
+    assert found["group-size"] == ("8", "default") and found["sft-batch"] == ("32", "default")
 
 
 @pytest.mark.parametrize(
@@ -74,9 +72,7 @@ def test_without_a_task_the_other_layers_still_show(capsys):
         ({"algo": "grpo"}, "gamma gae-lambda value-lr value-clip"),
         ({"teacher": "static"}, "method density weighting"),
         ({"method": "linear"}, "density"),
-        ({"sft_steps": 0}, "demos sft-batch sft-lr sft-clip"),
-        ({"eval_episodes": 0}, "eval-every eval-seed eval-temperature"),
-        ({"sampler": "transformers"}, "vllm-memory prefix-caching"),
+        ({"sft_steps": 0}, "demos"),
     ],
 )
 def test_settings_that_a_run_will_not_use_are_left_out(capsys, flags, unused):
@@ -97,11 +93,11 @@ def other_values(name, now):
 @pytest.mark.parametrize("algo", config.ALGORITHMS)
 @pytest.mark.parametrize("task", ["points24", "vstar", "search"])
 def test_no_flag_changes_another_setting(task, algo, model, tmp_path, monkeypatch):
-    """But for the three that choose a recipe, and --from, whose job it is."""
+    """But for those that choose a recipe or its section, and --from, whose job it is."""
     monkeypatch.chdir(tmp_path)
     given, tried = {"task": task, "algo": algo, "model": model}, set()
     before = vars(resolve("train", given))
-    for name in {name for names in cli.topics("train").values() for name in names} - {*given, "from_"}:
+    for name in {name for names in cli.topics("train").values() for name in names} - {*given, "from_", "placement"}:
         for value in other_values(name, before[name]):
             with contextlib.suppress(UserError):  # a refusal is not silent
                 after = vars(resolve("train", given | {name: value}))
@@ -110,28 +106,47 @@ def test_no_flag_changes_another_setting(task, algo, model, tmp_path, monkeypatc
     assert len(tried) > 40 and {"grad_clip", "group_size", "lora_rank"} <= tried
 
 
-def test_the_papers_form_is_asked_for_by_name():
-    given = {"task": "points24", "model": "nano"}
-    recipe = resolve("train", given)
-    with pytest.raises(UserError, match="--estimator does not change training under this recipe's --placement loss"):
-        resolve("train", given | {"estimator": "k3"})
-    cfg = resolve("train", given | {"estimator": "k3", "placement": "advantage"})
-    assert (recipe.placement, cfg.placement, cfg.estimator, cfg.beta) == ("loss", "advantage", "k3", recipe.beta)
+@pytest.mark.parametrize(
+    ("model", "placement", "beta"),
+    [
+        ("a/b", "loss", 30),
+        ("a/b", "advantage", 1),
+        ("a/b", "reward", 1),
+        ("nano", "loss", 3),
+        ("nano", "advantage", 10),
+    ],
+)
+def test_each_placement_has_its_own_beta(model, placement, beta):
+    assert resolve("train", {"task": "points24", "model": model, "placement": placement}).beta == beta
+
+
+def test_an_estimator_that_would_change_nothing_is_refused():
+    with pytest.raises(UserError, match="--estimator does not change training"):
+        resolve("train", {"task": "points24", "estimator": "k3"})
+
+
+@pytest.mark.parametrize("name", ["episodes", "eval_episodes", "group_size", "sft_batch", "epochs"])
+def test_a_size_that_no_memory_holds_is_refused_at_once(name, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        cli.flags("train", None, argv(task="points24", **{name: 10**9}))
+    assert "is out of range" in capsys.readouterr().err
 
 
 def test_the_warm_start_has_a_clip_of_its_own(capsys):
     found = printed("train", capsys, task="points24", grad_clip=0.25)
     assert (found["grad-clip"], found["sft-clip"]) == (("0.25", "flag"), ("1.0", "default"))
-    assert printed("sft", capsys, grad_clip=0.25)["sft-clip"] == ("0.25", "flag")
     with pytest.raises(SystemExit, match="1"):
         cli.flags("train", None, argv(task="points24", sft_clip=0))
     assert "--sft-clip 0.0 is out of range" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("model", ["nano", "a/b"])
 @pytest.mark.parametrize("algo", config.ALGORITHMS)
-def test_a_tasks_recipe_overrides_the_constants_of_any_algorithm(algo, monkeypatch):
-    monkeypatch.setattr(envs.find("points24"), "recipe", {"temperature": 0.5})
-    assert resolve("train", {"task": "points24", "algo": algo, "model": "a/b"}).temperature == 0.5
+def test_no_default_overrides_a_recipe(algo, model, monkeypatch):
+    monkeypatch.setattr(envs.find("points24"), "recipe", {"temperature": 0.5, "context": 999})
+    monkeypatch.setattr(envs.find("points24"), "nano_recipe", {})
+    cfg = resolve("train", {"task": "points24", "algo": algo, "model": model})
+    assert (cfg.temperature, cfg.context) == (0.5, 999)
 
 
 def test_numberline_takes_an_adapter(capsys):
@@ -149,7 +164,22 @@ def test_printing_needs_no_torch():
     assert done.stdout.startswith("what to run:\n  --task") and " torch\n" not in done.stderr
 
 
-@pytest.mark.parametrize(("flags", "warns"), [({}, True), ({"train": True}, False), ({"temperature": 1}, False)])
-def test_the_evaluator_says_when_its_temperature_is_not_that_of_train_py(base, tmp_path, capsys, flags, warns):
-    stage("rollout", task=LEVER, model=base, episodes=1, out=tmp_path / "out", **flags)
-    assert ("samples at temperature 1, but train.py evaluates at 0;" in capsys.readouterr().err) == warns
+@pytest.mark.parametrize("more", [{}, {"eval_seed": 7, "eval_temperature": 1.5}, {"task": QUIZ, "hold_out": False}])
+def test_the_evaluator_repeats_a_runs_own_evaluation(base, tmp_path, more):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 1, "seed": 3, "eval_episodes": 4} | more
+    last = stage("train", **flags, out=tmp_path / "run")
+    again = stage("rollout", model=tmp_path / "run/agent", out=tmp_path / "again")
+    assert (again["episodes"], again["success"], again["return"]) == (4, last["eval_success"], last["eval_return"])
+    episodes, _ = records.load(tmp_path / "again", records.read_header(tmp_path / "again")["tokenizer"])
+    assert metrics.outcomes(episodes) == json.loads((tmp_path / "run/evaluation.json").read_text())["success"]
+
+
+@pytest.mark.parametrize("option", ["taught", "held_out"])
+def test_a_runs_model_keeps_the_split_of_its_hands(tmp_path, option):
+    stored = config.Config(task="points24", model="nano", task_option={"taught": "0.5", "held_out": "0.5"})
+    (tmp_path / "config.json").write_text(json.dumps({"format": 2, "settings": vars(stored)}))
+    (tmp_path / "base").mkdir()
+    for name, source in (("train", {"from_": str(tmp_path)}), ("rollout", {"model": str(tmp_path / "base")})):
+        resolve(name, source | {"task": "points24", "task_option": {option: "0.50", "size": "56"}})
+        with pytest.raises(UserError, match=f"give --task-option {option}=0.5"):
+            resolve(name, source | {"task": "points24", "task_option": {option: "0.2"}})

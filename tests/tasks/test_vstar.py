@@ -133,10 +133,10 @@ class Script:
 
 @pytest.mark.parametrize("ablation", ABLATIONS)
 def test_each_ablations_observation_and_mask(nano, ablation):
-    cfg = resolve("sft", {"task": "vstar", "model": str(nano), "ablation": ablation, "episodes": 1})
+    cfg = resolve("sft", {"task": "vstar", "model": str(nano), "task_option": {"ablation": ablation}, "episodes": 1})
     policy, env, rethink = load.frozen(nano, cfg), cfg.make_env(False), ablation == "no123_rethink"
     replies = [answer("A") if rethink else call(*point) for point in POINTS] + ["C</answer>"]
-    dealt = problems.for_evaluation(env, dataclasses.replace(cfg, group_size=1), "test")
+    dealt = problems.for_evaluation(env, dataclasses.replace(cfg, group_size=1))
     (episode,) = rollout.rollout(Script(policy.chat, replies), policy.chat, cfg.make_pool(False), dealt, cfg)
     (row,), overview = episode.rows, env.reset(seed=episode.seed)[0].pictures[0]
 
