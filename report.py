@@ -1,11 +1,11 @@
-"""Compare runs, or folders of rollouts: as one self-contained page, a figure for a paper, or a table of all numbers.
+"""Show how runs went and why their agents fail: as a page, a figure for a paper, or a table.
 
-    python report.py runs/points24                                 a page, with every curve and sample episodes
-    python report.py runs/ppo-* runs/kl-* --out figure.pdf         or .svg or .png; --metrics chooses its panels
+    python report.py runs/points24                              a page, with curves and episodes
+    python report.py runs/ppo-* runs/kl-* --out figure.pdf      or .svg or .png; see --metrics
     python report.py runs/ppo-* runs/kl-* --out numbers.csv
-    python report.py runs/test                                     a folder that rollout.py wrote
+    python report.py runs/test                                  a folder that rollout.py wrote
 
-Runs whose settings differ only in the seed are one arm. Each arm is compared with the first, seed by seed.
+kl-1 and kl-2 are two seeds of the experiment kl. Each experiment is compared with the first.
 """
 
 import argparse
@@ -13,213 +13,235 @@ import csv
 import io
 import json
 import math
+import re
 from html import escape
 from itertools import zip_longest
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from envs import UserError
 from envs.common import validation
-from gtr_turbo import charts, cli, folders
-from gtr_turbo.arms import Arm, Trial, arms_of, difference, markdown, read, table
+from gtr_turbo import cli, folders
 from gtr_turbo.console import fail, say
-from gtr_turbo.metrics import best
+from gtr_turbo.experiments import Experiment, Interval, Run, band, compare, figure, read, rendered
+from gtr_turbo.metrics import Line, means
 
 KINDS = ["html", "svg", "pdf", "png", "csv"]
-KEYS = ["arm", "run", "seed", "iteration"]  # the first columns of a .csv
-MARKS = [b'"generator" content="gtr-turbo"', b"<dc:title>gtr-turbo<", b"/Creator (gtr-turbo)", b"Software\0gtr-turbo"]
-BY_TURN = {"kl": "KL", "survivors": "survivors", "loss_share": "share of the loss", "repeats": "repeated replies"}
-HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="gtr-turbo">
-<title>gtr-turbo</title><style>
-body{font:15px system-ui,sans-serif;max-width:1140px;margin:2em auto;padding:0 1em;color:#222}
-svg{width:370px;height:auto;max-width:100%}.wide svg{width:820px}
-td,th{padding:2px 10px;text-align:left;vertical-align:top}table{margin-bottom:1.5em}
-code{white-space:pre-wrap;overflow-wrap:anywhere}img{max-width:168px}.rest{color:#777}</style>"""
+COLUMNS = ["arm", "run", "seed", "iteration"]  # the first of a .csv, whose `arm` is the experiment
+OURS = rb'^arm,run,seed,|("generator" content="|<dc:title>|/Creator \(|Software\0)gtr-turbo'
+# The page leads with the first of these that were logged and change.
+LEADING = "eval_success success eval_checks/.* teacher_kl eval_return return format_rate entropy"
+HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
+<meta name="generator" content="gtr-turbo"><title>gtr-turbo</title><style>
+body{font:15px/1.4 system-ui,sans-serif;max-width:1100px;margin:2em auto;padding:0 1em;color:#222}
+svg{zoom:1.6;height:auto;max-width:100%}img{width:200px}summary{cursor:pointer}.rest{color:#666}
+td,th{padding:2px 16px 2px 0;text-align:left;vertical-align:top}table{margin-bottom:1em}
+pre{white-space:pre-wrap;overflow-wrap:anywhere;max-height:12em;overflow:auto;margin:0}
+section{display:grid;grid-template-columns:fit-content(200px) 2fr 2fr 1fr;gap:1em;margin:.5em 0}
+section div+pre{display:flex;flex-direction:column-reverse} /* a long prompt shows its end */
+article{border-top:1px solid #ccc;padding:.7em 0}article p{margin:0;max-height:6em;overflow:auto}
+h1{font-size:1.5em;overflow-wrap:anywhere}</style>"""
+EPISODES = """<h2>Evaluation episodes</h2><p>Failures come first, the commonest kind leading. Each
+shows its last picture, prompt, reply and result. What follows a reply's thought is grey. In training,
+orange tokens are likelier to the agent than to its teacher, and blue ones less likely.</p>"""
 
 
-def logged(arms: list[Arm]) -> list[str]:
-    """The name of every number that any run has logged, in the order of metrics.jsonl."""
-    lines = (line for arm in arms for trial in arm.trials for line in reversed(trial.lines))
-    return list({name: None for line in lines for name, x in line.items() if isinstance(x, int | float)})
+def logged(runs: list[Run]) -> dict[str, set[float]]:
+    """The values of every number that any run has logged, in the order of metrics.jsonl."""
+    values: dict[str, set[float]] = {}
+    for line in (line for run in runs for line in reversed(run.lines)):
+        for name, value in line.items():
+            if isinstance(value, int | float) and name != "iteration":
+                values.setdefault(name, set()).add(value)
+    return values
 
 
-def numbers(arms: list[Arm]) -> str:
-    """A row for each iteration of each run."""
-    writer = csv.DictWriter(file := io.StringIO(), list(dict.fromkeys(KEYS + logged(arms))), extrasaction="ignore")
-    writer.writeheader()
-    for arm in arms:
-        for trial in arm.trials:
-            writer.writerows(line | {"arm": arm.label, "run": trial.name, "seed": trial.seed} for line in trial.lines)
+def runs_of(experiments: list[Experiment]) -> list[Run]:
+    return [run for experiment in experiments for run in experiment.runs]
+
+
+def table(experiments: list[Experiment]) -> list[list[str]]:
+    """Each experiment's final success and its difference from the first, in percent."""
+
+    def span(ends: Interval | None) -> str:
+        return f"{100 * ends[0]:+.1f} to {100 * ends[1]:+.1f}" if ends else ""
+
+    def of_seed(run: Run, counted: list[Run]) -> str:
+        low, success, high = (f"{100 * x:.1f}" for x in band(run, run.evaluation, "eval_success"))
+        if not run.finished:
+            return f"({success} at iteration {run.evaluation['iteration']})"
+        if len(runs_of(experiments)) == 1:
+            return f"{success} (95% interval {low} to {high})"
+        return success if run in counted else f"({success} unpaired)"
+
+    minus = f"minus {experiments[0].name}"
+    rows = [["experiment", "success %", "by seed", minus, "95% over seeds", "95% over problems"]]
+    for e in experiments:
+        final = [100 * run.evaluation["eval_success"] for run in e.counted if run.finished]
+        by_seed = ", ".join(of_seed(run, e.counted) for run in e.runs if run.evaluation)
+        row = [e.name, f"{mean(final):.1f}" if final else "", by_seed]
+        if found := e.difference:
+            row += [f"{100 * found.mean:+.1f}", span(found.over_seeds), span(found.over_problems)]
+        else:
+            row += [e.unpaired and f"not paired: {e.unpaired}", "", ""]
+        rows.append(row)
+    return rows if len(experiments) > 1 else [row[:3] for row in rows]
+
+
+def markdown(rows: list[list[str]]) -> str:
+    rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def numbers(experiments: list[Experiment]) -> str:
+    """A .csv, with a row for each iteration of each run."""
+    names = list(logged(runs_of(experiments)))
+    rows: list[list[Any]] = [COLUMNS + names]
+    for e in experiments:
+        for run in e.runs:
+            start = [e.name, run.folder.name, run.seed]
+            rows += [[*start, line["iteration"], *map(line.get, names)] for line in run.lines]
+
+    def as_text(cell: Any) -> Any:
+        """A spreadsheet would take a name that starts like a formula for one."""
+        return re.sub(r"^(?=[-=+@\t\r])", "'", cell) if isinstance(cell, str) else cell
+
+    csv.writer(file := io.StringIO()).writerows(map(as_text, row) for row in rows)
     return file.getvalue()
 
 
 # The page
 
 
-def inline(figure: Any) -> str:
-    svg = charts.rendered(figure, "svg").decode()
+def html_table(rows: list[list[str]]) -> str:
+    header, *others = ([escape(cell) for cell in row] for row in rows)
+    body = "".join("<tr><td>" + "<td>".join(row) for row in others)
+    return f"<table><tr><th>{'<th>'.join(header)}{body}</table>"
+
+
+def details(summary: str, contents: str, shown: bool = False) -> str:
+    start = f"<details{' open' * shown}><summary>{escape(summary)}</summary>"
+    return f"{start}{contents}</details>" if contents else ""
+
+
+def charts(experiments: list[Experiment], names: list[str], x: str = "iteration") -> str:
+    if not names:
+        return ""
+    svg = rendered(figure(experiments, names, x), "svg").decode()
     return svg[svg.index("<svg") :]
 
 
-def html_table(rows: list[list[str]]) -> str:
-    cells = (("<th>" if i == 0 else "<td>").join(["", *map(escape, row)]) for i, row in enumerate(rows))
-    return f"<table><tr>{'<tr>'.join(cells)}</table>"
+def image(png: str | None) -> str:
+    return f'<img alt="observation" src="data:image/png;base64,{escape(png)}">' if png else ""
 
 
-def evaluations(trial: Trial) -> list[str]:
-    """Its last evaluation with the interval and, for a run, that iteration and the best one."""
-    if not trial.last:
-        return []
-    low, success, high = charts.with_interval(trial.last, "eval_success", trial.settings.get("tries", 1))
-    cells = [f"{success:.1%}", f"{low:.1%} to {high:.1%}"]
-    if trial.trained:
-        top = best(trial.lines)
-        cells += [str(trial.last["iteration"]), f"{top['best_eval_success']:.1%} at {top['best_iteration']}"]
-    return cells
+def turn_html(turn: Line, strongest: float) -> str:
+    """A turn's prompt, reply and result, side by side. Each token is shaded by its KL."""
+    reply = ""
+    for i, (token, kl) in enumerate(zip_longest(turn["tokens"], turn["token_kl"], fillvalue=0)):
+        colour, depth = "213,94,0" if kl > 0 else "0,114,178", 0.7 * math.sqrt(abs(kl) / strongest)
+        kind = "thought" if turn["thought"][0] <= i < turn["thought"][1] else "rest"
+        shade = f'style="background:rgba({colour},{depth:.2f})" title="{kl:.3g}"'
+        reply += f"<span class={kind} {shade}>{escape(token)}</span>"
+    result = [f"action: {turn['action']}", f"reward: {turn['reward']:g}"]
+    result += [f"{'✓' if ok else '✗'} {name}" for name, ok in turn.get("checks", {}).items()]
+    cells = [escape(turn.get("prompt", "")), reply, escape("\n".join(result))]
+    return "".join(f"<pre>{cell}</pre>" for cell in cells)
 
 
-def overview(arms: list[Arm]) -> list[str]:
-    """The comparison, what each arm is made of, and the runs' warnings."""
-    body = ["<h1>gtr-turbo</h1>", html_table(table(arms))]
-    if len(arms) > 1:
-        body.append("<p>The interval over seeds holds the noise of training. That over deals holds only the luck of")
-        body.append("the evaluation, so it speaks of these very models, and not of the method.</p>")
-        body.append(f"<div class=wide>{inline(charts.figure(arms, ['eval_success']))}</div>")
+def episode_html(episode: Line, strongest: float) -> str:
+    """How it ended, its checks, and its last picture and turn. All its turns fold away."""
+    turns = episode["turns"]
+    outcome = {None: "Episode", 0: "Failure", 1: "Success"}.get(episode["success"], "In part")
+    facts = [f"actions: {' '.join(str(turn['action']) for turn in turns)}"]
+    checks = means(check for turn in turns for check in turn.get("checks", {}).items())
+    facts += [f"{name} passed in {passed:.0%} of turns" for name, passed in checks.items()]
+    facts += [f"{name}: {x}" for name, x in episode.get("info", {}).items() if name != "success"]
 
-    rows = [["arm", "settings", "folder", "success", "95% interval", "at iteration", "best"]]
-    for arm in arms:
-        rows += [[arm.label, arm.differs, trial.name, *evaluations(trial)] for trial in arm.trials]
-    body.append(html_table(rows))
-
-    for trial in (trial for arm in arms for trial in arm.trials):
-        warnings = [(line["iteration"], text) for line in trial.lines for text in line.get("warnings", [])]
-        body += [f"<h2>Warnings of {escape(trial.name)}</h2>"] if warnings else []
-        body += [f"<div>iteration {iteration}: {escape(text)}</div>" for iteration, text in warnings]
-    return body
+    html = f"<article><b>{outcome}:</b> {escape(episode.get('diagnosis', ''))}"
+    html += f"<p class=rest>{escape(' · '.join(facts))}</p>"
+    last = "".join(turn_html(turn, strongest) for turn in turns[-1:])
+    html += f"<section><div>{image(episode.get('picture'))}</div>{last}</section>"
+    rows = [f"<div>{image(turn['picture'])}</div>{turn_html(turn, strongest)}" for turn in turns]
+    return html + details("Turn by turn", f"<section>{''.join(rows)}</section>") + "</article>"
 
 
-def all_curves(arms: list[Arm]) -> list[str]:
-    """A chart of every number that the runs have logged."""
-
-    def chart(metric: str, x: str = "iteration") -> str:
-        figure, axes = charts.small()
-        charts.curves(axes, arms, metric, x)
-        for index, arm in enumerate(arms if metric == "eval_success" else []):
-            charts.draw(axes, charts.curve(arm, "teacher_success", x), index, dashed=True)
-        return inline(figure)
-
-    names = [name for name in logged(arms) if name != "iteration"]
-    evaluated = [name for name in names if name.startswith(("eval_", "teacher_success"))]
-    timed = [name for name in names if name.startswith(("seconds/", "minutes"))]
-    body = ["<p>A band is the range over seeds or, for the success of a single run, its 95% interval.</p>"]
-    if evaluated:
-        body += ["<h2>Evaluation</h2><p>Beside the agent's success, its teacher's is dashed.</p>"]
-        body += [chart("eval_success", "minutes"), *map(chart, evaluated)]
-    body += ["<h2>Training</h2>", *(chart(name) for name in names if name not in evaluated + timed)]
-    return [*body, "<h2>Time</h2>", *map(chart, timed)]
+def episodes_html(episodes: list[Line]) -> str:
+    kls = [abs(kl) for e in episodes for turn in e["turns"] for kl in turn["token_kl"]]
+    return "".join(episode_html(episode, max([0.05, *kls])) for episode in episodes)
 
 
-def curves_by_turn(arms: list[Arm]) -> list[str]:
-    body = ["<h2>By turn</h2><p>The first half of a run is dashed, and the second solid.</p>"]
-    for name, title in BY_TURN.items():
-        figure, axes = charts.small()
-        for index, arm in enumerate(arms):
-            charts.draw(axes, charts.turn_curve(arm, name, half=0), index, dashed=True)
-            charts.draw(axes, charts.turn_curve(arm, name, half=1), index)
-        charts.label(axes, title, "turn")
-        body.append(inline(figure))
-    return body
+def page(experiments: list[Experiment]) -> str:
+    runs = runs_of(experiments)
+    values = logged(runs)
+    changing = [name for name in values if len(values[name]) > 1]
+    leading = [name for like in LEADING.split() for name in changing if re.fullmatch(like, name)]
+    leading = leading[: 6 - any(e.difference for e in experiments)]
 
+    played = (f"{e.runs[0].settings['task']} with {e.runs[0].model}" for e in experiments)
+    body = [f"<h1>{escape('; '.join(dict.fromkeys(played)))}</h1>", html_table(table(experiments))]
+    for run in runs:
+        said = [(line["iteration"], text) for line in run.lines for text in line.get("warnings", [])]
+        shown = "".join(f"<div>iteration {i}: {escape(text)}</div>" for i, text in said)
+        body.append(details(f"Warnings of {run.folder.name} ({len(said)})", shown, len(said) < 4))
+    constant = ", ".join(f"{name} {min(xs):.4g}" for name, xs in values.items() if len(xs) == 1)
+    body += [charts(experiments, leading), f"<p class=rest>One value: {escape(constant)}", EPISODES]
+    for e in experiments:
+        for run in e.runs:
+            shown = episodes_html(run.samples.get("evaluation", []))
+            shown = shown or "<p>This run kept no episodes of an evaluation.</p>"
+            body.append(details(run.folder.name, shown, run is e.runs[0]))
 
-def figures_of_rollouts(arms: list[Arm]) -> str:
-    """Rollouts have no curves, so their numbers stand in a table."""
-    trials = [trial for arm in arms for trial in arm.trials]
-    rows = [["", *(trial.name for trial in trials)]]
-    for name in logged(arms)[1:]:
-        values = (trial.lines[0].get(name) for trial in trials)
-        rows.append([name.removeprefix("eval_"), *("" if x is None else f"{round(x, 3):g}" for x in values)])
-    return html_table(rows)
-
-
-def episode_table(episode: dict[str, Any], strongest: float) -> str:
-    rows, last_picture = [], None
-    for turn in episode["turns"]:
-        picture = f'<img alt="what the agent saw" src="data:image/png;base64,{escape(turn["picture"] or "")}">'
-        picture, last_picture = picture if turn["picture"] not in (None, last_picture) else "", turn["picture"]
-        reply = ""
-        for i, (token, kl) in enumerate(zip_longest(turn["tokens"], turn["token_kl"], fillvalue=0)):
-            shade = f"rgba({'213,94,0' if kl > 0 else '0,114,178'},{0.7 * math.sqrt(abs(kl) / strongest):.2f})"
-            kind = "thought" if turn["thought"][0] <= i < turn["thought"][1] else "rest"
-            reply += f'<span class="{kind}" style="background:{shade}" title="{kl:.3g}">{escape(str(token))}</span>'
-        action = "none" if turn["action"] is None else f"<code>{escape(str(turn['action']))}</code>"
-        prompt = f"<code class=rest>{escape(turn.get('prompt', ''))}</code>"
-        rows.append(f"<tr><td>{picture}<td>{prompt}<td><code>{reply}</code><td>{action}<td>{turn['reward']:g}")
-    outcome = "success" if episode["success"] else "failure"
-    return f"<table><tr><th>{outcome}<th>prompt<th>reply<th>action<th>reward{''.join(rows)}</table>"
-
-
-def page(arms: list[Arm]) -> str:
-    trials = [trial for arm in arms for trial in arm.trials]
-    body = overview(arms)
-    if any(trial.trained for trial in trials):
-        body += all_curves(arms)
-    else:
-        body.append(figures_of_rollouts(arms))
-    if any("by_turn" in line for trial in trials for line in trial.lines):
-        body += curves_by_turn(arms)
-
-    body.append("<h2>Sample episodes</h2><p>Orange tokens are likelier to the agent than to its teacher, and blue ones")
-    body.append("less likely. What follows the thought is grey. Hover for a token's distance from the teacher.</p>")
-    for trial in trials:
-        for which, episodes in trial.samples.items():
-            strongest = max([0.05] + [abs(kl) for e in episodes for turn in e["turns"] for kl in turn["token_kl"]])
-            body.append("<details open>" if trial is trials[0] and which != "first iteration" else "<details>")
-            body.append(f"<summary>{escape(trial.name)}: {which}</summary>")
-            body += [*(episode_table(episode, strongest) for episode in episodes), "</details>"]
+    body.append("<h2>More</h2>")
+    for run in runs:
+        for which in ("first", "last"):
+            shown = episodes_html(run.samples.get(which, []))
+            body.append(details(f"Training episodes of {run.folder.name}, {which} iteration", shown))
+    others = [name for name in changing if name not in leading]
+    of_turns = {name: 0 for run in runs for x in run.by_turn for name in x if name != "turn"}
+    timed = ["eval_success"] * ("eval_success" in changing and "minutes" in values)
+    body.append(details("Other charts", charts(experiments, others)))
+    body.append(details("Success by minutes of training", charts(experiments, timed, "minutes")))
+    body.append(details("Distillation, by turn", charts(experiments, list(of_turns), "turn")))
     return validation.text(HEAD + "\n".join(body) + "</html>")
 
 
 # The command
 
 
-def is_report(path: Path) -> bool:
-    """Whether a file is one that this script wrote, and so may write again."""
-    contents = path.read_bytes() if path.is_file() else b""
-    return contents.startswith(",".join(KEYS).encode()) or any(mark in contents for mark in MARKS)
-
-
-def write(arms: list[Arm], out: Path, shown: list[str]) -> None:
-    kind = out.suffix.lower().removeprefix(".")
-    if out.exists() and not is_report(out):
+def write(experiments: list[Experiment], out: Path, shown: list[str]) -> None:
+    kind, known = out.suffix.lower().removeprefix("."), logged(runs_of(experiments))
+    if out.exists() and not (out.is_file() and re.search(OURS, out.read_bytes())):
         raise UserError(f"--out {out} exists and is not a report, so it is not overwritten")
     if kind not in KINDS:
         raise UserError(f"the name of --out {out} must end in one of .{', .'.join(KINDS)}")
     if kind == "html":
-        contents = page(arms).encode()
+        contents = page(experiments).encode()
     elif kind == "csv":
-        contents = numbers(arms).encode()
-    elif missing := [name for name in shown if name not in logged(arms)]:
-        raise UserError(f"no run has logged {missing[0]}; --metrics takes any of: {' '.join(logged(arms))}")
+        contents = numbers(experiments).encode()
+    elif missing := [name for name in shown if name not in known]:
+        raise UserError(f"no run has logged {missing[0]}; --metrics takes: {' '.join(known)}")
     else:
-        contents = charts.rendered(charts.figure(arms, shown), kind)
+        contents = rendered(figure(experiments, shown), kind)
     out.parent.mkdir(parents=True, exist_ok=True)
     folders.replace(out, contents)
 
 
 def main() -> None:
     parser = cli.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="folders of train.py or of rollout.py")
-    parser.add_argument("--out", type=Path, help="the file to write (default: report.html in the first folder)")
-    parser.add_argument("--metrics", nargs="+", default=["eval_success"], help="the numbers that a figure shows")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run, or rollouts")
+    parser.add_argument("--out", type=Path, help="default: report.html in the first folder")
+    parser.add_argument("--metrics", nargs="+", default=["eval_success"], help="a figure's panels")
     args = parser.parse_args()
     out = args.out or args.runs[0] / "report.html"
     try:
-        arms = arms_of([read(folder) for folder in args.runs])
-        write(arms, out, args.metrics)
+        experiments = compare([read(folder) for folder in args.runs])
+        write(experiments, out, args.metrics)
     except (UserError, OSError) as error:
         fail(f"error: {error}")
-    say(markdown(table(arms)))
-    differences = {arm.label: found and vars(found) for arm in arms[1:] for found in [difference(arm, arms[0])]}
+    say(markdown(table(experiments)))
+    differences = {e.name: e.difference and vars(e.difference) for e in experiments[1:]}
     print(json.dumps({"out": str(out), "runs": len(args.runs), "differences": differences}))
 
 

@@ -24,7 +24,7 @@ import ppo
 import sft
 import train
 from envs.common import validation
-from gtr_turbo import arms, config, load, nano, parallel, settings
+from gtr_turbo import config, experiments, load, nano, parallel, settings
 from gtr_turbo.chat import Chat
 from gtr_turbo.learner import Learner
 from gtr_turbo.records import Episode, rows_of, turns_of
@@ -127,7 +127,7 @@ def bench_smolvlm_grpo(base: str) -> Figures:
     cfg = settings.resolve("sft", given | sizes)
     while True:
         train.train(dataclasses.replace(cfg, out=str(out := new_folder())))
-        line = arms.read(out).lines[1]
+        line = experiments.read(out).lines[1]
         ours = 60 * line["minutes"] - line["seconds/save"]
         trainer = peer.trl_trainer(cfg, load.frozen(cfg.model, cfg).chat.banned, str(new_folder()))
         start = time.perf_counter()

@@ -40,7 +40,7 @@ import sft
 import train
 from envs import Observation, Task
 from envs.common.pool import Pool
-from gtr_turbo import arms, config, load, problems, samplers, settings
+from gtr_turbo import config, experiments, load, problems, samplers, settings
 from gtr_turbo.learner import Learner
 from gtr_turbo.policy import Policy
 from gtr_turbo.records import Episode, rows_of
@@ -297,7 +297,7 @@ def bench_grpo(base: str) -> Figures:
     while True:
         with tempfile.TemporaryDirectory() as out:
             train.train(dataclasses.replace(cfg, out=f"{out}/ours"))
-            lines = arms.read(Path(out, "ours")).lines[1:]
+            lines = experiments.read(Path(out, "ours")).lines[1:]
             ours = 60 * lines[-1]["minutes"] / len(lines)  # saving included
             trainer = peer.trl_trainer(cfg, load.frozen(base, cfg).chat.banned, f"{out}/trl")
             trainer.log = lambda *_: None

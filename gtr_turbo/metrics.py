@@ -1,11 +1,12 @@
-"""What a run tells its user: the metrics of play, a line an iteration, warnings, dashboards and sample episodes."""
+"""What a run tells its user: its metrics, warnings, dashboards and sample episodes."""
 
 import datetime
 import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise, zip_longest
+from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,27 +17,15 @@ from gtr_turbo.records import Episode, Picture, Row, Turn, groups_of, mean, png_
 
 Line = dict[str, Any]
 Decode = Callable[[list[int]], str]
-ENDS = {
-    "done": "the task ended it",
-    "truncated": "it reached the turn limit",
-    "overflow": "it outgrew --context",
-    "error": "it could not be played",
-}
-ROUNDING_LIMIT = 0.1  # of the ratios may leave the clip by rounding alone
-SHOWN = {
-    "success": ".1%",
-    "return": ".2f",
-    "format_rate": ".0%",
-    "tool_calls": ".2f",
-    "tool_failures": ".2f",
-    "teacher_kl": ".4f",
-    "teacher_share": ".0%",
-    "logprob_gap": ".1e",
-    "eval_success": ".1%",
-    "teacher_success": ".1%",
-}
+ENDS = {"done": "the task", "truncated": "the turn limit", "overflow": "--context", "error": "an error"}
+ROUNDING_LIMIT = 0.1  # the fraction of ratios that may leave the clip by rounding alone
+SHOWN = {  # in an iteration's line on the terminal
+    "success": ".1%", "return": ".2f", "format_rate": ".0%", "tool_calls": ".2f",
+    "tool_failures": ".2f", "teacher_kl": ".4f", "teacher_share": ".0%", "logprob_gap": ".1e",
+    "eval_success": ".1%", "teacher_success": ".1%",
+}  # fmt: skip
 
-# The metrics of play
+# The metrics of a rollout
 
 
 def wilson(p: float, n: int, z: float = 1.96) -> tuple[float, float]:
@@ -63,9 +52,9 @@ def judged(episodes: list[Episode]) -> list[Episode]:
 
 
 def mean_scores(episodes: list[Episode]) -> dict[str, float]:
-    """The task's own scores. An episode that was not played, or only called tools, has 0 in each."""
-    infos = [episode.info for episode in episodes if episode.rows]
-    scores = [info.get("scores", {}) for info in infos if "scores" in info or "tool_calls" not in info]
+    """The task's own scores. An episode that was not played, or only called tools, scores 0."""
+    infos = [e.info for e in episodes if e.rows]
+    scores = [i.get("scores", {}) for i in infos if "scores" in i or "tool_calls" not in i]
     pairs = [pair for some in scores for pair in some.items()]
     zeros = [(name, 0.0) for name in means(pairs)]
     return means(pairs + zeros * (len(episodes) - len(scores)))
@@ -78,12 +67,8 @@ def kind_of(episode: Episode) -> str:
 def summarise(episodes: list[Episode]) -> Line:
     """The metrics of a rollout. An episode that could not be played counts as a failure."""
     turns = turns_of(rows_of(episodes))
-    thoughts = [  # of the replies that parse
-        tuple(row.ids[turn.start : turn.end][slice(*turn.thought)])
-        for row in rows_of(episodes)
-        for turn in row.turns
-        if turn.action is not None
-    ]
+    parsed = [(row, t) for row in rows_of(episodes) for t in row.turns if t.action is not None]
+    thoughts = {tuple(row.ids[t.start : t.end][slice(*t.thought)]) for row, t in parsed}
     kinds = sorted(set(map(kind_of, episodes))) if any("kind" in e.info for e in episodes) else []
     successes = [(kind_of(e), e.success or 0.0) for e in judged(episodes)]
     rewarded = [e for e in episodes if not e.info.get("unscored")]
@@ -94,8 +79,8 @@ def summarise(episodes: list[Episode]) -> Line:
         "turns": len(turns) / len(episodes),
         "reply_tokens": mean(turn.tokens for turn in turns),
         "thought_tokens": mean(turn.thought[1] - turn.thought[0] for turn in turns),
-        "format_rate": len(thoughts) / len(turns),
-        "distinct_thoughts": len(set(thoughts)) / len(turns),
+        "format_rate": len(parsed) / len(turns),
+        "distinct_thoughts": len(thoughts) / len(turns),
         "checks": means(check for turn in turns for check in turn.checks.items()),
         "scores": mean_scores(episodes),
         "by_kind": means(sorted(successes)) if kinds else {},
@@ -106,7 +91,7 @@ def summarise(episodes: list[Episode]) -> Line:
 
 
 def outcomes(episodes: list[Episode]) -> dict[str, float]:
-    """The success on each problem, by its number or else its seed. report.py pairs runs by these."""
+    """The success on each problem, by its number or else its seed, for report.py to pair."""
     return means((str(e.options.get("problem", e.seed)), e.success) for e in judged(episodes))
 
 
@@ -132,25 +117,22 @@ def verdicts(episodes: list[Episode]) -> list[str]:
 
 def status(metrics: list[Line], cfg: Config) -> str:
     line, recent = metrics[-1], metrics[1:][-cfg.eval_every :]
-    parts = [f"{name} {line[name]:{form}}" for name, form in SHOWN.items() if line.get(name) is not None]
+    parts = [f"{name} {line[name]:{SHOWN[name]}}" for name in SHOWN if line.get(name) is not None]
     if recent:
         work = sum(seconds for stage, seconds in line["seconds"].items() if stage != "evaluate")
         left = mean(sum(m["seconds"].values()) for m in recent) * (cfg.iterations - line["iteration"])
-        parts += [
-            f"{line['episodes'] * line['turns'] / work:.1f} turns/s",
-            f"{datetime.timedelta(seconds=round(left))} left",
-        ]
+        parts.append(f"{line['episodes'] * line['turns'] / work:.1f} turns/s")
+        parts.append(f"{datetime.timedelta(seconds=round(left))} left")
     return " | ".join([f"iteration {line['iteration']}/{cfg.iterations}", *parts])
 
 
 def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str]:
     """Each way in which the last iteration looks wrong."""
     line = metrics[-1]
-    for ends in (line.get("eval_ends"), line["iteration"] and line.get("ends")):
-        if ends and ends.get("error", 0) > sum(ends.values()) / 10:
-            yield f"{ends['error']} of {sum(ends.values())} episodes could not be played, and count as lost"
-        if ends and ends.get("overflow", 0) > sum(ends.values()) / 10:
-            yield f"{ends['overflow']} of {sum(ends.values())} episodes outgrew --context, and count as lost"
+    for ends in filter(None, [line.get("eval_ends"), line["iteration"] and line.get("ends")]):
+        for end, what in (("error", "could not be played"), ("overflow", "outgrew --context")):
+            if ends.get(end, 0) > sum(ends.values()) / 10:
+                yield f"{ends[end]} of {sum(ends.values())} episodes {what}, and count as failures"
     if line["iteration"] == 0:
         if line["success"] is not None and line["success"] < 0.05 and not cfg.distils:
             advice = "raise --sft-steps, or give --demos or a better --model"
@@ -177,19 +159,15 @@ def warnings(metrics: list[Line], cfg: Config, gap_limit: float) -> Iterator[str
         yield "for three iterations the teacher has given under 1% of the learning signal; raise --beta, or it is idle"
     if line["skipped_steps"]:
         yield f"{line['skipped_steps']} optimiser steps were skipped, as their gradient was not finite"
-    start = next(m for m in metrics[1:] if m.get("cap") == line.get("cap"))  # shallower episodes would not compare
-    first, now = ({key: m[key] for key in ("distinct_thoughts", "format_rate")} | m["checks"] for m in (start, line))
-    first = {key: share for key, share in first.items() if share >= 0.02}  # a lower one halves by chance
-    fallen = [f"{key} {first[key]:.0%} -> {now[key]:.0%}" for key in first if now.get(key, 1) < first[key] / 2]
+
+    # Collapse. Shallower episodes would not compare, and a fraction under 2% halves by chance.
+    start = next(m for m in metrics[1:] if m.get("cap") == line.get("cap"))
+    before, now = start | start["checks"], line | line["checks"]
+    watched = ["distinct_thoughts", "format_rate", *start["checks"]]
+    halved = [key for key in watched if before[key] >= 0.02 and now.get(key, 1) < before[key] / 2]
+    fallen = [f"{key} {before[key]:.0%} -> {now[key]:.0%}" for key in halved]
     if fallen:
         yield f"thoughts may be collapsing; since iteration {start['iteration']}: {', '.join(fallen)}"
-
-
-def best(lines: list[dict[str, Any]]) -> dict[str, Any]:
-    """The first iteration with the highest success in evaluation. Empty if none was evaluated."""
-    evaluated = [line for line in lines if line.get("eval_success") is not None]
-    line = max(evaluated, key=lambda line: line["eval_success"], default=None)
-    return {"best_iteration": line["iteration"], "best_eval_success": line["eval_success"]} if line else {}
 
 
 def scalars(line: Line, prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -244,7 +222,7 @@ class Dashboards:
 def diagnosis(episode: Episode) -> str:
     """How an episode ended, and what went wrong in any of its turns."""
     turns = episode.turns
-    found = [ENDS[episode.end]]
+    found = [f"ended by {ENDS[episode.end]}"]
     if any(turn.cut for turn in turns):
         found.append("a reply ran out of tokens")
     if any(turn.action is None for turn in turns):
@@ -262,25 +240,20 @@ def samples(episodes: list[Episode], decode: Decode | None = None, count: int = 
     for episode in episodes:
         alike[episode.success == 1, diagnosis(episode)].append(episode)
 
-    def in_turn(success: bool) -> list[Episode]:
-        kinds = sorted((some for key, some in alike.items() if key[0] == success), key=len, reverse=True)
-        distinct = [[group[0] for group in groups_of(some)] for some in kinds]
-        return [episode for rank in zip_longest(*distinct) for episode in rank if episode]
-
-    failures, successes = in_turn(False), in_turn(True)
+    ranked: dict[bool, list[tuple[int, Episode, str]]] = {False: [], True: []}
+    for (success, said), some in sorted(alike.items(), key=lambda item: -len(item[1])):
+        said += f" (as in {len(some)} of {len(episodes)} episodes)"
+        ranked[success] += [(rank, group[0], said) for rank, group in enumerate(groups_of(some))]
+    failures, successes = (sorted(some, key=itemgetter(0)) for some in ranked.values())
     successes = successes[: max(count // 4, count - len(failures))]
+
     shown = []
-    for episode in failures[: count - len(successes)] + successes:
-        said = diagnosis(episode)
+    for _, episode, said in failures[: count - len(successes)] + successes:
         rows = [*episode.rows, episode.last] if episode.last else episode.rows
-        shown.append({
-            "success": episode.success,
-            "diagnosis": said,
-            "alike": [len(alike[episode.success == 1, said]), len(episodes)],
-            "info": episode.info,
-            "picture": thumbnail([picture for row in rows for picture in row.pictures]),
-            "turns": [sample_turn(row, turn, decode) for row in episode.rows for turn in row.turns],
-        })  # fmt: skip
+        picture = thumbnail([picture for row in rows for picture in row.pictures])
+        turns = [sample_turn(row, turn, decode) for row in episode.rows for turn in row.turns]
+        about = {"success": episode.success, "diagnosis": said, "info": episode.info}
+        shown.append(about | {"picture": picture, "turns": turns})
     return shown
 
 

@@ -104,7 +104,7 @@ def metrics(folder):
 def page_of(folder):
     import report  # matplotlib takes a while, and the scripts that import this file need none
 
-    return report.page(report.arms_of([report.read(Path(folder))]))
+    return report.page(report.compare([report.read(Path(folder))]))
 
 
 def free_port():

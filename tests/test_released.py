@@ -52,7 +52,7 @@ def test_a_stored_run_goes_on_as_its_release_did(stored):
 
 def test_stored_rollouts_open_and_are_those_of_the_stored_agent(stored):
     page, has_prompts = page_of(stored / "played"), "prompt" in Path("played/episodes.jsonl").read_text()
-    assert ("Pull" in page) == has_prompts and "<td>episodes<td>" in page
+    assert ("Pull" in page) == has_prompts and "eval_episodes " in page
     assert stage("ppo", rollouts="played", model="run/agent", out="updated")["logprob_gap"] < 1e-4
     guided = stage("guidance", rollouts="played", model="run/agent", teacher="run/base", guidance="kl", out="guided")
     assert guided["logprob_gap"] < 1e-4 and guided["turns"] > 0

@@ -13,7 +13,7 @@ from PIL import Image
 import sft
 from envs import UserError
 from envs.common import validation
-from gtr_turbo import arms, cli, config, migrate, problems, runs, settings
+from gtr_turbo import cli, config, experiments, migrate, problems, runs, settings
 from gtr_turbo.chat import Chat
 
 SMALL = {"context": 256, "max_new_tokens": 2, "sampler": "transformers"}
@@ -221,7 +221,7 @@ def test_the_stages_by_hand_pass_on_what_was_trained_on_and_the_report_keeps_par
     stage("ppo", rollouts=tmp_path / "played", model=model, out=tmp_path / "agent")
     assert stage("rollout", **task, model=tmp_path / "agent", out=tmp_path / "part")["episodes"] == len(held) == 3
     assert stage("rollout", **task, model=model, out=tmp_path / "whole")["episodes"] == 30
-    assert len({arms.read(tmp_path / name).settings["evaluated on"] for name in ("part", "whole")}) == 2
+    assert len({experiments.read(tmp_path / name).settings["held-out problems"] for name in ("part", "whole")}) == 2
 
 
 def test_a_run_goes_on_with_a_larger_context_but_with_other_data_only_if_told(run, tmp_path):

@@ -2,9 +2,10 @@ import contextlib
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 
 from gtr_turbo import config, metrics
-from gtr_turbo.records import Episode, Row, Turn
+from gtr_turbo.records import Episode, Picture, Row, Turn, png_base64
 
 
 @pytest.mark.quick
@@ -28,8 +29,18 @@ def test_samples_lead_with_the_commonest_failure_and_show_each_problem_once():
 
     shown = metrics.samples([episode(i) for i in range(40)])
     assert [sample["turns"][0]["tokens"] for sample in shown] == [["0"], ["1"], ["8"], ["5"]]
-    assert [sample["alike"] for sample in shown] == [[36, 40], [2, 40], [36, 40], [2, 40]]
-    assert shown[1]["diagnosis"] == "the task ended it; read failed"
+    assert shown[0]["diagnosis"] == "ended by the task (as in 36 of 40 episodes)"
+    assert shown[1]["diagnosis"] == "ended by the task; read failed (as in 2 of 40 episodes)"
+
+
+def test_a_sample_has_the_picture_on_which_a_turn_limit_ended_it_or_the_error():
+    red, blue = (Picture(Image.new("RGB", (4, 4), colour)) for colour in ("red", "blue"))
+    rows = [Row([1], [red], [Turn(0, 1, pictures=1, cut=True)])]
+    limited = Episode(0, 0, 0, 0, rows, end="truncated", last=Row([1], [blue]))
+    first, second = metrics.samples([limited, Episode(1, 1, 1, end="error", info={"error": "boom"})])
+    assert (first["turns"][0]["picture"], first["picture"]) == (png_base64(red.image), png_base64(blue.image))
+    assert first["diagnosis"].startswith("ended by the turn limit; a reply ran out of tokens; a reply did not parse")
+    assert (second["info"], second["turns"]) == ({"error": "boom"}, [])
 
 
 def test_a_crash_shows_as_failed_in_wandb(tmp_path):

@@ -10,7 +10,7 @@ from package.test_resume import assert_same_run
 
 import train
 from envs import UserError
-from gtr_turbo import arms, runs
+from gtr_turbo import experiments, runs
 from gtr_turbo.config import Config
 
 WARM = {"model": "nano", "sft_steps": 3, "seed": 5, "task_option": {"words": "q"}}
@@ -31,7 +31,7 @@ def test_a_run_from_another_equals_one_with_its_own_warm_start_and_outlives_it(f
     stage("train", **flags | {"iterations": 2}, from_=first, out=tmp_path / "second")
     stage("train", **flags | {"iterations": 2}, **WARM, out=tmp_path / "alone")
     assert_same_run(tmp_path / "alone", tmp_path / "second")
-    assert len(arms.arms_of([arms.read(tmp_path / name) for name in ("alone", "second")])) == 1
+    assert not experiments.mismatch(*(experiments.read(tmp_path / name) for name in ("alone", "second")))
 
 
 def test_what_would_change_the_warm_start_is_refused(first, tmp_path):

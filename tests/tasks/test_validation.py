@@ -20,7 +20,7 @@ from envs import Observation, UserError
 from envs.common import validation
 from envs.common.files import load_picture
 from envs.common.pool import Pool
-from gtr_turbo import arms, config, load
+from gtr_turbo import config, load
 from gtr_turbo.metrics import summarise
 from gtr_turbo.records import Episode, Row, Turn
 from gtr_turbo.settings import resolve
@@ -203,7 +203,7 @@ def test_a_run_on_odd_returns_ends_whole_or_names_the_member(base, tmp_path, mon
         assert len(list(map(strict, (tmp_path / f"{i}/metrics.jsonl").read_text().splitlines()))) == 2
         assert strict((tmp_path / f"{i}/samples/first.json").read_text())
         assert endings["whole"] > 2 or b"</script>" not in page_of(tmp_path / str(i)).encode()  # a page takes seconds
-        assert b"</script>" not in "".join(report.overview(arms.arms_of([arms.read(tmp_path / str(i))]))).encode()
+        assert "</script>" not in report.episodes_html(report.read(tmp_path / str(i)).samples["first"])
         endings["whole"] += 1
     assert min(endings["named"], endings["whole"]) > 10
 
