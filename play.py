@@ -1,10 +1,10 @@
-"""Play a task, and show it as a model will meet it: each prompt, then the reply, its action, the reward and the checks.
+"""Play a task, and show it as a model will meet it: each prompt, the reply, and how it was scored.
 
     python play.py --task points24                                   the task's expert plays
     python play.py --task my_task.py:Mine --player keyboard          you play; a line that ends in \\ goes on
     python play.py --task points24 --player gpt-4o --episodes 200    a model at OPENAI_BASE_URL plays
 
-Pictures are saved in --out, or else in a temporary folder. --model nano shows the task as nano's recipe sets it up.
+Pictures are saved in --out, or else in a temporary folder. --model nano shows nano's form of a task.
 It needs no torch, and an error in the task comes with its whole traceback.
 """
 
@@ -26,10 +26,12 @@ from gtr_turbo.records import Episode, Row, Turn
 
 Player = Callable[[list[Observation], list[str]], str | None]  # an episode so far -> the next reply, or None to stop
 Trace = list[tuple[Observation, float]]  # each observation, and the reward that came with it
+OF_TOKENS = ("reply_tokens", "thought_tokens", "distinct_thoughts")  # metrics that need a tokenizer
 
 
-def show(label: str, text: object) -> None:
-    print(f"{label:9}" + printable(str(text)).replace("\n", "\n" + " " * 9), flush=True)
+def show(label: str, text: str) -> None:
+    if text:
+        print(f"{label:9}" + printable(text).replace("\n", "\n" + " " * 9), flush=True)
 
 
 def show_prompt(seen: Observation, stem: Path, label: str = "prompt") -> None:
@@ -37,20 +39,14 @@ def show_prompt(seen: Observation, stem: Path, label: str = "prompt") -> None:
         show("tool", json.dumps(schema["function"], ensure_ascii=False))
     for number, result in enumerate(seen.results, 1):
         show_prompt(result, stem.with_name(f"{stem.name}-{number}"), "result")
-    if seen.results:
-        return
-
-    text, count = "", 0
-    for part in seen.parts():
-        if isinstance(part, str):
-            text += part
-        else:
-            count += 1
-            part.save(path := stem.with_name(f"{stem.name}-{count}.png"))
-            text += f"[{part.width} x {part.height} picture: {path}]"
-    show(label, text)
-    if seen.prefill:
-        show("prefill", seen.prefill)
+    if not seen.results:
+        text = seen.preface
+        for number, picture in enumerate(seen.pictures, 1):
+            picture.save(path := stem.with_name(f"{stem.name}-{number}.png"))
+            text += f"[{picture.width} x {picture.height} picture: {path}]"
+            text += "".join(seen.between[number - 1 : number])
+        show(label, text + seen.text)
+    show("prefill", seen.prefill)
 
 
 def keyboard(observations: list[Observation], replies: list[str]) -> str | None:
@@ -77,29 +73,25 @@ def remote(task: Task, cfg: Config) -> Player:
         last = observations[-1]
         asked = [f"\nBegin your reply with: {last.prefill}"] if last.prefill else []  # chat APIs take no prefill
         messages.append({"role": "user", "content": corrector.content([*last.parts(), *asked])})
-        try:
-            return validation.text(model.complete(messages).choices[0].message.content or "").removeprefix(last.prefill)
-        except (model.openai.APIError, AttributeError, TypeError, IndexError) as error:
-            raise UserError(f"the player {model.failure(error)}") from None
+        answer = model.complete(messages).choices[0].message.content
+        return validation.text(answer or "").removeprefix(last.prefill)
 
     return reply
 
 
-def choose_player(task: Task, cfg: Config) -> Player:
-    name = cfg.player or ("expert" if task.has_expert() else "keyboard")
-    if name == "expert" and not task.has_expert():
+def choose_player(name: str, task: Task, cfg: Config) -> Player:
+    if name != "expert":
+        return keyboard if name == "keyboard" else remote(task, cfg)
+    if not task.has_expert():
         raise UserError(f"the task {cfg.task} has no expert; give --player keyboard, or a model's name")
-    if name == "expert":
-        return lambda observations, replies: validation.expert_reply(task)
-    return keyboard if name == "keyboard" else remote(task, cfg)
+    return lambda observations, replies: validation.expert_reply(task)
 
 
 def play(task: Task, player: Player, episode: Episode, folder: Path) -> Trace:
     """Play one episode aloud, and fill it in. If the player stops, it has no `end`."""
     first, episode.info = validation.begin(task, episode.seed, episode.options)
     trace = [(first, 0.0)]
-    if system := first.system or task.system:
-        show("system", system)
+    show("system", first.system or task.system)
     for depth in range(1, task.max_turns + 1):
         print(f"--- turn {depth}")
         show_prompt(trace[-1][0], folder / f"{episode.index + 1}-{depth}")
@@ -118,8 +110,7 @@ def play(task: Task, player: Player, episode: Episode, folder: Path) -> Trace:
             show("action", "none: the reply does not parse" if played.action is None else played.action)
         show("reward", f"{played.reward:g}")
         for label, named in (("checks", played.checks), ("scores", played.info.get("scores"))):
-            if named:
-                show(label, ", ".join(f"{name} {value}" for name, value in named.items()))
+            show(label, ", ".join(f"{name} {value}" for name, value in (named or {}).items()))
 
         turn = Turn(0, 0, action=played.action, reward=played.reward, checks=played.checks, text=reply)
         episode.rows.append(Row([], [], [turn]))
@@ -127,7 +118,8 @@ def play(task: Task, player: Player, episode: Episode, folder: Path) -> Trace:
         episode.note(played.info)
         if played.terminated or played.truncated or depth == task.max_turns:
             episode.end = "done" if played.terminated else "truncated"
-            show(episode.end, f"success {episode.success:g}")
+            show("scoring", "\n".join(task.explain() if played.terminated else []))
+            show(episode.end, "no success is reported" if episode.success is None else f"success {episode.success:g}")
             break
     return trace
 
@@ -153,14 +145,18 @@ def new_folder(out: str) -> Path:
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
     cfg = settings.resolve("play", given)
+    if given.get("model", "nano") != "nano" and not cfg.player:
+        advice = "rollout.py evaluates it; to see its task, add --player expert or keyboard"
+        raise UserError(f"play.py cannot run the model {given['model']}: {advice}")
     task, other = cfg.make_env(cfg.train), cfg.make_env(cfg.train)
-    player = choose_player(task, cfg)
+    name = cfg.player or ("expert" if task.has_expert() else "keyboard")
+    player = choose_player(name, task, cfg)
     folder = new_folder(cfg.out)
 
     episodes, fixed = [], True
     for episode in problems.for_script(task, cfg):  # what rollout.py plays with the same flags
         problem = f", problem {episode.options['problem'] + 1}" if task.problems else ""
-        print(f"\n=== episode {episode.index + 1}{problem}")
+        print(f"\n=== episode {episode.index + 1}{problem}, played by {name}")
         trace = play(task, player, episode, folder)
         fixed = fixed and (episode.index >= 3 or repeats(other, episode, trace))
         if episode.end:
@@ -172,11 +168,12 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     if not fixed:
         say("warning: the same seed and replies gave another episode; draw all that is random from reset's seed")
     if not episodes:
-        return {"episodes": 0}
-    of_tokens = ("reply_tokens", "thought_tokens", "distinct_thoughts")
-    summary = {name: x for name, x in summarise(episodes).items() if name not in of_tokens}
-    say(verdicts(episodes)[0])
-    return summary | {"interval": wilson(summary["success"], len(episodes)), "out": str(folder)}
+        return {"player": name, "episodes": 0}
+    say(f"{name}: {verdicts(episodes)[0]}")
+    summary = {key: x for key, x in summarise(episodes).items() if key not in OF_TOKENS}
+    if summary["success"] is not None:
+        summary["interval"] = wilson(summary["success"], len(episodes))
+    return {"player": name, **summary, "out": str(folder)}
 
 
 if __name__ == "__main__":

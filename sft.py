@@ -124,11 +124,12 @@ def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: C
 def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
     """The items of --demos, in a new order each epoch. All are checked before the first is used."""
     table, numbers = problems.teachable(cfg)
+    ignore = str(cfg.task_option.get("ignore", ""))
 
     def rows_in(number: int) -> list[Row]:
         rows: list[Row] = []
         try:
-            turns = exchanges(table[number], table.folder, env.tool_schemas)
+            turns = exchanges(table[number], table.folder, env.tool_schemas, ignore)
             for observation, reply in turns:
                 row = chat.encode_prompt(env.system, observation, rows[-1] if rows else None)
                 row.reply(chat.encode_reply(chat.calls.written(reply) if turns[0][0].tools else reply))

@@ -3,15 +3,16 @@
 import functools
 import importlib.util
 import inspect
+import os
+import signal
 import sys
 import types
 from pathlib import Path
 from typing import Any
 
-from .common.secrets import reveal
+from .common import secrets
 from .common.task import Observation, Task, UserError
 from .common.validation import check_rules
-from .data.tools import Tools
 
 __all__ = ["TASKS", "Observation", "Task", "Tools", "UserError", "find", "make"]
 
@@ -32,6 +33,13 @@ TASKS = {
 }
 
 
+def __getattr__(name: str) -> Any:
+    """`envs.Tools` is imported when it is first asked for, so that a game needs nothing of envs/data."""
+    if name == "Tools":
+        return importlib.import_module(".data.tools", __name__).Tools
+    raise AttributeError(name)
+
+
 def file_of(name: str) -> Path:
     """The file that defines a task."""
     source = TASKS.get(name, name).rpartition(":")[0]
@@ -39,18 +47,24 @@ def file_of(name: str) -> Path:
 
 
 def imported(source: str) -> dict[str, Any]:
-    """Run a user's file as a module, which may import the files beside it. Returns its globals.
-
-    A process pool finds a function by its module's name. That is the file's own, unless another module has it.
-    """
-    path = Path(source).resolve()
-    if not path.is_file():
+    """The globals of a user's file, which is run once, and may import the files beside it."""
+    if not Path(source).is_file():
         raise UserError(f"the file {source} does not exist")
+    return run_module(Path(source).resolve())
+
+
+@functools.cache
+def run_module(path: Path) -> dict[str, Any]:
+    """A process pool finds a function by its module's name: the file's own, unless that is taken."""
+    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):  # another has imported it
+        return vars(sys.modules[path.stem])
+    # A process pool ends its children with SIGTERM, so they must not inherit the trainer's handler.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     sys.path.append(str(path.parent))
     found = path.stem.isidentifier() and path.stem not in sys.modules and importlib.util.find_spec(path.stem)
     name = path.stem if found and found.origin == str(path) else f"user_file_{len(sys.modules)}"
     sys.modules[name] = module = types.ModuleType(name)
-    module.__file__ = source
+    module.__file__ = source = str(path)
     try:
         exec(compile(path.read_bytes(), source, "exec"), vars(module))
         return vars(module)
@@ -87,19 +101,20 @@ def make(name: str, train: bool = False, **options: Any) -> Task:
     An option given as text, as on the command line, is read as the type of its default.
     """
     task = find(name)
-    options = {key: reveal(key, given) for key, given in options.items()}
     known = inspect.signature(task).parameters
-    for key, given in options.items():
+    secrets.check(options)
+    for key, typed in options.items():
         if key not in known:
             others = ", ".join(option for option in known if option != "train") or "none"
             raise UserError(f"the task {name} has no option {key!r}; its options are: {others}")
+        options[key] = given = secrets.reveal(key, typed)
         kind = type(known[key].default)
         if isinstance(given, str) and kind in (bool, int, float):
             try:
                 options[key] = {"true": True, "false": False}[given.lower()] if kind is bool else kind(given)
             except (KeyError, ValueError):
                 wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
-                raise UserError(f"the option {key}={given} of the task {name} must be {wanted}") from None
+                raise UserError(f"the option {key}={typed} of the task {name} must be {wanted}") from None
     options |= {"train": train} if "train" in known else {}
     try:
         inspect.signature(task).bind(**options)

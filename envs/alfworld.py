@@ -36,12 +36,12 @@ toiletpaperhanger towelholder handtowelholder bathtubbasin ottoman safe clean he
 
 
 @functools.cache
-def games(data: str, split: str, kinds: str) -> list[Path]:
-    """The folders of a split's solvable games. `train` falls back to valid_train where the data has no train."""
+def games(data: str, split: str, kinds: str, train: bool) -> list[Path]:
+    """The folders of a split's solvable games."""
     if not data:
         raise UserError("ALFWorld needs its games: give --data or set ALFWORLD_DATA; `alfworld-download` fetches them")
     root = Path(data) / "json_2.1.1" if Path(data, "json_2.1.1").is_dir() else Path(data)
-    folder = root / ("valid_train" if split == "train" and not (root / "train").is_dir() else split)
+    folder = root / ("valid_train" if train and split == "train" and not (root / split).is_dir() else split)
     wanted = [kind.strip() for kind in kinds.split(",")] if kinds else KINDS
     if unknown := set(wanted) - set(KINDS):
         raise UserError(f"unknown task type {unknown.pop()!r}; choose from {', '.join(KINDS)}")
@@ -109,8 +109,8 @@ class Household(Task):
     def __init__(self, train: bool = False, data: str = "", split: str = "", types: str = "") -> None:
         """`types` keeps some of the six task types, with commas between them."""
         split = split or ("train" if train else "valid_seen")
-        self.train, self.games = train, games(data or os.environ.get("ALFWORLD_DATA", ""), split, types)
-        self.problems = len(self.games)
+        self.train, self.games = train, games(data or os.environ.get("ALFWORLD_DATA", ""), split, types, train)
+        self.problems, self.remark = len(self.games), f"the games are those in {self.games[0].parent.parent}"
         self.simulator: Any = None
 
     def identities(self) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from PIL import Image
 
-from .common.task import Observation, Span, Step, Task, UserError, read_json, require
+from .common.task import Observation, Step, Task, UserError, read_json, require
 
 MOVES = ["left", "right", "forward"]
 ACTIONS = [*MOVES, "pickup", "drop", "toggle"]
@@ -135,9 +135,8 @@ class BabyAI(Task):
             moves += 1
         return 0
 
-    def parse(self, reply: str) -> tuple[str | None, Span]:
-        action, thought = super().parse(reply)
-        return (action if action in ACTIONS else None), thought
+    def accepts(self, action: str) -> bool:
+        return action in ACTIONS
 
     # What can be seen, and so be checked in a thought
 

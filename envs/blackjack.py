@@ -6,7 +6,7 @@ import random
 from typing import Any
 
 from .common import cards
-from .common.task import Observation, Span, Step, Task, read_json
+from .common.task import Observation, Step, Task, read_json
 
 RULES = (
     "Play blackjack: get closer to 21 than the dealer, without going over. An ace counts 1 or 11, and a face card 10. "
@@ -89,9 +89,8 @@ class Blackjack(Task):
             reward, terminated = standing(total(*held(self.player)), *held(self.dealer)), True
         return self.observe(), reward, terminated, self.turn >= self.max_turns, {"success": reward > 0}
 
-    def parse(self, reply: str) -> tuple[str | None, Span]:
-        action, thought = super().parse(reply)
-        return (action if action in ("hit", "stand") else None), thought
+    def accepts(self, action: str) -> bool:
+        return action in ("hit", "stand")
 
     def seen(self) -> dict[str, Any]:
         return {"dealer": cards.value(self.dealer[0][0]), "cards": [cards.value(rank) for rank, _ in self.player]}
@@ -106,13 +105,6 @@ class Blackjack(Task):
         return {"cards_read": all(fields.get(key) == value for key, value in self.seen().items())}
 
     def phrases(self) -> list[str]:
-        fixed = [
-            '{"dealer": ',
-            ', "cards": [',
-            '], "thoughts": "',
-            "I have a soft ",
-            "I have a hard ",
-            '", "action": "',
-            '"}',
-        ]
-        return [RULES, *fixed, "hit", "stand", ", ", "\nThe dealer shows: ", "\nYou hold: ", *map(str, range(10, 22))]
+        reply = ['{"dealer": ', ', "cards": [', '], "thoughts": "', "I have a soft ", "I have a hard "]
+        reply += ['", "action": "', '"}', "hit", "stand", ", "]
+        return [RULES, *reply, "\nThe dealer shows: ", "\nYou hold: ", *map(str, range(10, 22))]

@@ -1,32 +1,30 @@
-"""Your own problems: a file of questions, and a reward for each reply. An episode is one turn, or with tools a
-conversation that ends at the first reply with no call.
+"""Your own problems: a file of questions, and a reward for each reply.
+
+An episode is one turn, or with tools a conversation that ends at the first reply with no call.
 
     python train.py --task dataset --data train.parquet --eval-data test.parquet
     python train.py --task dataset --data train.parquet --task-option reward=my_reward.py:score
     python train.py --task dataset --data train.parquet --task-option tools=my_tools.py:add,search
-
-docs/tasks.md lists the files and columns that it reads.
 """
 
-import functools
+import math
+import re
 from typing import Any
 
 from .common.files import load_picture
 from .common.task import Observation, Span, Step, Task, UserError
-from .data.answers import final_answer
-from .data.problems import Problems
-from .data.rewards import Reward, functions_in
-from .data.tables import Table, split_of
-from .data.tools import RESULT_LENGTH, Tools
+from .data.answers import final_answer, matches
+from .data.problems import problems_of
+from .data.rewards import Attempt, reward_of
+from .data.schema import cell
+from .data.splits import open_split
+from .data.tables import uncased
+from .data.tools import RESULT_LENGTH, Tools, functions_in
 
 SYSTEM = "Work the problem out step by step, and end with your final answer in \\boxed{}."
 SYSTEM_FOR_CHOICES = "Work the problem out step by step, and end with the letter of your choice in \\boxed{}."
-
-
-@functools.cache
-def load(data: str, split: str, needs_answers: bool, answer_is: str, **columns: str) -> Problems:
-    """Once a process, however many envs there are."""
-    return Problems(Table(data, split, ",".join(columns.values()).split(",")), columns, needs_answers, answer_is)
+# How the text of a chat template ends: by opening the assistant's turn.
+TEMPLATED = r"(?s)(\|>assistant|<.assistant.>|<start_of_turn>model|\[/INST\]|\nassistant:).{0,80}\Z"
 
 
 class Dataset(Task):
@@ -35,34 +33,57 @@ class Dataset(Task):
         "eval_episodes": 500, "eval_every": 10, "eval_temperature": 0.0, "opd": {"episodes": 64},
     }  # fmt: skip
     nano_recipe = {"lora_rank": 0}
+    reading_options = (
+        *("encoding", "ignore", "question", "answer", "pictures", "choices", "context", "answer_is"),
+        *("retemplate", "completions", "total", "success", "solved"),
+    )
 
     def __init__(
         self,
         train: bool = False,
         data: str = "",
         split: str = "",
-        reward: str = "",  # path/to/file.py:function, or file.py:first,second
-        success: str = "",  # which of their scores means that the answer is right, if that is not plain
-        system: str | None = None,  # for rows that have none. By default, the default reward asks for a boxed answer
-        question: str = "",  # the names of columns
+        system: str | None = None,  # for rows that have none. By default it asks for a boxed answer
+        # How the file is read
+        encoding: str = "",  # a code page, if it is not Unicode
+        ignore: str = "",  # columns and files to pass over
+        question: str = "",  # these five name columns
         answer: str = "",
         pictures: str = "",
         choices: str = "",
         context: str = "",
-        answer_is: str = "",  # letter, index, number or text: how answers name their choices, if that is not plain
+        answer_is: str = "",  # letter, index, number or text: how answers name their choices
+        retemplate: bool = False,  # take a prompt that a chat template wrote as any other text
+        # The reward
+        reward: str = "",  # path/to/file.py:function, or file.py:first,second
+        completions: str = "",  # "messages" gives TRL's functions messages, though the prompt is a text
+        total: str = "",  # the keys of a dict of scores that add up to the reward
+        success: str = "",  # the score that tells whether the answer is right
+        solved: float = math.nan,  # and the least that it then is
+        # Tools
         tools: str = "",  # path/to/file.py:first,second
-        turns: int = 8,  # with tools: the most replies, of which the last must be the answer
+        turns: int = 8,  # the most replies, of which the last must be the answer
         result_length: int = RESULT_LENGTH,  # in characters
     ) -> None:
         if not data:
             raise UserError("the task dataset needs --data: a file, a folder or a name on the hub")
         if tools and turns < 2:
             raise UserError(f"the option turns={turns} must leave room for a call and an answer")
-        self.reward = Reward(reward, success)
+        if completions not in ("", "messages"):
+            raise UserError(f"the option completions={completions} can only be messages")
+
+        named = {"question": question, "answer": answer, "pictures": pictures, "choices": choices, "context": context}
+        table = open_split(data, split, train, encoding, ignore, ",".join(named.values()))
+        self.rows = problems_of(table, not reward, answer_is, ignore, **named)
+        if re.search(TEMPLATED, self.rows[0].question, re.IGNORECASE) and not retemplate:
+            advice = "give the plain question, or --task-option retemplate=true to template it twice"
+            raise UserError(f"{table.place(0)}: a chat template has already written its prompt; {advice}")
+        self.problems, self.unread, self.remark = len(self.rows), self.rows.schema.unused, self.rows.remark
+
         self.system = ("" if reward else SYSTEM) if system is None else system
-        columns = {"question": question, "answer": answer, "pictures": pictures, "choices": choices, "context": context}
-        self.rows = load(data, split_of(data, split, train), not reward, answer_is, **columns)
-        self.problems, self.unread, self.remark = len(self.rows), list(self.rows.unused), self.rows.reading.remark
+        self.reward = reward_of(reward, self.rows, total, success, solved) if reward else None
+        asked = cell(uncased(table[0]), self.rows.schema.parts["question"][0])
+        self.as_messages = isinstance(asked, list) or bool(completions)  # TRL's rule
         self.tools = Tools(self, list(functions_in("tools", tools).values()), result_length) if tools else None
         self.max_turns = turns if tools else 1
 
@@ -71,29 +92,45 @@ class Dataset(Task):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         self.index = self.problem(seed, options)
-        self.posed = self.rows[self.index]
+        self.posed = posed = self.rows[self.index]
         try:
-            pictures = [load_picture(source) for source in self.posed.pictures]
-        except UserError as error:  # one that is damaged past its header loses its episodes, and not the run
+            pictures = [load_picture(source) for source in posed.pictures]
+        except UserError as error:  # damage past a picture's header loses its episodes, and not the run
             raise OSError(f"{self.rows.table.place(self.index)}: {error}") from None
-        system = self.posed.system or (SYSTEM_FOR_CHOICES if self.posed.choices and self.system == SYSTEM else "")
-        return Observation.marked(self.posed.prompt, pictures, system), {}
+        system = posed.system or (SYSTEM_FOR_CHOICES if posed.choices and self.system == SYSTEM else "")
+        first = Observation.marked(posed.prompt, pictures, system)
+        first.prefill = posed.prefill
+        return first, {}
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
-        """The action is the whole reply, which a reward function may read. The thought is all before the answer."""
+        """The action is the whole reply. The thought is all before the answer."""
         return (reply if reply.strip() else None), (0, final_answer(reply)[1])
 
     def judge(self, reply: str) -> dict[str, bool]:
-        return {} if self.reward.functions else {"answer_marked": final_answer(reply)[1] < len(reply)}
+        return {} if self.reward else {"answer_marked": final_answer(reply)[1] < len(reply)}
 
     def step(self, action: str | None) -> Step:
-        row, earlier = self.rows.table[self.index], self.tools.messages if self.tools else []
-        reward, info = self.reward(action or "", row, self.posed.answers, self.posed.prompt, earlier)
-        return Observation(""), reward, True, False, info
+        reply, posed = action or "", self.posed
+        earlier = (self.tools.messages, self.tools.transcript) if self.tools else ([], [])
+        if self.reward:
+            row = self.rows.table[self.index]
+            reward, info = self.reward(Attempt(reply, uncased(row) | row, posed, self.rows, self.as_messages, *earlier))
+        else:
+            self.said = posed.prefill + reply if reply and not earlier[0] else reply
+            reward = any(matches(self.said, gold, posed.prompt) for gold in posed.answers)
+            info = {"success": reward}
+        return Observation(""), float(reward), True, False, info
+
+    def explain(self) -> list[str]:
+        if self.reward:
+            return self.reward.explain()
+        return [
+            f"the reply's answer is {final_answer(self.said)[0]!r:.100}, and success is one of {self.posed.answers}"
+        ]
 
     def has_expert(self) -> bool:
         return bool(self.rows[0].answers)
 
     def demonstrate(self) -> str | None:
-        """The bare answer. It lets play.py check a reward, but teaches no reasoning, so there is no warm start."""
+        """The bare answer. It lets play.py check a reward, but teaches no reasoning."""
         return f"\\boxed{{{self.posed.answers[0]}}}" if self.posed.answers else None

@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from .common.cards import picture_size
-from .common.task import Observation, Span, Step, Task, UserError, require
+from .common.task import Observation, Step, Task, UserError, require
 
 END_AT_GOAL = {"Taxi", "CliffWalking", "CliffWalkingSlippery", "MountainCar", "Acrobot"}  # and in no other way
 
@@ -73,9 +73,8 @@ class Gym(Task):
             raise UserError(f"{self.env.spec.id} charges for steps; name a good return with --task-option solved=X")
         return self.earned > 0 if self.solved is None else self.earned >= self.solved
 
-    def parse(self, reply: str) -> tuple[str | None, Span]:
-        action, thought = super().parse(reply)
-        return (action if action in self.actions else None), thought
+    def accepts(self, action: str) -> bool:
+        return action in self.actions
 
     def phrases(self) -> list[str]:
         return [self.rules, '{"thoughts": "', '", "action": "', '"}', *self.actions]

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 
 from .common.cards import picture_size
-from .common.task import Observation, Span, Step, Task, read_json
+from .common.task import Observation, Step, Task, read_json
 
 HIGHEST = 5
 RULES = (
@@ -68,9 +68,8 @@ class NumberLine(Task):
         reward = 1.0 if distance == 0 else 0.0 if distance < before else -1.0
         return self.observe(), reward, distance == 0, self.turn >= self.max_turns, {"success": distance == 0}
 
-    def parse(self, reply: str) -> tuple[str | None, Span]:
-        action, thought = super().parse(reply)
-        return (action if action in THOUGHTS else None), thought
+    def accepts(self, action: str) -> bool:
+        return action in THOUGHTS
 
     def demonstrate(self) -> str:
         action = "+" if self.target > self.position else "-"
@@ -83,13 +82,5 @@ class NumberLine(Task):
         return {"numbers_read": (fields.get("position"), fields.get("target")) == (self.position, self.target)}
 
     def phrases(self) -> list[str]:
-        fixed = [
-            '{"position": ',
-            ', "target": ',
-            ', "thoughts": "',
-            '", "action": "',
-            '"}',
-            "\nPosition: ",
-            "\nTarget: ",
-        ]
-        return [RULES, *THOUGHTS.values(), *fixed]
+        keys = ['{"position": ', ', "target": ', ', "thoughts": "', '", "action": "', '"}']
+        return [RULES, *THOUGHTS.values(), *keys, "\nPosition: ", "\nTarget: "]

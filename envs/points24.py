@@ -17,7 +17,7 @@ from typing import Any
 from PIL import Image
 
 from .common import cards
-from .common.task import Observation, Span, Step, Task, UserError, read_json
+from .common.task import Observation, Step, Task, UserError, read_json
 
 NUMBERS = [str(n) for n in range(1, 11)]
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -212,9 +212,8 @@ class Points24(Task):
         uses_the_hand = sorted(int(symbol) for symbol in formula if symbol in NUMBERS) == self.values
         return uses_the_hand and evaluate(tuple(formula)) == self.target
 
-    def parse(self, reply: str) -> tuple[str | None, Span]:
-        action, thought = super().parse(reply)
-        return (action if action in self.actions else None), thought
+    def accepts(self, action: str) -> bool:
+        return action in self.actions
 
     def plan(self) -> Formula | None:
         """The solver's first solution that goes on from the formula so far."""

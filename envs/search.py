@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from .common.files import listed
-from .common.task import Observation, Span, Step, Task, UserError
-from .data.cells import tidy
-from .data.problems import COLUMNS, identity
+from .common.task import Observation, Step, Task, UserError
+from .data.cells import names_in, tidy
+from .data.identity import identities
 from .data.retrieval import Index, command, retrieve
-from .data.tables import Table, split_of, uncased
+from .data.schema import lost
+from .data.splits import open_split
+from .data.tables import Table, uncased
 
 Passage = tuple[str, str]  # a title and a text
 SHOWN = 3  # passages a search
+KNOWN = """question context paragraphs supporting_facts question_decomposition answer_aliases evidences prompt"""
 THOUGHTS = {"search": "I need to read about this", "answer": "The passages give the answer"}
 
 
@@ -66,9 +69,10 @@ def passage_of(record: dict[str, Any]) -> Passage:
     return text_of(title).strip('"'), text_of(body)
 
 
-def read_question(record: dict[str, Any]) -> tuple[Question, list[Passage]]:
-    if unshown := [name for name in COLUMNS["choices"] + COLUMNS["pictures"] if record.get(name)]:
-        raise UserError(f"it has {unshown[0]!r}, which the task search cannot show; the task dataset can")
+def read_question(record: dict[str, Any], ignore: str = "") -> tuple[Question, list[Passage]]:
+    unused = [name for name in record if name not in KNOWN.split() + names_in(ignore)]
+    for column in lost(record, unused, str(record.get("question"))):
+        raise UserError(f"the task search cannot show its column {column!r}; give --task-option ignore={column}")
     has_passages = "golden_answers" not in record and ("context" in record or "paragraphs" in record)
     if not has_passages:  # Search-R1 and FlashRAG, whose passages are elsewhere
         passages, support, kind = list[Passage](), list[Passage](), record.get("data_source") or ""
@@ -93,23 +97,23 @@ def read_question(record: dict[str, Any]) -> tuple[Question, list[Passage]]:
 
 
 @functools.cache
-def load(data: str, split: str, corpus: str) -> tuple[list[Question], list[Passage]]:
+def load(table: Table, corpus: Table | None, ignore: str) -> tuple[list[Question], list[Passage]]:
     """The questions, and their pooled passages together with those of any corpus file."""
     questions, passages = [], []
-    for question, own in Table(data, split).each(lambda row: read_question(uncased(row))):
+    for question, own in table.each(lambda row: read_question(uncased(row), ignore)):
         questions.append(question)
         passages += own
     if not questions:
-        raise UserError(f"{data} holds no questions")
+        raise UserError(f"{table.name} holds no questions")
     if corpus:
-        passages += Table(corpus, split_of(corpus, "", train=True)).each(lambda row: passage_of(uncased(row)))
+        passages += corpus.each(lambda row: passage_of(uncased(row)))
     return questions, list(dict.fromkeys(passages))
 
 
 @functools.cache
-def index(data: str, split: str, corpus: str) -> Index:
-    if not (passages := load(data, split, corpus)[1]):
-        raise UserError(f"{data} holds no passages; give --task-option corpus=FILE, or retriever=URL")
+def index(table: Table, corpus: Table | None, ignore: str) -> Index:
+    if not (passages := load(table, corpus, ignore)[1]):
+        raise UserError(f"{table.name} holds no passages; give --task-option corpus=FILE, or retriever=URL")
     return Index([f"{title} {text}" for title, text in passages], "search")
 
 
@@ -119,7 +123,8 @@ def check_retriever(url: str) -> None:
     try:
         list(map(passage_of, retrieve(url, "who", SHOWN)))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UserError(f"the retriever at {url} does not answer as Search-R1's does: {error!r}") from None
+        cause = getattr(error, "reason", "its reply has another form")  # the URL may hold a secret
+        raise UserError(f"the retriever does not answer as Search-R1's does: {type(error).__name__}: {cause}") from None
 
 
 class Search(Task):
@@ -129,6 +134,7 @@ class Search(Task):
         "answer of as few words as possible."
     )
     conversation, max_turns = True, 10
+    reading_options = ("encoding", "ignore")
     recipe = {"context": 8192, "sft_batch": 32, "thought_weight": 0.2, "valid_reward": 0.0, "invalid_reward": -0.2}
     nano_recipe = {"sft_steps": 40, "sft_batch": 2, "iterations": 2, "episodes": 8, "max_new_tokens": 64}
     nano_recipe |= {"task_option": {"passage_words": "20"}, "eval_episodes": 8}
@@ -143,24 +149,27 @@ class Search(Task):
         passage_words: int = 200,
         text: bool = True,
         retriever: str = "",
+        encoding: str = "",
+        ignore: str = "",
     ) -> None:
         """`corpus` adds a file of passages, and `retriever` is a server that searches in place of our own index."""
         if passage_words < 1 or not text:
             raise UserError("the task search is text only, and needs passage_words of at least 1")
         if not data:
             raise UserError("the task search needs --data: a HotpotQA, MuSiQue, Search-R1 or FlashRAG file")
-        split = split_of(data, split, train)
-        self.questions, self.passages = load(data, split, corpus)
+        table = open_split(data, split, train, encoding, ignore)
+        further = open_split(corpus, "", True, encoding, "split") if corpus else None
+        self.questions, self.passages = load(table, further, ignore)
         self.problems, self.passage_words, self.retriever = len(self.questions), passage_words, retriever
         if retriever and corpus:
             raise UserError("a retriever has its own corpus, so give only one of the two options")
         if retriever:
             check_retriever(retriever)
         else:
-            self.index = index(data, split, corpus)
+            self.index = index(table, further, ignore)
 
     def identities(self) -> list[str]:
-        return [identity(f"Question: {question.text}") for question in self.questions]
+        return identities(f"Question: {question.text}" for question in self.questions)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         self.question = self.questions[self.problem(seed, options)]
@@ -168,9 +177,8 @@ class Search(Task):
         self.about = {"kind": self.question.kind} if self.question.kind else {}
         return Observation(f"Question: {self.question.text}"), self.about
 
-    def parse(self, reply: str) -> tuple[str | None, Span]:
-        action, thought = super().parse(reply)
-        return (action if command(action, *THOUGHTS)[0] else None), thought
+    def accepts(self, action: str) -> bool:
+        return bool(command(action, *THOUGHTS)[0])
 
     def search(self, query: str) -> list[Passage]:
         if self.retriever:

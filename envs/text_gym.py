@@ -6,18 +6,14 @@
 Each game states its own rules and form of reply, and reads the whole reply. There are no demonstrations.
 """
 
-import contextlib
 import inspect
 import json
 import logging
-import random
 import re
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import numpy as np
-
+from .common.generators import Generators
 from .common.task import Observation, Span, Step, Task, UserError, require
 
 RUNS_CODE = re.compile(r"\b(eval|exec|parse_expr|sympify)\(")
@@ -45,6 +41,7 @@ class Gem:
             self.env = self.library.make(self.id)
             generate = require("reasoning_gym", "text-gym").create_dataset
             self.env.ds = generate(self.env.name, size=1, seed=seed, **self.kwargs)
+            self.env.reward_fn = self.env.ds.score_answer  # some options change how it scores
         text, info = self.env.reset(seed=seed)
         return f"{text.rstrip()}\n{info.get('suffix', '')}".rstrip()
 
@@ -86,6 +83,7 @@ class TextArena:
     def step(self, reply: str) -> tuple[str, float, bool, bool]:
         over, _ = self.env.step(reply)
         reward = self.env.close()[0][0] if over else 0.0
+        reward = 0.0 if isinstance(reward, str) else reward  # some games pay a forfeit with its message
         return self.seen(), reward, over, reward >= 1
 
     @staticmethod
@@ -103,9 +101,9 @@ class TextGym(Task):
 
     def __init__(self, id: str = "game:GuessTheNumber-v0-easy", kwargs: str = "{}", turns: int = 100) -> None:
         self.max_turns = turns  # most games end sooner, by a limit of their own
-        self.seed(0)
+        self.generators = Generators()  # both libraries draw from the global ones
         try:
-            with self.own_generators():
+            with self.generators:
                 self.game = (Gem if ":" in id else TextArena)(id, json.loads(kwargs))
         except (ValueError, TypeError, AssertionError, ImportError, SyntaxError, LookupError) as error:
             raise UserError(f"cannot make {id} for one player, with kwargs={kwargs}: {error}") from None
@@ -113,33 +111,14 @@ class TextGym(Task):
             raise UserError(f"{id} calls {found[1]}, so a model's reply could run as code")
         self.conversation = self.game.conversation
 
-    def seed(self, seed: int | None) -> int:
-        """Set this episode's generators. Returns a seed of 32 bits, which is all that NumPy's global one takes."""
-        small = random.Random(seed).getrandbits(32)
-        self.states: tuple[Any, Any] = random.Random(small).getstate(), np.random.RandomState(small).get_state()
-        return small
-
-    @contextlib.contextmanager
-    def own_generators(self) -> Iterator[None]:
-        """Both libraries draw from the global generators. They are this episode's while it plays, and no other's."""
-        outside = random.getstate(), np.random.get_state()
-        random.setstate(self.states[0])
-        np.random.set_state(self.states[1])
-        try:
-            yield
-        finally:
-            self.states = random.getstate(), np.random.get_state()
-            random.setstate(outside[0])
-            np.random.set_state(outside[1])
-
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
-        small, self.turn = self.seed(seed), 0
-        with self.own_generators():
+        small, self.turn = self.generators.seed(seed), 0
+        with self.generators:
             return Observation(self.game.reset(small)), {}
 
     def step(self, action: str | None) -> Step:
         self.turn += 1
-        with self.own_generators():
+        with self.generators:
             text, reward, over, won = self.game.step(action or "")
         return Observation(text), float(reward), over, self.turn >= self.max_turns, {"success": won}
 

@@ -13,8 +13,8 @@ from .common.files import load_picture
 from .common.task import MARK, Observation, Span, Step, Task, UserError, read_json
 from .data import questions
 from .data.answers import same_answer
+from .data.cells import Source
 from .data.choices import LETTERS, lettered, names_choice
-from .data.problems import Source
 
 Point = tuple[int, int]
 ABLATIONS = ["baseline", "no_crop", "black_image", "no2_noviz", "no23_multi_round", "no123_rethink"]
@@ -34,6 +34,9 @@ NOTES = {
     "outside": "That point is outside the picture.",
 }
 INSIDE = r"(?:(?!</?(?:think|tool_call|answer|observation)>).)*"  # any text without a tag
+# A choice such as "Both A and B" or "None of the above" needs the others to stay in their order.
+REFERS = r"(?i)\b[a-j]\)? ?(,|&|\+|and|or|nor) ?\(?[a-j]\b(?! \w\w\w)|the above|of these"
+REFERS += r"|\b(option|choice|only|as|not) \(?[a-j]\)?\.?\Z"
 GRAMMAR = re.compile(rf"<think>{INSIDE}</think>\s*<(tool_call|answer)>{INSIDE}</\1>", re.DOTALL)
 
 
@@ -84,6 +87,7 @@ def overview_size(size: tuple[int, int], pixels: int, grid: dict[str, int]) -> t
 
 class VStar(Task):
     conversation, points, max_turns = True, True, ROUNDS + 1
+    reading_options = ("encoding", "ignore")
     recipe = {
         "model": "Qwen/Qwen2.5-VL-3B-Instruct", "algo": "grpo", "lora_rank": 0, "lr": 1e-6, "iterations": 500,
         "episodes": 1024, "context": 32768, "max_new_tokens": 512, "eval_temperature": 0.5, "eval_every": 25,
@@ -107,6 +111,8 @@ class VStar(Task):
         dot: bool = False,  # mark the point in the crop
         pixels: int = 2048 * 2048,  # the most in the overview
         scene: int = 448,  # the side of a generated scene's overview
+        encoding: str = "",
+        ignore: str = "",
     ) -> None:
         if ablation not in ABLATIONS:
             raise UserError(f"unknown ablation {ablation!r}; choose one of {', '.join(ABLATIONS)}")
@@ -117,11 +123,11 @@ class VStar(Task):
         self.ablation, self.has_tool = ablation, ablation != "no123_rethink"
         self.offset, self.crop, self.dot, self.pixels, self.scene = offset, crop, dot, pixels, scene
         self.system = SYSTEM if self.has_tool else SYSTEM_WITHOUT_TOOL
-        self.rows = questions.load(data, split, train) if data else None
+        self.rows = questions.load(data, split, train, encoding, ignore) if data else None
         self.prefill: str | None = None  # outside an episode it is unknown
         if self.rows:
-            self.problems, self.unread = len(self.rows), list(self.rows.unused)
-            self.remark = self.rows.reading.remark
+            self.problems, self.remark = len(self.rows), self.rows.remark
+            self.unread = [name for name in self.rows.schema.unused if name != "category"]
             for old, new in [] if self.rows[0].choices else OPEN_ENDED.items():
                 self.system = self.system.replace(old, new)
 
@@ -143,14 +149,13 @@ class VStar(Task):
             question = f"What is printed on the {tags[0].colour} tag?"
             self.tour = tags[: rng.choice([0, 0, 0, 0, 0, 0, 1, 2, 3, 4])]  # the expert's
         self.overview = source.resize(overview_size(source.size, self.pixels, options.get("grid", {})))
-        self.options = rng.sample(choices, len(choices))
+        is_ordered = self.rows and any(re.search(REFERS, choice) for choice in choices)
+        self.options = posed.choices if is_ordered else rng.sample(choices, len(choices))
         self.right = self.options.index(right) if choices else 0
         self.turn, self.prefill, self.well_formed, self.calls = 0, "", True, list[Point]()
         size = "The picture is {} x {} pixels.\n".format(*self.overview.size)
-        self.question = question
-        return Observation(size + question + lettered(self.options), [self.overview]), {
-            "kind": self.kind
-        } if self.kind else {}
+        self.question, self.about = question, {"kind": self.kind} if self.kind else {}
+        return Observation(size + question + lettered(self.options), [self.overview]), self.about
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
         """The action is the whole reply, if it holds a call or an answer: its order is scored too."""
@@ -175,18 +180,13 @@ class VStar(Task):
         form = format_reward(self.well_formed and bool(answer), self.calls)
         scores = {"raw_accuracy": over and raw, "accuracy": over and aware, "format": over * form}
         info: dict[str, Any] = {"success": scores["accuracy"], "scores": scores | {"tool_calls": len(self.calls)}}
-        info |= {"kind": self.kind} if self.kind else {}
+        info |= self.about
         if over:
             return Observation(""), 0.6 * raw + 0.4 * form, True, False, info
         note, pictures = self.look(point)
         self.prefill = FORCED if self.turn == ROUNDS else ""
-        return (
-            Observation(f"{note}\n</observation>", pictures, "<observation>\n", self.prefill),
-            0.0,
-            False,
-            False,
-            info,
-        )
+        seen = Observation(f"{note}\n</observation>", pictures, "<observation>\n", self.prefill)
+        return seen, 0.0, False, False, info
 
     def look(self, point: Point | None) -> tuple[str, list[Image.Image]]:
         """What comes back from a call: a note, and pictures."""
@@ -243,23 +243,10 @@ class VStar(Task):
     def phrases(self) -> list[str]:
         opening, _, closing = CALL.format("x", "y").partition("x, y")
         fixed = [f"The picture is {self.scene} x {self.scene} pixels.\nWhat is printed on the ", " tag?", ", "]
-        fixed += [
-            "<think>I look at the ",
-            "\nI look at the ",
-            f"</think>\n{opening}",
-            closing,
-            "<think>It matches",
-            "</think>\n<answer>",
-        ]
+        fixed += ["<think>I look at the ", "\nI look at the ", f"</think>\n{opening}", closing]
+        fixed += ["<think>It matches", "</think>\n<answer>"]
         fixed += ["</answer>", "<observation>\n", "\n</observation>", FORCED, SYSTEM, SYSTEM_WITHOUT_TOOL]
         options = [f"\n{letter}. {option}" for letter in "ABCD" for option in scenes.PRINTS]
         tags = [f"{colour} tag, {place}" for colour in scenes.COLOURS for place in scenes.PLACES]
-        return [
-            *fixed,
-            *NOTES.values(),
-            *scenes.COLOURS,
-            *options,
-            *tags,
-            str(self.scene // 4),
-            str(self.scene * 3 // 4),
-        ]
+        coordinates = [str(self.scene // 4), str(self.scene * 3 // 4)]
+        return [*fixed, *NOTES.values(), *scenes.COLOURS, *options, *tags, *coordinates]

@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .common.task import Observation, Span, Step, Task, UserError
+from .common.task import Observation, Step, Task, UserError
 from .data import catalogue
 from .data.catalogue import Goal, Product
 from .data.retrieval import command
@@ -94,9 +94,8 @@ class WebShop(Task):
                 inside |= {value: replace(page, chosen=tuple((chosen | {name: value}).items())) for value in values}
         return "\n".join([*lines, " ".join(f"[{label}]" for label in links)]), inside | links
 
-    def parse(self, reply: str) -> tuple[str | None, Span]:
-        action, thought = super().parse(reply)
-        return (action if command(action, "search", "click")[0] else None), thought
+    def accepts(self, action: str) -> bool:
+        return bool(command(action, "search", "click")[0])
 
     def step(self, action: str | None) -> Step:
         self.turn += 1

@@ -1,13 +1,12 @@
 """GTR's corrector, the costly baseline: it checks each thought, and a corrected one becomes a target.
 
-`--corrector solver` asks the task's own expert, for free. Any other name is a model behind an OpenAI-compatible
-endpoint, which the `openai` client finds through OPENAI_BASE_URL and OPENAI_API_KEY. The key is never stored or shown.
+`--corrector solver` asks the task's own expert. Any other name is a model behind an OpenAI-compatible
+endpoint, which the `openai` client finds through OPENAI_BASE_URL and OPENAI_API_KEY.
 """
 
 import contextlib
 import itertools
 import json
-import time
 from collections import Counter
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -17,7 +16,6 @@ from PIL import Image
 from envs import Task, UserError
 from envs.common import validation
 from envs.common.task import read_json, require
-from envs.common.validation import start
 from gtr_turbo.config import Config
 from gtr_turbo.console import say
 from gtr_turbo.records import png_base64
@@ -26,7 +24,8 @@ Correction = tuple[str, tuple[int, int]] | None  # a whole reply and the span of
 Case = tuple[str, list[Image.Image], str]  # the prompt, its pictures, and the agent's reply
 
 TOOL_ROUNDS, GIVE_UP_AFTER = 4, 8
-PATIENCE = 600  # the seconds for which a request waits out a rate limit
+RETRIES = 14  # the client backs off from 0.5 s to 8 s, or as the server says: a minute at least
+FIRST_RETRIES = 4  # of the first request, so that a wrong address shows in seconds
 BAD_ANSWERS = (ValueError, TypeError, LookupError, AttributeError)  # the client does not validate responses
 INSTRUCTIONS = (
     "You check the reasoning of an agent. You get the task as the agent saw it, and then the start of the agent's "
@@ -38,7 +37,7 @@ INSTRUCTIONS = (
 
 def by_solver(env: Task, seed: int, options: dict[str, Any], replies: list[str]) -> list[Correction]:
     """Replay an episode. The expert corrects each reply that fails a check or, with no checks, acts otherwise."""
-    start(env, seed, options)
+    validation.start(env, seed, options)
     corrections: list[Correction] = []
     for reply in replies:
         expert = validation.expert_reply(env) or ""
@@ -61,46 +60,44 @@ def connect(cfg: Config) -> "Endpoint | None":
     return None
 
 
-def picture_part(image: Image.Image) -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png_base64(image)}"}}
-
-
 def content(parts: list[str | Image.Image]) -> list[dict[str, Any]]:
-    return [{"type": "text", "text": part} if isinstance(part, str) else picture_part(part) for part in parts]
+    """A message's texts and pictures, as the API takes them."""
+    return [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png_base64(part)}"}}
+        for part in parts
+    ]
+
+
+class Unanswered(UserError):
+    """A request has failed, after all its retries."""
 
 
 class Remote:
     """A model behind an endpoint. It is the corrector, or play.py's player."""
 
     def __init__(self, model: str, temperature: float, timeout: float) -> None:
-        self.model, self.options, self.openai = model, {"temperature": temperature}, require("openai", "corrector")
+        self.model, self.options = model, {"temperature": temperature}
+        self.openai = require("openai", "corrector")
         try:
-            self.client = self.openai.OpenAI(timeout=timeout, max_retries=2)
+            self.client = self.openai.OpenAI(timeout=timeout, max_retries=FIRST_RETRIES)
         except self.openai.OpenAIError:
             raise UserError(f"the model {model} needs the environment variable OPENAI_API_KEY") from None
 
     def complete(self, messages: list[Any], **more: Any) -> Any:
-        """Get one chat completion. It waits while the server says that there are too many requests."""
-        deadline = time.monotonic() + PATIENCE
-        while True:
-            options = self.options  # another thread may change it
-            try:
-                return self.client.chat.completions.create(model=self.model, messages=messages, **options, **more)
-            except self.openai.BadRequestError as error:
-                if not (options and "temperature" in str(error)):
-                    raise
+        options = self.options  # another thread may change it
+        try:
+            response = self.client.chat.completions.create(model=self.model, messages=messages, **options, **more)
+        except self.openai.APIError as error:
+            if options and isinstance(error, self.openai.BadRequestError) and "temperature" in str(error):
                 self.options = {}  # reasoning models take only their default
                 say(f"{self.model} refuses a temperature, so it samples at its own")
-            except self.openai.RateLimitError as error:
-                told = error.response.headers.get("retry-after", "")
-                pause = max(1.0, float(told)) if told.replace(".", "", 1).isdecimal() else 5.0
-                if error.code == "insufficient_quota" or time.monotonic() + pause > deadline:
-                    raise
-                time.sleep(pause)
-
-    def failure(self, error: Exception) -> str:
-        cause = f"{type(error).__name__}: {error}".replace(self.client.api_key or "\0", "KEY")[:300]
-        return f"{self.model} at {self.client.base_url.host} fails: {cause}"
+                return self.complete(messages, **more)
+            cause = f"{type(error).__name__}: {error}".replace(self.client.api_key or "\0", "KEY")
+            raise Unanswered(f"{self.model} at {self.client.base_url.host} fails: {cause:.300}") from None
+        self.client.max_retries = RETRIES
+        return response
 
 
 class Endpoint:
@@ -108,19 +105,12 @@ class Endpoint:
 
     def __init__(self, task: Task, cfg: Config) -> None:
         self.task, self.cfg, self.remote = task, cfg, Remote(cfg.corrector, 0.4, cfg.corrector_timeout)
-        self.client, self.errors = self.remote.client, self.remote.openai
-        first = start(task, 0, {})
+        first = validation.start(task, 0, {})
         example = validation.expert_reply(task) or "Let me think."
         self.ending = ""  # what follows the thought in some reply that parses
         self.note_ending(example)
-        try:  # a real request, since a model may refuse pictures, tools or a temperature
-            with contextlib.suppress(*BAD_ANSWERS):
-                self.converse((first.text, first.pictures, example), Counter())
-        except self.errors.APIError as error:
-            raise self.dead(error) from None
-
-    def dead(self, error: Exception) -> UserError:
-        return UserError(f"the corrector {self.remote.failure(error)}")
+        with contextlib.suppress(*BAD_ANSWERS):  # a real request, since a model may refuse pictures or tools
+            self.converse((first.text, first.pictures, example), Counter())
 
     def note_ending(self, reply: str) -> None:
         action, (_, end) = validation.parse(self.task, reply)
@@ -159,19 +149,16 @@ class Endpoint:
                 break
             messages.append({"role": "assistant", "tool_calls": [call.to_dict() for call in message.tool_calls]})
             for call in message.tool_calls:
-                result = self.task.use_tool(read_json(call.function.arguments))
-                messages.append(
-                    {"role": "tool", "tool_call_id": call.id, "content": json.dumps(validation.jsonable(result))}
-                )
+                result = validation.jsonable(self.task.use_tool(read_json(call.function.arguments)))
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps(result)})
         answer = read_json(message.content or "")
         if answer.get("verdict") == "accept":
             return None
         thought = answer.get("thought")
         if answer.get("verdict") != "reject" or not (thought and isinstance(thought, str | dict)):
             raise ValueError("no verdict")
-        return self.fit(
-            reply, validation.text(json.dumps(thought, ensure_ascii=False) if type(thought) is dict else thought)
-        )
+        thought = thought if isinstance(thought, str) else json.dumps(thought, ensure_ascii=False)
+        return self.fit(reply, validation.text(thought))
 
     def correct(self, cases: list[Case]) -> tuple[list[Correction], Counter[str]]:
         """All cases, concurrently. A bad answer or failed request skips its turn; a run of failures is fatal."""
@@ -180,20 +167,19 @@ class Endpoint:
             used: Counter[str] = Counter()
             try:
                 return self.converse(case, used), used, None
-            except (self.errors.APIError, *BAD_ANSWERS) as error:
-                failure = error if isinstance(error, self.errors.APIError) else None
-                return None, used + Counter(corrector_skipped=1), failure
+            except (Unanswered, *BAD_ANSWERS) as error:
+                return None, used + Counter(corrector_skipped=1), error
 
         for _, _, reply in cases:
             self.note_ending(reply)
         corrections, counts, failures = [], Counter(corrector_tokens=0, corrector_skipped=0), 0
         with ThreadPool(self.cfg.corrector_concurrency) as threads:  # daemon threads, so Ctrl-C waits for no request
-            for correction, used, failure in threads.imap(one, cases):
+            for correction, used, error in threads.imap(one, cases):
                 corrections.append(correction)
                 counts.update(used)
-                failures = failures + 1 if failure else 0
-                if failure and failures >= min(GIVE_UP_AFTER, len(cases)):
-                    raise self.dead(failure)
+                failures = failures + 1 if isinstance(error, Unanswered) else 0
+                if failures >= min(GIVE_UP_AFTER, len(cases)):
+                    raise UserError(f"the corrector {error}")
         if len(cases) >= GIVE_UP_AFTER and counts["corrector_skipped"] == len(cases):
             raise UserError(f"the corrector {self.cfg.corrector} gave no usable answer for any of {len(cases)} turns")
         return corrections, counts

@@ -16,6 +16,7 @@ import hashlib
 import io
 import math
 import random
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -26,8 +27,9 @@ from envs import Task, UserError
 from envs.common import validation
 from envs.common.pool import Fault, Pool
 from envs.data import demos
-from envs.data.problems import first_shown
-from envs.data.tables import Table, split_of
+from envs.data.identity import REFINED, first_shown
+from envs.data.splits import open_split
+from envs.data.tables import Table
 from gtr_turbo import folders, migrate
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.console import RANK, progress, say
@@ -35,6 +37,7 @@ from gtr_turbo.records import Episode
 
 Keys = np.ndarray  # a 64-bit hash for each problem
 KNOWN: dict[str, Keys] = {}  # by task and options
+COARSE: dict[int, int] = {}  # by the key of a problem with a large picture: that of the picture's start
 
 # Episodes
 
@@ -112,8 +115,8 @@ def divide(cfg: Config) -> Division:
 
 
 def outside(some: Keys, others: Keys) -> list[int]:
-    """The indices of those that are not among the others."""
-    return np.flatnonzero(~np.isin(some, others)).tolist()
+    """The indices of those that are not among the others, by either of their keys."""
+    return np.flatnonzero(~np.isin(some, others) & ~np.isin(coarse(some), others)).tolist()
 
 
 def held_out(cfg: Config) -> Keys:
@@ -157,17 +160,30 @@ def part(cfg: Config, numbers: list[int]) -> str:
     """A name for the part of its data that an evaluation plays. It is empty for the whole."""
     if not (numbers and cfg.hold_out) or cfg.train or len(numbers) == len(keys(cfg, train=False)):
         return ""
-    digest = hashlib.sha256(keys(cfg, train=False)[numbers].tobytes()).hexdigest()
+    digest = hashlib.sha256(coarse(keys(cfg, train=False)[numbers]).tobytes()).hexdigest()
     return f"({len(numbers)} problems, {digest[:8]})"
 
 
 # Knowing a problem
 
 
+def key_of(identity: object) -> int:
+    """The rest of a large picture changes only the low bits, so that the held-out tenth stays."""
+    start, _, rest = validation.text(identity).partition(REFINED)
+    key = int.from_bytes(hashlib.blake2b(start.encode(), digest_size=8).digest(), "little")
+    if not rest:
+        return key
+    COARSE[refined := key ^ zlib.crc32(rest.encode())] = key
+    return refined
+
+
 def hashed(identities: Iterable[object]) -> Keys:
-    texts = (validation.text(identity).encode() for identity in identities)
-    digests = (hashlib.blake2b(text, digest_size=8).digest() for text in texts)
-    return np.frombuffer(b"".join(digests), "<u8")
+    return np.fromiter(map(key_of, identities), "<u8")
+
+
+def coarse(some: Keys) -> Keys:
+    """The keys by pictures' starts alone, which are those that older lists hold."""
+    return np.fromiter((COARSE.get(key, key) for key in some.tolist()), "<u8") if COARSE else some
 
 
 def keys(cfg: Config, train: bool) -> Keys:
@@ -193,16 +209,24 @@ def keys_in(pool: Pool) -> Keys:
     return hashed([*source, i] if alike or isinstance(one, Fault) else one for i, one in enumerate(shown))
 
 
-def demos_of(cfg: Config) -> tuple[Table, Keys]:
-    """The items of --demos, and the key of the problem that each opens with."""
-    table = Table(cfg.demos, split_of(cfg.demos, "", train=True))
-    return table, hashed(table.each(lambda item: demos.problem_of(item, table.folder)))
+def demos_of(cfg: Config) -> tuple[Table, list[Keys]]:
+    """The items of --demos. Each has the key of its prompt, and then of each problem that it may hold."""
+    told = {key: str(cfg.task_option.get(key, "")) for key in ("encoding", "ignore")}
+    table = open_split(cfg.demos, "", True, told["encoding"], told["ignore"])
+    return table, list(table.each(lambda item: hashed(demos.problems_in(item, table.folder))))
+
+
+def taught(cfg: Config) -> Keys:
+    """Of the demonstrations that are trained on: their prompts, and the task's problems in them."""
+    held, own = set(held_out(cfg).tolist()), set(keys(cfg, train=True).tolist())
+    used = [found.tolist() for found in demos_of(cfg)[1] if held.isdisjoint(found.tolist())]
+    return np.array([key for found in used for key in [found[0], *own.intersection(found)]], "<u8")
 
 
 def teachable(cfg: Config) -> tuple[Table, list[int]]:
-    """The items of --demos, and the numbers of those that are not of evaluation's problems."""
-    table, opened = demos_of(cfg)
-    numbers = outside(opened, held_out(cfg))
+    """The items of --demos, and the numbers of those that hold none of evaluation's problems."""
+    (table, opened), held = demos_of(cfg), set(held_out(cfg).tolist())
+    numbers = [i for i, found in enumerate(opened) if held.isdisjoint(found.tolist())]
     if left_out := len(table) - len(numbers):
         say(f"{left_out} of {len(table)} demonstrations are left out, since evaluation has them")
     if not numbers:
@@ -245,7 +269,7 @@ def record(cfg: Config, folder: Path | None, training: bool = False, demonstrati
     if training:
         found.append(keys(cfg, train=True)[divide(cfg).training])
     if demonstrations:
-        found.append(np.setdiff1d(demos_of(cfg)[1], held_out(cfg)))
+        found.append(taught(cfg))
     if len(known := np.unique(np.concatenate(found))):
         np.save(content := io.BytesIO(), known)
         folders.replace(folder / folders.TRAINED_ON, content.getvalue())

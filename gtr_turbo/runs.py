@@ -83,7 +83,7 @@ def inputs(cfg: Config) -> dict[str, str]:
         elif os.path.isdir(name):
             found |= digests_of_folder(flag, Path(name))
         elif name:  # data on the hub is known by its problems
-            found[flag] = hashlib.sha256(problems.keys(cfg, train).tobytes()).hexdigest()
+            found[flag] = hashlib.sha256(problems.coarse(problems.keys(cfg, train)).tobytes()).hexdigest()
     for key, value in cfg.task_option.items():
         parts = [Path(part.partition(":")[0]) for part in str(value).split(",")]
         if files := list(filter(os.path.isfile, parts)):

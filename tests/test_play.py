@@ -7,6 +7,7 @@ from helpers import LEVER, QUIZ, ROOT, environment, stage
 from PIL import Image
 
 import play
+from envs import UserError
 from gtr_turbo import records
 
 
@@ -36,9 +37,28 @@ def test_a_person_plays_and_a_reply_cannot_steer_the_terminal(tmp_path):
 def test_a_tasks_traceback_comes_through_and_an_unseeded_task_is_warned_of(tmp_path):
     source = (ROOT / "tests/toy.py").read_text()
     (tmp_path / "bug.py").write_text(source.replace("self.left -= 1", "self.left /= 0"))
-    (tmp_path / "loose.py").write_text(source.replace('"!" * self.rng.randrange(3)', "str(random.random())"))
+    (tmp_path / "loose.py").write_text(
+        source.replace('"!" * self.rng.randrange(3)', "str(random.SystemRandom().random())")
+    )
     assert "self.left /= 0" in command("--task", f"{tmp_path}/bug.py:Lever", "--out", tmp_path / "a").stderr
     assert "warning: the same seed" in command("--task", f"{tmp_path}/loose.py:Lever", "--out", tmp_path / "b").stderr
+
+
+def test_the_experts_score_is_never_given_as_a_models(base, tmp_path):
+    with pytest.raises(UserError, match=r"cannot run the model .* rollout\.py"):
+        stage("play", task=LEVER, model=base)
+    assert stage("play", task=LEVER, model=base, player="expert", out=tmp_path)["player"] == "expert"
+
+
+def test_it_says_how_the_file_and_the_reward_were_understood(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("Problem,Solution,Level\n2 + 2?,4,1\n")
+    (tmp_path / "mine.py").write_text("def f(completions, solution): return [0.5]")
+    flags = {"task": "dataset", "data": tmp_path / "a.csv", "task_option": {"reward": f"{tmp_path}/mine.py:f"}}
+    summary = stage("play", **flags, out=tmp_path / "out")
+    shown = "".join(capsys.readouterr())
+    for line in ("question=problem, answer=solution", "f was given solution = ['4']", "f returned 0.5", "no score is"):
+        assert line in shown
+    assert summary["success"] is None and "interval" not in summary
 
 
 def test_a_model_at_an_endpoint_sees_the_conversation(server, tmp_path):

@@ -20,12 +20,12 @@ from typing import Any
 
 from .. import make
 from . import validation, watchdog
-from .secrets import masked
 from .task import Task, UserError
 from .watchdog import WATCHDOG, Stalled
 
 Call = tuple[int, Callable[..., Any], tuple]  # a slot, a function of its env, and that function's other arguments
 TIMED_OUT = "TimeoutError: no answer within --env-timeout"
+FIRST_STALLS, STALLS = 3, 12  # in a row, which stop a run: before any answer, and after one
 SHOWN: set[str] = set()  # the tracebacks that this process has warned of
 
 
@@ -39,7 +39,8 @@ def fault_of(error: BaseException) -> Fault:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename not in ours]
     cause = TIMED_OUT if isinstance(error, Stalled) else f"{type(error).__name__}: {validation.text(error)}"
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return Fault(masked(" ".join(cause.split()) + place + "\n" + "".join(traceback.format_list(frames)).rstrip()))
+    line = " ".join(" ".join([cause + place, *getattr(error, "__notes__", [])]).split())
+    return Fault(line + "\n" + "".join(traceback.format_list(frames)).rstrip())
 
 
 def tolerate(errors: list[str], total: int, what: str) -> str:
@@ -66,6 +67,7 @@ class Pool:
         self.task, self.options, self.timeout = task, options, timeout
         self.rules = make(task, **options)  # never stepped: it answers what is true of every env
         self.envs: dict[int, Task] = {}
+        self.patience: dict[Callable[..., Any], int] = {}  # the stalls that each function has left
         self.workers = [Worker(self) for _ in range(workers)]
 
     def run(self, calls: list[Call]) -> list[Any]:
@@ -85,12 +87,16 @@ class Pool:
                 self.envs[slot] = make(self.task, **self.options)
             result = function(self.envs[slot], *arguments)
             WATCHDOG.lap()
+            self.patience[function] = STALLS
             return result
         except UserError:
             raise
         except (Exception, SystemExit, Stalled) as error:
             with contextlib.suppress(Exception, SystemExit, Stalled):
                 self.envs.pop(slot).close()
+            self.patience[function] = self.patience.get(function, FIRST_STALLS) - isinstance(error, Stalled)
+            if self.patience[function] < 1:
+                raise UserError(f"the env stalls again and again: {fault_of(error).message}") from None
             return fault_of(error)
         finally:
             WATCHDOG.stop()

@@ -83,7 +83,7 @@ class Task:
     tool_schemas: Sequence[dict[str, Any]] = ()  # of the functions that it offers the agent, filled in by Tools
     tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form
     split_options: ClassVar[tuple[str, ...]] = ()  # those that tell seen problems from unseen ones
-    reading_options: ClassVar[tuple[str, ...]] = ()  # those that only tell how its files are read
+    reading_options: ClassVar[tuple[str, ...]] = ()  # those that only tell how its files and rewards are read
     recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
     nano_recipe: ClassVar[dict[str, Any]] = {}  # and those that differ again for the nano model
 
@@ -92,7 +92,7 @@ class Task:
         raise NotImplementedError
 
     def step(self, action: str | None) -> Step:
-        """Play an action, or None for a reply that did not parse. The last info holds `success`."""
+        """Play an action, or None for a reply that did not parse. The last info holds `success`, which may be None."""
         raise NotImplementedError
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
@@ -105,7 +105,12 @@ class Task:
             return None, (0, len(reply))
         thought = (0, keys[-1].start())
         key, action = [("", ""), *read_json(reply).items()][-1]  # thoughts after the action would escape guidance
-        return (str(action).strip() or None if key == "action" and type(action) in (str, int) else None), thought
+        action = str(action).strip() if key == "action" and type(action) in (str, int) else ""
+        return (action if action and self.accepts(action) else None), thought
+
+    def accepts(self, action: str) -> bool:
+        """Whether the default `parse` takes a text as an action."""
+        return True
 
     def problem(self, seed: int | None, options: dict[str, Any] | None) -> int:
         """Which of a finite task's problems `reset` must play: the one asked for, or else one that the seed draws."""
@@ -133,6 +138,10 @@ class Task:
     def judge(self, reply: str) -> dict[str, bool]:
         """Named checks of a reply's thought against the true state. They are logged, and steer the solver corrector."""
         return {}
+
+    def explain(self) -> list[str]:
+        """How the reward of the episode that has just ended came about. play.py shows these lines."""
+        return []
 
     def use_tool(self, arguments: dict[str, Any]) -> Any:
         """Answer a call of `tool`, whose arguments come from a model and may be anything."""

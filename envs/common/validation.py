@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from .files import flattened
-from .secrets import masked
+from .generators import Generators
 from .task import Observation, Span, Task, UserError
 from .watchdog import WATCHDOG
 
@@ -65,7 +65,7 @@ def jsonable(value: Any, depth: int = DEPTH) -> Any:
         return {text(key): jsonable(item, depth - 1) for key, item in value.items()} if depth else "..."
     if isinstance(value, list | tuple):
         return [jsonable(item, depth - 1) for item in value] if depth else "..."
-    return masked(text(value if isinstance(value, str) else repr(value)))
+    return text(value if isinstance(value, str) else repr(value))
 
 
 def is_number(value: Any) -> bool:
@@ -73,15 +73,16 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e18
 
 
-def named_numbers(env: Task, member: str, what: str, given: Any) -> dict[str, Any]:
+def named_numbers(env: Task, member: str, what: str, given: Any, optional: bool = False) -> dict[str, Any]:
+    """An `optional` number may be None, and becomes that if it is not finite."""
     if not isinstance(given, Mapping):
         refuse(env, member, f"{what} must be a dict", given)
     for key, value in given.items():
         if not isinstance(key, str):
             refuse(env, member, f"a key of {what} must be a text", key)
-        if not is_number(jsonable(value)):
+        if not (is_number(jsonable(value)) or (optional and isinstance(jsonable(value), int | float | None))):
             refuse(env, member, f"{key!r} in {what} must be a finite number", value)
-    return jsonable(given)
+    return {key: value if is_number(value) else None for key, value in jsonable(given).items()}
 
 
 def shaped(env: Task, method: str, result: Any, form: str, *kinds: Any) -> Any:
@@ -115,10 +116,11 @@ def observed(env: Task, method: str, seen: Observation) -> Observation:
 def informed(env: Task, info: dict[str, Any], last: bool) -> dict[str, Any]:
     if last and "success" not in info:
         raise UserError(f'{type(env).__name__}.step must put "success" in the info of an episode\'s last step')
-    success = jsonable(info.get("success", 0))
-    if not (is_number(success) and 0 <= success <= 1):
-        refuse(env, "step", '"success" must be True, False or a number from 0 to 1', info["success"])
-    named_numbers(env, "step", 'the "scores" of an info', info.get("scores", {}))
+    success = info.get("success")
+    if not (success is None or (is_number(jsonable(success)) and 0 <= success <= 1)):
+        refuse(env, "step", '"success" must be True, False, None or a number from 0 to 1', success)
+    if "scores" in info:
+        info = info | {"scores": named_numbers(env, "step", 'the "scores" of an info', info["scores"], optional=True)}
     return jsonable(info)
 
 
@@ -149,11 +151,20 @@ def identities(env: Task) -> list[Any] | None:
     return given
 
 
+def generators_of(env: Task) -> Generators:
+    if "_generators" not in vars(env):
+        vars(env)["_generators"] = Generators()
+    return vars(env)["_generators"]
+
+
 def begin(env: Task, seed: int, options: dict[str, Any]) -> tuple[Observation, dict[str, Any]]:
     """Reset an env. Returns its first observation and its info, whose `kind` tells where a lost episode counts."""
     promised: dict[str, Any] = {"problem": env.problem(seed, {})} if env.problems else {}
     options = promised | ({"grid": {}} if env.points else {}) | options
-    first, info = shaped(env, "reset", env.reset(seed=seed, options=options), "(Observation, dict)", Observation, dict)
+    generators_of(env).seed(seed)
+    with generators_of(env):
+        result = env.reset(seed=seed, options=options)
+    first, info = shaped(env, "reset", result, "(Observation, dict)", Observation, dict)
     WATCHDOG.lap()
     return observed(env, "reset", first), jsonable(info)
 
@@ -174,7 +185,9 @@ def play(env: Task, reply: str) -> Played:
     action, thought = parse(env, reply)
     checks = named_numbers(env, "judge", "its result", env.judge(reply))
     form, real = "(Observation, reward, terminated, truncated, dict)", numbers.Real | np.bool_
-    seen, reward, *ends, info = shaped(env, "step", env.step(action), form, Observation, real, object, object, dict)
+    with generators_of(env):
+        result = env.step(action)
+    seen, reward, *ends, info = shaped(env, "step", result, form, Observation, real, object, object, dict)
     WATCHDOG.lap()
     if not is_number(jsonable(reward)):  # a simulator may blow up now and then, so this loses only the episode
         raise ValueError(f"{type(env).__name__}.step returned the reward {reward}")
@@ -187,7 +200,8 @@ def play(env: Task, reply: str) -> Played:
 
 def expert_reply(env: Task) -> str | None:
     """The expert's reply to the observation in hand, if it has one."""
-    reply = env.demonstrate()
+    with generators_of(env):
+        reply = env.demonstrate()
     if not isinstance(reply, str | None):
         refuse(env, "demonstrate", "it must return a text or None", reply)
     if reply is not None and parse(env, reply)[0] is None:
@@ -209,6 +223,6 @@ def expert_episode(env: Task, seed: int, options: dict[str, Any]) -> tuple[Turns
         turns.append((observation, reply))
         played = play(env, reply)
         if played.terminated or played.truncated or len(turns) == env.max_turns:
-            return turns, not played.info.get("success", True)
+            return turns, played.info.get("success") == 0
         observation = played.observation
     return turns, False

@@ -1,10 +1,9 @@
 r"""Finding the answer in a reply, and whether it is the right one. RL finds whatever is paid, so in doubt it is not.
 
-A reply has one reading, whatever the right answer is.
 Dress does not count: case, spacing, bold, \text{}, $...$, a closing full stop, or a leading "x =".
 Beyond that, the right answer's own kind decides what is the same:
 
-    a number    the same value, written as one number. A unit may be added or left out, but not changed
+    a number    the same value, written as one number. A unit may be left out, but not changed
     a letter    that letter, alone or before the text that the question gives it
     a list      the same items, in the same order and brackets
     a formula   one that math-verify finds equal, in the same form; or its exact value as one number
@@ -17,7 +16,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from ..common.task import require
-from .quantities import quantity, same_quantity, with_unit
+from .quantities import quantity, same_quantity, slashed, with_unit
 
 DRESS = {  # each pattern, and what takes its place
     r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boldsymbol)\s*\{([^{}]*)\}": r" \1 ",  # fonts
@@ -36,11 +35,10 @@ DRESS = {  # each pattern, and what takes its place
     r"\A[(\"]([^(),\"]+)[)\"]\Z": r"\1",  # brackets or quotes around the whole
 }
 NAME = r"\\?[a-zA-Z]+(?:_\{?\w+\}?)?"  # x, \theta or a_1
-WORD = r"(?<!\\)\b[a-zA-Z]{2,}"
 ARITHMETIC = r"[\d.,()$ ]+(?:(?:[-+*/x^÷]|\\times|\\cdot|\\div)[($ -]*\d[\d.,()$ ]*)+"  # 12 + 34
 FORMULA = r"[\\^=+(<>]|[a-z] ?[-*/]|\d(?: ?[-*/] ?)?[a-z]|\A\d+/\d+\Z"  # mathematics, and no date, time or word
 COMMA = r",? and |[,;](?![^()\[\]{}]*[)\]}])"  # between a list's items, and not inside their brackets
-ANNOUNCED = r"\banswer(?: is\b:?|:) ?"
+ANNOUNCED = r"(?i)\A(?:the )?(?:final |correct )?answer(?: is\b:?|:) ?"
 NOTATION = {  # what does not change a formula's form
     rf"(?:\A|,|\bor\b|\band\b) ?{NAME} ?(?:=|\\in\b)|\bor\b|\band\b": " ",  # the names of solutions
     r"\\(?:begin|end)\{\w+\}|\\cdot|\\times": " ",
@@ -48,11 +46,6 @@ NOTATION = {  # what does not change a formula's form
     r"\\frac ?(\d?)": r"/\1 ",
     r"\\?sqrt": "√",
 }
-
-# In prose, a number comes with all the mathematics that touches it, and with words that hedge or deny it.
-SYMBOL = r"\\[a-zA-Z]+|[-+*/^=<>(){}$÷€£±√\d]|[.:](?=\d)|\b[b-z]\b"
-HEDGE = r"\b(?:not|or|and|than|least|most|over|under|plus|minus|times|negative)\b|(?<=\d),(?= ?-?\d)|(?<=\d )to\b"
-STRETCH = rf"(?<![\w.^])(?=[^^])(?:(?:{SYMBOL}|{HEDGE}) ?)+"
 
 
 # Where the answer is
@@ -73,28 +66,9 @@ def final_answer(text: str) -> tuple[str, int]:
             depth += {"{": 1, "}": -1}.get(character, 0)
             if depth == 0:
                 return after[:end].strip(), box.start()
-    if hashed := re.search(r"####(.+)\Z", text.rstrip()):
-        return hashed[1].strip(), hashed.start()
+    if hashed := list(re.finditer(r"(?m)####(.+?)(?:(?<=\d)\. .*)?$", text)):  # to its sentence's end
+        return hashed[-1][1].strip(), hashed[-1].start()
     return text.strip(), len(text)
-
-
-def reading(reply: str) -> str:
-    """The one answer that a reply gives: the marked one, or else what follows "the answer is", or else all of it.
-
-    Where that is prose with numbers, it is the last number or formula, with any unit.
-    """
-    answer, start = final_answer(reply)
-    if start < len(reply):
-        return re.sub(rf"(?i)\A(?:the )?(?:final |correct )?{ANNOUNCED}", "", undressed(answer))
-
-    lines = "\n".join(map(undressed, answer.rpartition("</think>")[2].splitlines()))
-    *before, answer = re.split(ANNOUNCED, lines, flags=re.IGNORECASE)
-    prose = answer.strip().replace("\n", " ; ").replace("n't", " not")
-    is_name = re.match(r"\(?[A-Z][.):] ", prose) or (before and re.match(r"[A-Z]\w+ \d", prose))  # B. 42 or Apollo 11
-    stretches = [stretch for stretch in re.finditer(STRETCH, prose) if re.search(r"\d", stretch[0])]
-    if is_name or not stretches or not re.search(f"{WORD}| ; ", prose):
-        return answer
-    return stretches[-1][0] + re.split(r"[.,;] |!\Z", prose[stretches[-1].end() :])[0]
 
 
 def undressed(text: str) -> str:
@@ -112,8 +86,9 @@ def folded(text: str) -> str:
 
 
 def matches(reply: str, gold: str, question: str = "") -> bool:
-    """Whether a reply gives the right answer."""
-    return same_answer(reading(reply), gold, question)
+    """Whether a reply marks the right answer, or is nothing but that answer."""
+    said = final_answer(reply)[0].rpartition("</think>")[2]
+    return same_answer(re.sub(ANNOUNCED, "", undressed(said)), gold, question)
 
 
 def same_answer(said: str, gold: str, question: str = "") -> bool:
@@ -138,14 +113,14 @@ def same_answer(said: str, gold: str, question: str = "") -> bool:
 
 
 def is_copied(number: str, gold: str, question: str) -> bool:
-    """Whether a number has the question's digits and not the right answer's, as 0.75 may have for 3/4."""
+    """Whether a number is written as in the question and not as the answer, as 0.75 may be for 3/4."""
 
-    def digits(text: str) -> str:
-        found = re.findall(r"\d+(?:\.\d+)?", re.sub(r",(?=\d{3})", "", text))
-        return "".join(f"[{Decimal(each).normalize()}]" for each in found)
+    def spellings(text: str) -> list[list[Decimal]]:
+        text = re.sub(r" ?(?:/|÷|\\div) ?", "/", slashed(re.sub(r",(?=\d{3})", "", text)))
+        return [list(map(Decimal, found.split("/"))) for found in re.findall(r"\d*\.?\d+(?:/\d+)?", text)]
 
-    stretches = re.split(WORD, undressed(question))
-    return digits(number) != digits(gold) and any(digits(number) in digits(stretch) for stretch in stretches)
+    said = spellings(number)
+    return said != spellings(gold) and all(part in spellings(undressed(question)) for part in said)
 
 
 def same_letter(said: str, gold: str, question: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from ..common.files import listed, load_json
 from ..common.task import UserError, require
 from .retrieval import Index, words
-from .tables import Table
+from .tables import read_table
 
 FUNCTION_WORDS = "a an and as at by for from in into is it of on or our that the this to up with without you your"
 
@@ -94,7 +94,7 @@ def load(data: str) -> tuple[list[Product], Index]:
     if not (isinstance(labels, dict) and all(isinstance(label, dict) for label in labels.values())):
         raise UserError(f"{labelled} must map product ids to their attributes and instruction")
     labels = {text(name): label for name, label in labels.items()}
-    for product in Table(str(only(Path(data), "items_shuffle*.json"))).each(lambda row: read_product(row, labels)):
+    for product in read_table(only(Path(data), "items_shuffle*.json")).each(lambda row: read_product(row, labels)):
         if product.id not in ("", "nan"):  # the full file has some
             by_id.setdefault(product.id, product)
     products = list(by_id.values())

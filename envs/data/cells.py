@@ -16,6 +16,16 @@ IN_BASE64 = re.compile(r"data:image/[^,]*,|(?=iVBORw0|/9j/|R0lGOD|UklGR)")  # or
 ROLES = {"human": "user", "gpt": "assistant"}  # LLaVA's names
 
 
+def is_blank(value: Any) -> bool:
+    """pandas writes a missing value as NaN, which alone is not equal to itself."""
+    return value in (None, "", []) or value != value
+
+
+def names_in(option: str) -> list[str]:
+    """The names that an option lists, with commas between them, in lower case."""
+    return [name.strip().lower() for name in option.split(",") if name.strip()]
+
+
 # Words
 
 
@@ -54,7 +64,7 @@ def unshown(value: Any, prompt: str) -> list[str]:
 def sources(given: Any, folder: Path) -> list[Source]:
     """Where some pictures are: at a path, relative to the folder, or embedded as bytes or in base64."""
     match given:
-        case None | "":
+        case _ if is_blank(given):
             return []
         case list():
             return [source for one in given for source in sources(one, folder)]
@@ -72,7 +82,7 @@ def sources(given: Any, folder: Path) -> list[Source]:
 
 
 def is_picture(value: Any) -> bool:
-    first = listed(value)[0]
+    first = (listed(value) or [None])[0]
     if isinstance(first, str):
         return bool(IN_BASE64.match(first) or re.fullmatch(r".+\.(png|jpe?g|webp|gif|bmp|tiff?)", first.lower()))
     return isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)

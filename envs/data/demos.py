@@ -8,9 +8,9 @@ from typing import Any
 
 from ..common.files import listed, load_picture
 from ..common.task import MARK, Observation, UserError
-from . import tools
-from .cells import Source, messages_of, sources, text_of, unshown
-from .problems import COLUMNS, PICTURES, identity, usual_columns
+from . import identity, tools
+from .cells import Source, is_blank, messages_of, names_in, sources, text_of, unshown
+from .schema import USUAL, lost, usual_columns
 from .tables import Record, uncased
 
 Exchange = tuple[Observation, str]  # what the model is shown, and the reply to learn
@@ -59,8 +59,9 @@ def without_tools(messages: Any) -> tuple[Any, Results]:
 
 def conversation_of(item: Record, folder: Path) -> tuple[str, list[str], list[Source], Results]:
     """A demonstration's system text, its prompts and replies by turns, its pictures, and the results of any tools."""
-    item, results = uncased(item), Results()
-    columns = [name for name, value in item.items() if name.lower() in PICTURES and value]
+    item = {name: value for name, value in uncased(item).items() if value == value}  # NaN is not
+    results = Results()
+    columns = [name for name, value in item.items() if name in USUAL["pictures"] and not is_blank(value)]
     if len(columns) > 1:
         raise UserError(f"it has pictures under both {columns[0]!r} and {columns[1]!r}")
 
@@ -84,16 +85,18 @@ def conversation_of(item: Record, folder: Path) -> tuple[str, list[str], list[So
     return system or item.get("system") or "", texts, pictures, results
 
 
-def exchanges(item: Record, folder: Path, offered: Sequence[tools.Schema] = ()) -> list[Exchange]:
+def exchanges(item: Record, folder: Path, offered: Sequence[tools.Schema] = (), ignore: str = "") -> list[Exchange]:
     """The turns of one demonstration. The paths of its pictures are relative to the folder.
 
     If it lists no tools of its own, it has those that the task has `offered`.
     """
     system, texts, pictures, results = conversation_of(item, folder)
-    row, shown = uncased(item), " ".join([system, *texts[::2]])
-    for column in [*COLUMNS["question"], *COLUMNS["context"], *usual_columns(row, "choices")]:
-        if unshown(row.get(column), shown):
-            raise UserError(f"its {column!r} would not be shown; write it into the prompt, or remove the column")
+    row, shown = uncased(item), " ".join([system, *texts])
+    read = ["messages", "conversations", "tools", *USUAL["pictures"], *names_in(ignore)]
+    unused = [name for name in row if name not in read]
+    choices = [name for name in usual_columns(unused, "choices") if unshown(row[name], shown)]
+    for column in [*choices, *lost(row, unused, shown)]:
+        raise UserError(f"its {column!r} would not be shown; write it into the prompt, or remove the column")
 
     loaded = map(load_picture, pictures)
 
@@ -111,7 +114,7 @@ def exchanges(item: Record, folder: Path, offered: Sequence[tools.Schema] = ()) 
     return list(zip(seen, texts[1::2], strict=True))
 
 
-def problem_of(item: Record, folder: Path) -> str:
-    """The identity of the problem that a demonstration opens with."""
+def problems_in(item: Record, folder: Path) -> list[str]:
+    """The identity of a demonstration's first prompt, and then of each problem that it may hold."""
     _, (first, *_), pictures, _ = conversation_of(item, folder)
-    return identity(first, pictures[: first.count(MARK)])
+    return identity.within(first, pictures[: first.count(MARK)])

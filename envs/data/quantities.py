@@ -10,6 +10,7 @@ UNITS = [  # each unit, and then its other names
     "in inch inches", "ft foot feet", "yd yard", "mi mile", "mg milligram", "g gram", "kg kilogram", "lb pound",
     "oz ounce", "ml milliliter millilitre", "l liter litre", "s sec second", "min minute", "h hr hour", "mi/h mph",
     "n newton", "j joule", "w watt", "v volt", "hz hertz", "pa pascal", "kj", "kw", "ms", "gb", "mb", "/ per",
+    "day day", "week week", "month month", "year year", "cent cent",
 ]  # fmt: skip
 SYMBOLS = {name + plural: names.split()[0] for names in UNITS for name in names.split()[1:] for plural in ("", "s")}
 SYMBOLS |= {names.split()[0]: names.split()[0] for names in UNITS} | {"lbs": "lb"}
@@ -68,13 +69,24 @@ def with_unit(formula: str) -> tuple[str, list[str]]:
     return (found[1], unit) if found and unit else (formula, [])
 
 
+def slashed(text: str) -> str:
+    r"""With 1/2 for \frac{1}{2}."""
+    return re.sub(r" ?\\frac ?(?:\{(-?\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))", r" \1\2/\3\4", text)
+
+
+def asked_units(question: str) -> set[str]:
+    """The units that a question asks for in so many words, as "how many minutes" and "in cm" do."""
+    asked = re.findall(r"\bhow many (?:more |total |square |cubic )?(\w+)", question.lower())
+    asked += re.findall(r"\bin (\w\w+)(?=[^.]*\?|\.?\Z)", question.lower())
+    return {SYMBOLS[word] for word in asked if word in SYMBOLS}
+
+
 def quantity(text: str) -> Quantity | None:
     """The one number that a text is: a decimal, in scientific notation, a fraction, a mixed number or a short word."""
     first, space, others = text.partition(" ")
     if first.lower() in COUNTS.split():
         text = f"{COUNTS.split().index(first.lower())}{space}{others}"
-    text = re.sub(r" ?\\frac ?(?:\{(-?\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))", r" \1\2/\3\4", text).strip()
-    found = NUMBER.fullmatch(text)
+    found = NUMBER.fullmatch(slashed(text).strip())
     if not found or (unit := unit_of(found["rest"])) is None:
         return None
 
@@ -94,6 +106,9 @@ def quantity(text: str) -> Quantity | None:
 def same_quantity(given: Quantity, wanted: Quantity, question: str) -> bool:
     """The values are equal, and so are the units if both have one. Words may follow the unit, as in "5 m long"."""
     if given.unit and wanted.unit and given.unit[: len(wanted.unit)] != wanted.unit:
+        return False
+    asked = asked_units(question) if given.unit and not wanted.unit else set()
+    if asked and asked.isdisjoint(re.split("[ /^]", " ".join(given.unit))):
         return False
     if sorted([given.unit, wanted.unit]) == [[], ["%"]] and not re.search(ASKS_PERCENT, question):
         bare, percent = (wanted, given) if given.unit else (given, wanted)

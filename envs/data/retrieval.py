@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..common.task import require
+from ..common.task import UserError, require
 
 
 def words(text: str) -> list[str]:
@@ -37,7 +37,7 @@ class Index:
 def retrieve(url: str, query: str, count: int) -> list[dict[str, Any]]:
     """The best documents for a query, from a server that speaks Search-R1's protocol. The URL may omit /retrieve."""
     if not url.startswith(("http://", "https://")):
-        raise ValueError("a retriever's URL starts with http:// or https://")
+        raise UserError("a retriever's URL starts with http:// or https://")
     body = json.dumps({"queries": [query], "topk": count, "return_scores": True}).encode()
     address = url if urllib.parse.urlsplit(url).path.strip("/") else url.rstrip("/") + "/retrieve"
     request = urllib.request.Request(address, body, {"Content-Type": "application/json"})

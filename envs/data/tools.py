@@ -15,13 +15,14 @@ import dataclasses
 import inspect
 import json
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from PIL import Image
 
+from .. import imported
 from ..common.files import flattened
-from ..common.secrets import masked
 from ..common.task import Observation, Span, Step, Task, UserError
 
 Call = dict[str, Any]  # its "name" and its "arguments"
@@ -31,6 +32,7 @@ Part = str | Image.Image
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 RESULT_LENGTH = 4000  # characters
 LOOP = asyncio.Runner()  # one for all calls, since an async function's client is bound to its first
+SHOWN: set[tuple[str, type]] = set()  # the tools' errors that this process has warned of
 PLAIN_FORM = """You have these tools:
 {schemas}
 To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call> and wait for its result."""
@@ -74,11 +76,14 @@ def as_call(given: Any) -> Call:
     match given:
         case {"function": dict(inner)}:
             return as_call(inner)
+        case {"name": str(name), "parameters": arguments} if "arguments" not in given:  # Llama's
+            return as_call({"name": name, "arguments": arguments})
         case {"name": str(name), "arguments": str(arguments)} if arguments:
             with contextlib.suppress(json.JSONDecodeError):
                 return as_call({"name": name, "arguments": json.loads(arguments)})
-        case {"name": str(name)} if isinstance(given.get("arguments") or {}, dict):
-            return {"name": name, "arguments": given.get("arguments") or {}}
+        case {"name": str(name), **rest} if rest.keys() <= {"arguments", "id", "type"}:  # no argument is lost
+            if isinstance(arguments := rest.get("arguments") or {}, dict):
+                return {"name": name, "arguments": arguments}
     raise ValueError(f'a call must have a "name", and an object of "arguments", not {given!r:.80}')
 
 
@@ -132,11 +137,11 @@ def parts_of(value: Any) -> list[Part]:
 
 
 def shown(parts: list[Part], room: int) -> Observation:
-    """A result, cut to so many characters. It can neither close its own tag nor give away a secret."""
+    """A result, cut to so many characters. It cannot close its own tag."""
     kept: list[Part] = []
     for part in parts:
         if isinstance(part, str):
-            text = re.sub(r"<(?=/?tool_(call|response)>)", "<\u200b", masked(part))
+            text = re.sub(r"<(?=/?tool_(call|response)>)", "<\u200b", part)
             part = text if len(text) <= room else f"{text[:room]} [cut]"
             room = max(0, room - len(text))
         kept.append(part)
@@ -146,8 +151,30 @@ def shown(parts: list[Part], room: int) -> Observation:
 # Running them
 
 
+def functions_in(key: str, option: str) -> dict[str, Callable[..., Any]]:
+    """The functions that an option names, as "a.py:first,second,b.py:third", by name."""
+    if not re.fullmatch(r"(.+?\.py:\w+(,\w+)*,?)+", option):
+        raise UserError(f"the option {key}={option} must be path/to/file.py:function, or file.py:first,second")
+    found = {}
+    for source, names in re.findall(r"(.+?\.py):(\w+(?:,\w+)*)(?:,|\Z)", option):
+        for name in names.split(","):
+            if not callable(function := imported(source).get(name)):
+                raise UserError(f"{source} has no function named {name}")
+            found[f"{source}:{name}" if name in found else name] = function
+    return found
+
+
 def awaited(result: Any) -> Any:
-    return LOOP.run(result) if inspect.iscoroutine(result) else result
+    """A function's result, be it async or not. What a timeout interrupts is cancelled."""
+    if not inspect.iscoroutine(result):
+        return result
+    loop = LOOP.get_loop()
+    task = loop.create_task(result)
+    try:
+        return loop.run_until_complete(task)
+    finally:
+        if task.cancel():
+            loop.run_until_complete(asyncio.wait([task], timeout=1))
 
 
 def cast(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
@@ -175,6 +202,7 @@ class Tools:
             raise UserError(f"result_length={result_length} must be at least 1")
         self.result_length = result_length
         self.messages: list[dict[str, Any]] = []  # this episode's calls and results, as transformers holds them
+        self.transcript: list[str] = []  # and as they were written, a turn each
 
         self.task = task
         self.own: dict[str, Any] = {name: getattr(task, name) for name in ("reset", "parse", "judge", "step")}
@@ -183,7 +211,7 @@ class Tools:
         )
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
-        self.messages, self.turns = [], 0
+        self.messages, self.transcript, self.turns = [], [], 0
         self.counts = {"tool_calls": 0, "tool_failures": 0}
         first, self.info = self.own["reset"](seed=seed, options=options)
         return dataclasses.replace(first, tools=self.schemas), self.info | self.counts
@@ -208,22 +236,30 @@ class Tools:
 
         made = [{"type": "function", "function": call} for call in calls if call]
         self.messages.append({"role": "assistant", "content": before.strip(), "tool_calls": made})
-        results = [self.run(call) for call in calls]
-        return answered(results), 0.0, False, False, {"success": False} | self.info | self.counts
+        results = answered([self.run(call) for call in calls])
+        self.transcript += [action or "", results.written()]
+        return results, 0.0, False, False, {"success": False} | self.info | self.counts
 
     def run(self, call: Call | None) -> Observation:
         """Make one call. Whatever goes wrong is its result, so that the model can try again."""
         self.counts["tool_calls"] += 1
+        running = ""  # the tool, once a sound call has reached it
         try:
             if call is None:
                 raise ValueError("the call is malformed")
             if call["name"] not in self.by_name:
                 raise NameError(f"there is no tool {call['name']!r}, only {', '.join(self.by_name)}")
             function, schema = self.by_name[call["name"]]
-            parts = parts_of(awaited(function(**cast(call["arguments"], schema))))
+            arguments = cast(call["arguments"], schema)
+            inspect.signature(function).bind(**arguments)
+            running = call["name"]
+            parts = parts_of(awaited(function(**arguments)))
         except (Exception, asyncio.CancelledError) as error:
             self.counts["tool_failures"] += 1
             parts = [f"{type(error).__name__}: {error}"]
+            if running and (running, type(error)) not in SHOWN:
+                SHOWN.add((running, type(error)))
+                print(f"warning: the tool {running} raised {parts[0]!r:.300}, and the model is told", file=sys.stderr)
         result = shown(parts, self.result_length)
         self.messages.append({"role": "tool", "name": call["name"] if call else "", "content": result.written()})
         return result

@@ -3,11 +3,11 @@ import io
 import json
 import threading
 import time
-from types import SimpleNamespace
 
 import pydantic
 import pytest
 from helpers import KEY, LEVER, free_port, metrics, play, settings, stage
+from openai._models import FinalRequestOptions
 from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming
 from PIL import Image
 
@@ -72,13 +72,13 @@ def test_requests_are_concurrent_and_bad_answers_are_skipped_and_counted(server)
         if i not in arrived:
             arrived.add(i)
             together.wait()
-        time.sleep(3 * (answers[i] == "slow"))
+            time.sleep(3 * (answers[i] == "slow"))
         return answers[i]
 
     server.answer = answer
     corrections, counts = endpoint(corrector_timeout=2).correct([case(f"#{i}") for i in range(len(answers))])
     assert corrections == [None] * 7 and counts["corrector_skipped"] == 6 and not together.broken
-    assert sum("#5" in json.dumps(request) for request in server.requests) == 3  # two retries
+    assert sum("#5" in json.dumps(request) for request in server.requests) == 1 + corrector.RETRIES
 
 
 def test_a_correction_never_brings_an_action_or_breaks_the_format(server):
@@ -99,16 +99,20 @@ def test_a_target_always_parses_whatever_the_agent_said(server, thought, reply):
     assert endpoint().correct([(*case()[:2], reply)])[0] == [None]
 
 
-def test_a_rate_limit_is_waited_out_and_a_reasoning_model_gets_no_temperature(server, monkeypatch):
-    waited = []
-    clock = SimpleNamespace(sleep=waited.append, monotonic=lambda: sum(waited))
-    monkeypatch.setattr("gtr_turbo.corrector.time", clock)
-    server.answer = lambda body: 429 if sum(waited) < 90 else 400 if "temperature" in body else says(verdict="accept")
-    assert endpoint().correct([case()]) == ([None], {"corrector_tokens": 10, "corrector_skipped": 0})
-    assert waited == [30, 30, 30]
+def test_the_clients_retries_cover_a_minute_and_a_reasoning_model_gets_no_temperature(server):
+    def answer(body):
+        if "temperature" in body:
+            return 400
+        return [429, 503][len(server.requests) % 2] if len(server.requests) < 14 else says(verdict="accept")
+
+    server.answer = answer
+    mine = endpoint()
+    assert mine.correct([case()]) == ([None], {"corrector_tokens": 10, "corrector_skipped": 0})
+    client, options = mine.remote.client, FinalRequestOptions(method="post", url="")
+    assert sum(client._calculate_retry_timeout(left, options) for left in range(1, client.max_retries + 1)) >= 60
     server.answer = lambda body: 429
     with pytest.raises(UserError, match="RateLimitError"):
-        endpoint().correct([case()])
+        mine.correct([case()])
 
 
 def test_a_dead_endpoint_stops_the_run_with_a_message(server, monkeypatch, tmp_path):
@@ -119,6 +123,7 @@ def test_a_dead_endpoint_stops_the_run_with_a_message(server, monkeypatch, tmp_p
     with pytest.raises(UserError, match="AuthenticationError"):
         endpoint()
     monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{free_port()}/v1")
+    monkeypatch.setattr(corrector, "FIRST_RETRIES", 0)
     with pytest.raises(UserError, match="APIConnectionError"):
         stage("train", task="points24", model="nano", guidance="corrector", corrector="m", out=tmp_path / "run")
     assert not any(tmp_path.iterdir())

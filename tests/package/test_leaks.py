@@ -12,33 +12,22 @@ import transformers
 from helpers import LEVER, ROOT, environment, metrics, stage
 from toy import Lever
 
+import envs
 from envs import UserError
-from envs.common import secrets
-from gtr_turbo import cli, weights
+from envs.common import secrets, validation
+from envs.data import tools
+from gtr_turbo import weights
 
 SECRET, NEWER = "only-for-this-test-1", "only-for-this-test-2"
 TASK = f"{ROOT}/tests/package/test_leaks.py:Judged"
 
 
 class Judged(Lever):
-    """It needs its key, and is careless with it."""
+    """It needs its key."""
 
     def __init__(self, api_key=""):
         assert api_key.startswith("only-for"), api_key
-        self.key, self.words = api_key, "xy"
-
-    def step(self, action):
-        if self.rng.random() < 0.15:
-            raise ConnectionError(f"the judge refused {self.key}")
-        *step, info = super().step(action)
-        return *step, info | {"kind": self.key}
-
-
-@pytest.fixture(autouse=True)
-def own_environment(monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    yield
-    secrets.known.cache_clear()
+        self.words = "xy"
 
 
 def holding(folder, text):
@@ -50,51 +39,52 @@ def holding(folder, text):
     [
         ("api_key=abc", True), ("password=a b", True), ("judge_token=12345678", True), ("OPENAI_KEY=abcdefgh", True),
         ("retriever=https://me:pw@host/x", True), ("url=https://host/?a=1&apikey=abc", True),
-        ('kwargs={"auth": "Bearer abcdefgh"}', True), ("judge=sk-" + "a" * 20, True),
+        ('kwargs={"auth": "Bearer abcdefgh"}', True), ("api_key=env:MINE", False), ("judge=sk-" + "a" * 20, True),
         ("headers=Authorization: Bearer Zq81madeUP", True), ("headers=x-api-key: abc", True), ("bearer=abc", True),
-        ("headers=Accept: */*, Authorization: Basic abcdefgh", True), ("api_keys=a,b", True), ("api_key_judge=a", True),
-        ("token_judge=Zq81madeUPkey77xx", True), ("answer_key=Zq81madeUPkey77xx", True), ("max_tokens=5", False),
+        ("headers=Accept: */*, Authorization: Basic abcdefgh", True), ("api_keys=a,b", True), ("api_key_judge=Zq", True),
+        ("hf_token=Zq81madeUPkey77xx", True), ("url=https://host/a?sig=abc", True), ("max_tokens=5", False),
         ("answer_key=solution", False), ("system=Find the key.", False), ("stop_token=<|im_end|>", False),
         ("tokenizer=Qwen/Qwen2.5-7B", False), ("key_file=keys/judge-2024.txt", False),
         ("key=red", False), ("max_tokens=10000000", False), ("retriever=http://127.0.0.1:8000", False),
         ("system=Guess the password: one word.", False), ("api_key_file=/run/key", False),
     ],
 )  # fmt: skip
-def test_a_secret_leaves_the_command_line(monkeypatch, option, hidden):
-    monkeypatch.setattr(sys, "argv", ["play.py", "--task", "points24", f"--task-option={option}"])
+def test_an_option_that_is_plainly_a_secret_is_refused_and_not_repeated(option, hidden):
     name, value = option.split("=", 1)
-    assert cli.flags("play")["task_option"] == {name: "<secret>" if hidden else value}
-    assert (
-        sys.argv[-1].endswith("<secret>") == hidden and secrets.reveal(name, "<secret>" if hidden else value) == value
-    )
+    assert secrets.is_secret(name, value) == hidden
+    if hidden:
+        with pytest.raises(UserError, match=f"{name}=env:VARIABLE") as refusal:
+            envs.make("points24", **{name: value})
+        assert value not in str(refusal.value)
 
 
-def test_each_key_of_a_list_or_a_header_is_masked():
-    secrets.hide("api_keys", f'["{SECRET}", "{NEWER}"]')
-    secrets.hide("headers", "Authorization: Bearer Zq81madeUP")
-    assert secrets.masked(f"{NEWER} or Zq81madeUP") == "<secret> or <secret>"
+def test_a_password_in_the_environment_changes_no_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    assert validation.jsonable({"kind": "postgres"}) == {"kind": tools.shown(["postgres"], 99).text}
 
 
-def test_a_run_holds_no_secret_and_goes_on_even_if_an_earlier_release_stored_it(base, tmp_path, capsys):
+def test_a_run_holds_no_secret_and_resumes_even_if_an_earlier_release_stored_it(base, tmp_path, monkeypatch):
     flags = {"task": TASK, "model": base, "sft_steps": 0, "out": tmp_path / "run"}
-    stage("train", **flags, task_option={"api_key": SECRET}, iterations=1)
-    assert not holding(tmp_path, SECRET)
+    with pytest.raises(UserError, match="env:VARIABLE"):
+        stage("train", **flags, task_option={"api_key": SECRET}, iterations=1)
+    monkeypatch.setenv("JUDGE", SECRET)
+    stage("train", **flags, task_option={"api_key": "env:JUDGE"}, iterations=1)
+    assert holding(tmp_path, "env:JUDGE") and not holding(tmp_path, SECRET)
 
-    (path := tmp_path / "run/config.json").write_text(path.read_text().replace("<secret>", SECRET))
-    stage("train", **flags, task_option={"api_key": NEWER}, iterations=2)
-    assert len(metrics(tmp_path / "run")) == 3 and os.environ["TASK_OPTION_API_KEY"] == NEWER
-    said = capsys.readouterr().err
-    assert "the judge refused <secret>" in said and "only-for" not in said and not holding(tmp_path, "only-for")
+    (path := tmp_path / "run/config.json").write_text(path.read_text().replace("env:JUDGE", SECRET))
+    monkeypatch.setenv("JUDGE", NEWER)
+    stage("train", **flags, task_option={"api_key": "env:JUDGE"}, iterations=2)
+    assert len(metrics(tmp_path / "run")) == 3 and not holding(tmp_path, "only-for")
 
 
-def test_rollouts_hold_no_secret_and_a_later_stage_says_how_to_give_it(base, tmp_path):
-    stage("rollout", task=TASK, task_option={"api_key": SECRET}, model=base, train=True, out=tmp_path / "played")
-    assert holding(tmp_path, "the judge refused <secret>") and not holding(tmp_path, SECRET)
+def test_rollouts_hold_no_secret_and_a_later_stage_says_how_to_give_it(base, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE", SECRET)
+    stage("rollout", task=TASK, task_option={"api_key": "env:JUDGE"}, model=base, train=True, out=tmp_path / "played")
     flags = {"rollouts": tmp_path / "played", "model": base, "guidance": "corrector", "out": tmp_path / "guided"}
-    os.environ.pop("TASK_OPTION_API_KEY")
-    with pytest.raises(UserError, match="set TASK_OPTION_API_KEY"):
+    monkeypatch.delenv("JUDGE")
+    with pytest.raises(UserError, match="set JUDGE"):
         stage("guidance", **flags)
-    os.environ["TASK_OPTION_API_KEY"] = SECRET
+    monkeypatch.setenv("JUDGE", SECRET)
     assert stage("guidance", **flags)["turns"] and not holding(tmp_path, SECRET)
 
 
@@ -103,11 +93,11 @@ def play(*words):
     return subprocess.run(command, capture_output=True, text=True, env=environment()).stderr
 
 
-def test_a_traceback_shows_no_secret_and_no_escape_code(tmp_path):
+def test_a_traceback_shows_no_escape_code(tmp_path):
     code = "import toy\nclass Mine(toy.Lever):\n  def __init__(self, token=''): raise ValueError(chr(27) + token)"
     (tmp_path / "mine.py").write_text(code)
-    said = play("--task", f"{tmp_path}/mine.py:Mine", "--task-option", f"token={SECRET}")
-    assert said.endswith("ValueError: \\x1b<secret>\n")
+    said = play("--task", f"{tmp_path}/mine.py:Mine", "--task-option", "token=red")
+    assert said.endswith("ValueError: \\x1bred\n")
 
 
 def test_play_names_a_folder_that_it_cannot_write(tmp_path):

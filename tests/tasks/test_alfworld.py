@@ -161,3 +161,12 @@ def test_nano_trains_on_the_visual_form(visual, tmp_path):
         )["turns"]
         == 5
     )
+
+
+def test_valid_train_stands_in_for_training_alone_and_says_so(tmp_path):
+    (game := tmp_path / "valid_train/pick_and_place_simple-1/trial").mkdir(parents=True)
+    (game / "game.tw-pddl").write_text('{"solvable": true}')
+    assert envs.make("alfworld-text", train=True, data=str(tmp_path)).remark.endswith("valid_train")
+    for split in ("", "train"):
+        with pytest.raises(UserError, match="holds no solvable"):
+            envs.make("alfworld-text", data=str(tmp_path), split=split)

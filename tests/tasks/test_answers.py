@@ -26,13 +26,21 @@ def pairs(sign):
 
 def test_no_wrong_answer_is_paid():
     wrong = list(pairs("-"))
-    assert len(wrong) >= 150 and [pair for pair in wrong if matches(*pair)] == []
+    assert len(wrong) >= 370 and [pair for pair in wrong if matches(*pair)] == []
 
 
-def test_right_answers_are_paid():
-    right = list(pairs("+"))
+def test_right_answers_that_are_marked_are_paid():
+    right, doubtful = ([pair for pair in pairs(sign) if final_answer(pair[0])[1] < len(pair[0])] for sign in "+~")
     assert len(right) >= 150 and [pair for pair in right if not matches(*pair)] == []
-    assert len(right) >= 0.97 * (len(right) + len(list(pairs("~"))))
+    assert len(right) >= 0.97 * (len(right) + len(doubtful))
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [("#### 42\nThat is 6 times 7.", 1), ("#### 42. It took 3 steps.", 1), ("#### 40\nAnother way gives 42.", 0)],
+)
+def test_gsm8ks_mark_holds_whatever_follows_it(reply, right):
+    assert matches(reply, "42") == right
 
 
 def test_a_letter_may_have_only_its_own_choices_text_after_it():
@@ -76,7 +84,7 @@ def test_no_copy_or_rearrangement_of_a_sum_is_paid_as_its_value(knows_question):
         copies = [" ".join(order).removeprefix("+ ") for order in itertools.permutations(signed)]
         copies += [joint.join(map(str, rng.sample(terms, len(terms)))) for joint in joints]
         for form in forms:
-            assert matches(form % value, str(value), question)
+            assert matches(form % value, str(value), question) == (form != "It is %s.")
             assert [copy for copy in copies if matches(form % copy, str(value), question)] == []
 
 

@@ -87,8 +87,8 @@ def test_the_publishers_forms(tmp_path):
         {"question": "?", "answer": "48 + 24 = 72\n#### 72"},
         {"question": "?", "golden_answers": ["NYC", "New York"]},
     ]
-    mixed = saved(rows, tmp_path / "d.jsonl")
-    assert played("So it is 72.", data=mixed)[1].reward == played("new york", 1, data=mixed)[1].reward == 1
+    gsm8k, flashrag = saved(rows[:1], tmp_path / "d.jsonl"), saved(rows[1:], tmp_path / "e.jsonl")
+    assert played("So.\n#### 72", data=gsm8k)[1].reward == played("new york", data=flashrag)[1].reward == 1
 
 
 def test_a_folder_of_spreadsheets_as_people_save_them(tmp_path):
@@ -96,7 +96,7 @@ def test_a_folder_of_spreadsheets_as_people_save_them(tmp_path):
     (tmp_path / "train.csv").write_bytes("\ufeffQuestion; Answer;Image\r\nAgent?;007;red.png;\r\n;;\r\n".encode())
     (tmp_path / "test.csv").write_text("question,answer\nWhat is 999 + 1?,1,000\n")
     env = envs.make("dataset", train=True, data=str(tmp_path))
-    assert env.problems == 1 and env.rows[0] == ("", "Agent?", [], [tmp_path / "red.png"], ["007"])
+    assert env.problems == 1 and env.rows[0] == ("", "Agent?", [], [tmp_path / "red.png"], ["007"], "")
     with pytest.raises(UserError, match="line 2: it has more cells than the header"):
         envs.make("dataset", data=str(tmp_path))
 
@@ -113,7 +113,7 @@ def test_training_and_evaluation_take_their_own_splits(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"query": "?", "answer": "1"}, "no question under .* Its columns are: 'query', 'answer'"),
+        ({"query": "?", "answer": "1"}, "its question is empty"),
         ({"problem": "?", "answer": " ", "solution": "Prose."}, "its answer must be"),
         ({"problem": "?", "answer": float("nan")}, "its answer must be"),
         ({"problem": "<image>", "answer": "1"}, "1 <image>, but 0 pictures"),
@@ -133,7 +133,7 @@ def test_a_bad_row_is_named(tmp_path, row, message):
     [
         (r"\boxed{1} or rather \boxed{\frac{1}{2}}", "0.5", True),
         (r"<think>3</think><answer>\boxed{2\sqrt{2}}</answer>", r"2 \sqrt 2", True),
-        ("It comes to 1,000 dollars.", "1000", True),
+        ("It comes to 1,000 dollars.", "1000", False),
         ("It is 3, since 7-4", "-4", False),
         (r"\boxed{71} and not 72", "72", False),
         (r"\boxed{god}", "dog", False),
@@ -159,8 +159,7 @@ def test_the_default_reward(reply, gold, right):
 @pytest.mark.parametrize(
     ("body", "reward", "success"),
     [
-        ("len(reply) / row['size']", 0.5, False),
-        ("{'format': 0.25, 'accuracy': True}", 1.25, True),
+        ("len(reply) / row['size']", 0.5, None),
         ("{'overall': 0.1, 'format': 1, 'accuracy': 0}", 0.1, False),
     ],
 )
@@ -181,7 +180,9 @@ def test_training_goes_through_the_problems_in_shuffled_epochs(tmp_path):
 
 
 def test_a_run_resumes_in_place_and_reports_pass_at_k(text_model, tmp_path, capsys):
-    (tmp_path / "mine.py").write_text("def score(reply, row): return {'accuracy': int(reply < 'a'), 'n': row['n']}")
+    (tmp_path / "mine.py").write_text(
+        "def score(reply, row): return {'score': 0, 'accuracy': int(reply < 'a'), 'n': row['n']}"
+    )
     data = saved([{"problem": f"{n}?", "n": n} for n in range(6)], tmp_path / "a.jsonl")
     task = {"task": "dataset", "data": data, "task_option": {"reward": f"{tmp_path}/mine.py:score"}}
     task |= {"context": 64, "max_new_tokens": 3, "sampler": "transformers"}

@@ -2,7 +2,10 @@
 
 import itertools
 import random
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import gymnasium
 import pytest
@@ -82,3 +85,9 @@ def test_a_task_without_demonstrations_skips_the_warm_start_and_says_so(tmp_path
     flags = {"iterations": 1, "episodes": 2, "eval_episodes": 0, "sampler": "transformers", "out": tmp_path}
     assert stage("train", task="gym", task_option=options, model="nano", **flags)["turns"] == 2
     assert "no demonstrations, so the warm start is skipped" in capsys.readouterr().err
+
+
+def test_the_card_games_import_none_of_the_code_for_users_files():
+    code = "import sys, envs, envs.common.pool; [envs.make(name) for name in list(envs.TASKS)[:4]]; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=Path(envs.__file__).parent.parent, text=True)
+    assert "envs.blackjack" in loaded and "envs.data" not in loaded

@@ -1,12 +1,14 @@
 """The one reader: files as people save them, and questions that keep all their parts."""
 
 import base64
+import hashlib
 import io
 import json
 import os
 import unicodedata
 
 import datasets
+import numpy
 import pandas
 import pytest
 from PIL import Image
@@ -15,7 +17,8 @@ import envs
 from envs import UserError
 from envs.common import validation
 from envs.data import demos
-from envs.data.tables import Table
+from envs.data.tables import read_table
+from gtr_turbo import config, problems
 
 ROWS = [("Un café, s\u2019il vous plaît?", "007"), ("None", "2020-01-02")]
 RECORDS = [{"question": question, "answer": answer} for question, answer in ROWS]
@@ -54,7 +57,8 @@ SAVED = {
     "index.csv": FRAME.to_csv(),
     "title.csv": "Questions, week 1\n\n" + CSV,
     "details.csv": "sep=;\nExported;today\nAsked;Told\n" + FRAME.to_csv(index=False, sep=";") + ";\n",
-    "excel.CSV": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "excel.CSV": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "big.csv": b"\xfe\xff" + CSV.encode("utf-16-be"),
     "unicode.txt": FRAME.to_csv(index=False, sep="\t").encode("utf-16"),
     "mac.csv": unicodedata.normalize("NFD", CSV).replace("\n", "\r"),
     "typed.csv": CSV.replace("question,answer", "Question , ANSWER").replace(",0", ", 0").replace("Un ", "Un\xa0"),
@@ -100,14 +104,23 @@ def test_a_file_means_the_same_in_a_folder_and_to_search(tmp_path, name):
         ("a.csv", "question,A,B,C,answer\n?,x,y,z,B\n", "show no choices; name theirs among a, b, c"),
         ("a.csv", "question,answer_a,answer_b,answer\n?,x,y,B\n", "show no choices"),
         ("a.csv", "question,opa,opb,answer\n?,x,y,(b)\n", "show no choices"),
-        ("a.csv", "prompt,question,answer\nRead.,Age?,5\n", "column 'question' holds a question"),
-        ("a.csv", "prompt,passage,answer\nAge?,Bob is 5.,5\n", "column 'passage' holds a context"),
+        ("a.csv", "prompt,question,answer\nRead.,Age?,5\n", "column 'question' could be part of the question"),
+        ("a.csv", "prompt,passage,answer\nAge?,Bob is 5.,5\n", "column 'passage' could be part"),
+        ("a.jsonl", [{"question": "?", "image": BASE64, "mask": BASE64, "answer": 1}], "pictures=image,mask"),
+        ("a.csv", "document,question,answer\nBob is 5.,Age?,5\n", "context=document, or .* ignore=document"),
+        ("a.jsonl", [*RECORDS, RECORDS[0] | {"facts": ["so he has five more than Ann"]}], "line 3: .*'facts'"),
+        ("a.jsonl", [RECORDS[0] | {"原文": "小明今年五岁。"}], "ignore=原文"),
+        ("a.csv", "question,answer\nWhat is 6 \xd7 7?,42\n".encode("cp1252"), "encoding=cp1252 .* Windows-1252"),
+        ("a.csv", "question,answer,Split\n1?,1,train\n2?,2,test\n", "both --split and --eval-split.* ignore=split"),
+        ("a.csv", "question,answer,fold\n1?,1,Train\n2?,2,val\n", "'fold' .* has the splits train, val"),
+        ("a.jsonl", [{"prompt": "<|im_start|>user\n1?<|im_end|>\n<|im_start|>assistant\n", "answer": 1}], "template"),
+        ("a.jsonl", [{"prompt": "User: 1?\nAssistant: Let me see.\n<think>", "answer": 1}], "retemplate=true"),
         ("a.csv", "question,A,B,C,D,answer\n?,w,,y,z,C\n", "one of its choices is empty"),
         ("a.xlsx", b"PK\3\4\x14\0\0\0\x08\0" + bytes(range(256)), "is not text"),
         ("a.jsonl", LINES + "\n{", "line 4: it is not one JSON object"),
         ("a.jsonl", [{"question": "?", "choices": ["x", "y"], "answer": "E"}], "neither a choice"),
         ("a.jsonl", [{"question": "?", "choices": "x or y", "answer": "x"}], "must be a list of 2"),
-        ("a.jsonl", [{"question": "?", "figure": "a.png", "answer": 1}], "column 'figure' holds a picture"),
+        ("a.jsonl", [{"question": "?", "figure": "a.png", "answer": 1}], "show it with --task-option pictures=figure"),
         ("a.jsonl", [{"question": "?", "context": [["a", "b"]], "answer": 1}], "its context must be a text"),
     ],
     ids=lambda value: value[-20:] if isinstance(value, str) else "",
@@ -117,10 +130,10 @@ def test_what_is_broken_or_ambiguous_is_named(tmp_path, name, content, message):
         read(written(tmp_path / name, content))
 
 
-def test_a_sheet_with_semicolons_has_decimal_commas(tmp_path):
-    data = written(
-        tmp_path / "a.csv", "question;answer\nHalf?;0,5\nMuch?;-1 234,50\nMore?;2.000,5\nThird?;0,333\nWhich?;1, 2\n"
-    )
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_a_sheet_with_semicolons_or_tabs_has_decimal_commas(tmp_path, delimiter):
+    content = "question;answer\nHalf?;0,5\nMuch?;-1 234,50\nMore?;2.000,5\nThird?;0,333\nWhich?;1, 2\n"
+    data = written(tmp_path / "a.csv", content.replace(";", delimiter))
     assert [answer for _, answer in read(data)] == ["0.5", "-1234.50", "2000.5", "0.333", "1, 2"]
     env = envs.make("dataset", data=data)
     validation.start(env, 0, {"problem": 0})
@@ -178,13 +191,19 @@ def test_mmlu_loads_unasked_by_its_type_or_by_its_zeros(tmp_path):
         ("problem,solution\n?,It is so.\n", {"answer": "solution"}, "?", ["It is so."]),
         ("question,opa,opb,answer\n?,x,y,B\n", {"choices": "opa,opb"}, "?\nA. x\nB. y", ["B"]),
         ("question,id,answer\nVitamin?,7,B\n", {"choices": "none"}, "Vitamin?", ["B"]),
+        ("document,question,answer\nBob is 5.,Age?,5\n", {"context": "document"}, "Bob is 5.\n\nAge?", ["5"]),
+        ("Document,question,answer\nBob is 5.,Age?,5\n", {"ignore": "Document"}, "Age?", ["5"]),
+        ("question,subject,solution,answer\n?,high school european history,It is so.,5\n", {}, "?", ["5"]),
+        ("question,answer\n6 \xd7 7?,42\n".encode("cp1252"), {"encoding": "cp1252"}, "6 \xd7 7?", ["42"]),
+        ("question,answer\nBy what?,train\nOr?,bus\n", {}, "By what?", ["train"]),
+        ("question,answer,split\n?,1,test\n!,2,test\n", {}, "?", ["1"]),
         ("question,id,answer\n(A) x (B) y,7,B\n", {}, "(A) x (B) y", ["B"]),
         ("prompt,passage,question,answer\nP. Q?,P.,Q?,1\n", {}, "P. Q?", ["1"]),
         ("prompt,passage,question,answer\nRead.,P.,Q?,1\n", {"question": "question"}, "P.\n\nQ?", ["1"]),
     ],
 )
 def test_what_is_plain_or_has_been_settled_is_read(tmp_path, content, options, prompt, answers):
-    data = written(tmp_path / ("a.csv" if isinstance(content, str) else "a.jsonl"), content)
+    data = written(tmp_path / ("a.jsonl" if isinstance(content, list) else "a.csv"), content)
     problem = envs.make("dataset", data=data, **options).rows[0]
     assert (problem.prompt, problem.answers) == (prompt, answers)
 
@@ -197,7 +216,7 @@ def test_a_problem_is_the_same_whatever_is_shown_of_it(tmp_path, column):
     found = {tuple(envs.make("dataset", data=data, **{"pictures": column} | x).identities()) for x in changes}
     assert [len(set(identities)) for identities in found] == [3]
     demo = {"prompt": "P\n\n?\nA. x\nB. y", "reply": "A", "image": BASE64}
-    assert demos.problem_of(demo, tmp_path) == found.pop()[0]
+    assert demos.problems_in(demo, tmp_path)[0] == found.pop()[0]
 
 
 def test_a_passage_is_shown_and_other_columns_are_named(tmp_path):
@@ -246,18 +265,123 @@ def test_a_file_that_is_rewritten_with_the_same_size_and_time_gives_the_new_rows
         written(path, rows if name == "a.jsonl" else pandas.DataFrame(rows).to_parquet())
         os.utime(path, (1e9, 1e9))
         sizes.add(path.stat().st_size)
-        assert Table(str(path))[1]["answer"] == answer
+        assert read_table(path)[1]["answer"] == answer
     assert len(sizes) == 1
 
 
 def test_demonstrations_come_from_the_same_reader_and_lose_nothing(tmp_path):
-    table = Table(written(tmp_path / "a.csv", f"Mine\n\nPrompt;Reply;System;Image\nÉté?;Oui;Be brief.;{BASE64}\n"))
+    written(tmp_path / "a.csv", f"Mine\n\nPrompt;Reply;System;Image\nÉté?;Oui;Be brief.;{BASE64}\n")
+    table = read_table(tmp_path / "a.csv")
     ((shown, reply),) = demos.exchanges(table[0], table.folder)
     assert (shown.system, shown.written(), reply) == ("Be brief.", "<image>Été?", "Oui")
     calls = {"role": "assistant", "content": "", "thinking": "Hm."}
     with pytest.raises(UserError, match='a message has "thinking"'):
         demos.exchanges({"messages": [*chat(), calls]}, tmp_path)
-    for part in ({"passage": "Ann has 3."}, {"choices": ["x", "y"]}):
+    for part in ({"passage": "Ann has 3."}, {"document": "Ann has 3."}, {"choices": ["x", "y"]}):
         with pytest.raises(UserError, match="would not be shown"):
             demos.exchanges({"prompt": "?", "reply": "A"} | part, tmp_path)
         assert demos.exchanges({"prompt": "Ann has 3. x or y?", "reply": "A"} | part, tmp_path)
+
+
+def numbered(*numbers, **more):
+    return [{"question": f"{n}?", "answer": str(n)} | more for n in numbers]
+
+
+def test_a_column_of_splits_is_obeyed_or_ignored_as_told(tmp_path):
+    data = written(tmp_path / "a.jsonl", numbered(1, split="test") + numbered(2, 3, split="train"))
+    assert read(data, True, split="train") == [("2?", "2"), ("3?", "3")] and read(data, split="test") == [("1?", "1")]
+    assert envs.make("dataset", data=data, split="train").rows.table.place(0).endswith("line 2")
+    assert len(read(data, ignore="split")) == 3
+
+
+@pytest.mark.parametrize("train", [True, False])
+@pytest.mark.parametrize("other", ["test_set.jsonl", "train_2.jsonl", "train.json", "train/more.jsonl"])
+def test_a_file_in_a_folder_is_used_or_named(tmp_path, other, train):
+    written(tmp_path / "train.jsonl", numbered(1, 2))
+    written(tmp_path / other, numbered(3, 4))
+    with pytest.raises(UserError, match=f"{other}.*ignore="):
+        read(tmp_path, train)
+    assert read(tmp_path, train, ignore=other.rpartition("/")[2]) == [("1?", "1"), ("2?", "2")]
+    if "_" in other:
+        assert read(tmp_path, train, split=other.removesuffix(".jsonl"))[0] == ("3?", "3")
+
+
+@pytest.mark.parametrize("kept_back", [None, "", -1])
+def test_a_test_split_without_answers_is_not_chosen_unasked(tmp_path, kept_back):
+    written(tmp_path / "test.jsonl", numbered(1, 2, answer=kept_back))
+    written(tmp_path / "validation.jsonl", numbered(3, 4))
+    with pytest.raises(UserError, match="nothing under 'answer'; give --eval-split validation"):
+        read(tmp_path)
+    assert read(tmp_path, split="validation")[0] == ("3?", "3")
+
+
+def test_one_reader_serves_wherever_a_file_lies_and_shards_are_one_split(tmp_path):
+    (tmp_path / "set").mkdir()
+    written(tmp_path / "set/train/d.csv", CSV)
+    assert read(tmp_path / "set", True) == ROWS
+    for name, numbers in {"train-00000-of-00002": [1], "train-00001-of-00002": [2], "test-00000-of-00001": [3]}.items():
+        written(tmp_path / f"set/main/{name}.parquet", pandas.DataFrame(numbered(*numbers)).to_parquet())
+    assert [len(read(f"{tmp_path}/set:main", train)) for train in (True, False)] == [2, 1]
+
+
+def test_what_pandas_and_datasets_do_to_values_is_undone(tmp_path):
+    data = written(tmp_path / "a.jsonl", numbered(1, 2, system=float("nan"), image=float("nan")))
+    assert validation.start(envs.make("dataset", data=data), 0, {"problem": 0}) == envs.Observation("1?")
+
+    kinds = {"question": datasets.Value("string"), "answer": datasets.Value("float32")}
+    rows = datasets.Dataset.from_list(numbered(1, answer=0.1), datasets.Features(kinds))
+    rows.with_format("torch").save_to_disk(tmp_path / "saved")
+    assert read(tmp_path / "saved") == [("1?", "0.1")]
+
+    rows = datasets.Dataset.from_list(numbered(1, answer=1))
+    rows.cast_column("answer", datasets.ClassLabel(names=["cat", "dog"])).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [("1?", "dog")]
+
+
+def test_a_prompts_last_message_from_the_assistant_starts_the_reply(tmp_path):
+    row = {"prompt": [*chat(), {"role": "assistant", "content": "It is \\boxed{"}], "answer": "red"}
+    env = envs.make("dataset", data=written(tmp_path / "a.jsonl", [row]))
+    assert validation.start(env, 0, {}).prefill == "It is \\boxed{" and validation.play(env, "red}").reward == 1
+
+
+def test_search_and_vstar_lose_no_passage_either(tmp_path):
+    row = {"question": "Age?", "answer": "5", "document": "Bob is 5."}
+    for task, more in (("search", {"context": [["T", ["S"]]]}), ("vstar", {"image": BASE64})):
+        data = written(tmp_path / f"{task}.jsonl", [row | more])
+        with pytest.raises(UserError, match="ignore=document"):
+            envs.make(task, data=data)
+        assert envs.make(task, data=data, ignore="document").problems == 1
+
+
+@pytest.mark.parametrize("choice", ["Both A and B", "(a) or (b)", "None of the above", "Only C"])
+def test_vstar_keeps_the_order_of_choices_that_refer_to_others(tmp_path, choice):
+    row = {"question": "?", "image": BASE64, "options": ["x", "y", "z", choice], "answer": "D"}
+    env = envs.make("vstar", data=written(tmp_path / "a.jsonl", [row]))
+    assert {validation.start(env, seed, {}).text.endswith(f"x\nB. y\nC. z\nD. {choice}") for seed in range(9)} == {True}
+
+
+@pytest.mark.parametrize("form", ["bmp", "tiff"])
+def test_pictures_that_start_alike_are_two_problems_and_an_older_list_still_knows_them(tmp_path, form):
+    for n in range(20):
+        picture = Image.new("RGB", (300, 300))
+        picture.putpixel((150, 150), (n, 0, 0))
+        picture.save(tmp_path / f"{n}.{form}")
+    data = written(tmp_path / "a.jsonl", [{"question": "?", "image": f"{n}.{form}", "answer": 1} for n in range(20)])
+    cfg = config.Config(task="dataset", data=data)
+    assert [len(side) for side in problems.divide(cfg)] == [18, 2]
+
+    content = (tmp_path / f"0.{form}").read_bytes()  # its key, as the first lists had it
+    identity = hashlib.sha256(b"?" + content[: 2**16] + b"%d" % len(content)).hexdigest()[:16]
+    listed = numpy.frombuffer(hashlib.blake2b(identity.encode(), digest_size=8).digest(), "<u8")
+    assert problems.outside(problems.keys(cfg, train=False), listed) == []
+
+
+@pytest.mark.parametrize("form", ["%s Think step by step.", "Solve this: %s", "Be brief.\n%s\nBox it. Thanks!"])
+def test_a_demonstration_of_evaluations_problem_is_left_out_whatever_sentences_it_adds(tmp_path, form):
+    questions = [f"Ann has {n}.5 cakes. How many is that" for n in range(20)]
+    data = written(tmp_path / "a.jsonl", [{"question": question, "answer": 1} for question in questions])
+    shown = written(tmp_path / "demos.jsonl", [{"prompt": form % question, "reply": "1"} for question in questions])
+    cfg = config.Config(task="dataset", data=data, demos=shown)
+    training = problems.divide(cfg).training
+    assert problems.teachable(cfg)[1] == training and len(training) == 18
+    assert set(problems.keys(cfg, train=True)[training]) < set(problems.taught(cfg))

@@ -94,7 +94,7 @@ def test_demonstrations_on_the_real_files(file):
         ('[{"context": [], "question": "?"}]', "item 1: it has no 'answer'"),
         (json.dumps([HOTPOT, HOTPOT | {"answer": None}]), "item 2: .* is empty"),
         ("[3]", "item 1"),
-        (json.dumps([HOTPOT | {"choices": ["Orla", "Tarn"]}]), "'choices', which the task search cannot show"),
+        (json.dumps([HOTPOT | {"choices": ["Orla", "Tarn"]}]), "cannot show its column 'choices'"),
         ('{"question": "?"}', "line 1: it has no 'answer'"),
     ],
 )

@@ -67,6 +67,18 @@ def test_kwargs_reach_the_generator_or_are_refused():
         envs.make("text-gym", kwargs='{"max_turn": 1}')
 
 
+def test_kwargs_reach_the_scorer_too():
+    env = envs.make("text-gym", id="rg:chain_sum", kwargs='{"min_terms": 6, "max_terms": 6}')
+    env.reset(seed=0)
+    assert env.game.env.reward_fn.__self__.config.min_terms == 6
+
+
+def test_a_game_that_pays_a_forfeit_with_a_text_pays_nothing():
+    env = envs.make("text-gym", id="Cryptarithm-v0")
+    env.reset(seed=0)
+    assert [env.step("no move")[1:3] for _ in range(2)] == [(0, False), (0, True)]
+
+
 def test_reasoning_problems_are_fresh_and_their_answers_are_paid():
     env = envs.make("text-gym", id="rg:chain_sum")
     assert len({env.reset(seed=seed)[0].text for seed in range(150)}) > 145  # of 500, about 130 would differ

@@ -16,12 +16,12 @@ from envs.common import validation
 from envs.common.files import load_lines
 from envs.common.pool import Fault, Pool
 from envs.data import demos, tools
-from envs.data.tables import Table
+from envs.data.tables import read_table
 from gtr_turbo.metrics import summarise
 from gtr_turbo.records import Episode, Row, Turn
 
 MINE = """
-import os, time
+import asyncio, os, time
 from PIL import Image
 
 def tool(function):
@@ -43,6 +43,22 @@ def look(side: int):
 @tool
 def wait(seconds: float):
     time.sleep(seconds)
+
+@tool
+async def linger(seconds: float):
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        ENDED.append(seconds)
+
+@tool
+def broken(word: str = "none"):
+    raise ConnectionError("no server")
+
+ENDED = []
+
+def as_verl(solution_str, extra_info):
+    return {"score": extra_info["num_turns"], "results": solution_str.count("<tool_response>"), "ended": len(ENDED)}
 
 def hidden():
     raise SystemExit
@@ -108,7 +124,9 @@ def test_calls_get_their_results_in_order_and_the_first_reply_without_one_is_the
         (call("hidden"), "there is no tool 'hidden', only add, echo, look, wait"),
         (call("os.system", command="true"), "there is no tool 'os.system'"),
         (call("look", side=0), "the picture is empty"),
-        (call("add", a=2), "missing 1 required positional argument: 'b'"),
+        (call("add", a=2), "missing a required argument: 'b'"),
+        ('<tool_call>{"name": "add", "args": {"a": 2, "b": 3}}</tool_call>', "the call is malformed"),
+        ('<tool_call>{"name": "add", "a": 2, "b": 3}</tool_call>', "the call is malformed"),
         (call("add", a="__import__('os')", b=3), "TypeError"),
     ],
 )
@@ -149,8 +167,32 @@ def test_a_stall_loses_the_episode(folder):
     assert isinstance(played, Fault)
 
 
+def test_an_async_tool_that_stalls_is_cancelled_and_its_file_is_the_rewards_too(folder):
+    pool = Pool("dataset", options(folder, "linger") | {"reward": f"{folder}/mine.py:as_verl"}, 0.3)
+    pool.run([(slot, validation.begin, (0, {})) for slot in range(2)])
+    lost, played = pool.run([(0, validation.play, (call("linger", seconds=30),)), (1, validation.play, ("5",))])
+    assert isinstance(lost, Fault) and played.info["scores"]["ended"] == 1
+
+
+def test_verls_function_gets_all_the_turns_and_their_count(folder):
+    env = started(folder, reward=f"{folder}/mine.py:as_verl")
+    first = validation.play(env, '<tool_call>{"name": "add", "parameters": {"a": 2, "b": 3}}</tool_call>')
+    played = validation.play(env, "5")
+    assert first.observation.results[0].text == "5"
+    assert (played.reward, played.info["scores"]["results"]) == (4, 1)  # the prompt, a call, its result and the answer
+
+
+def test_a_tools_own_error_is_shown_once(folder, capsys):
+    env = started(folder, **options(folder, "broken"))
+    validation.play(env, call("broken") + call("broken") + call("broken", wrong=1))
+    assert (
+        capsys.readouterr().err
+        == "warning: the tool broken raised 'ConnectionError: no server', and the model is told\n"
+    )
+
+
 def test_an_episode_of_nothing_but_calls_is_scored_as_an_empty_answer(folder):
-    reward = {"reward": f"{folder}/mine.py:correct,calls_made", "turns": 2}
+    reward = {"reward": f"{folder}/mine.py:correct,calls_made", "turns": 2, "success": "correct"}
     episodes = []
     for last in (call("add", a=2, b=3), "It is 5."):
         env, episode = started(folder, **reward), Episode(0, 0, 0, rows=[Row([], [], [Turn(0, 0)])])
@@ -239,7 +281,7 @@ def test_traces_are_read_as_trl_openai_llama_factory_and_parquet_hold_them(tmp_p
     factory = {"conversations": [{"from": role, "value": text} for role, text in said], "tools": json.dumps([SCHEMA])}
     pandas.DataFrame([trl]).to_parquet(tmp_path / "a.parquet")
 
-    for item in (trl, openai, factory, Table(str(tmp_path / "a.parquet"))[0]):
+    for item in (trl, openai, factory, read_table(tmp_path / "a.parquet")[0]):
         (first, calls), (second, answer) = demos.exchanges(item, tmp_path)
         assert (first.text, first.tools) == ("Add.", trl["tools"]) and tools.read_calls(calls) == ("", CALLS)
         assert ([result.text for result in second.results], answer) == (["2", "3"], "5")

@@ -67,8 +67,6 @@ def returning(info="{'success': 1}", seen="Observation('')", reward="1"):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (returning("{'success': 1, 'scores': {'f1': math.nan}}"), "Mine.step: 'f1' in the .scores."),
-        (returning("{'success': 1, 'scores': {'f1': None}}"), "Mine.step: 'f1' in"),
         (returning("{'success': 1, 'scores': {'f1': 'high'}}"), "Mine.step: 'f1' in"),
         (returning("{'success': 1, 'scores': {(1, 2): 1}}"), r"Mine.step: a key .* not \(1, 2\)"),
         (returning("{'success': 50}"), 'Mine.step: "success" must be .* not 50'),
@@ -128,6 +126,21 @@ def test_a_problem_that_the_model_cannot_read_is_lost_and_only_most_of_them_stop
     assert 0 < stage("train", **flags, task_option={"share": 0.2}, out=tmp_path / "some")["ends"]["error"] < 12
     with pytest.raises(UserError, match=r"more than --context|cannot take a picture of 500 x 2"):
         stage("train", **flags, task_option={"share": 1.0}, out=tmp_path / "all")
+
+
+@pytest.mark.parametrize("seeds", ["random.seed(seed); np.random.seed(seed % 2**32)", "pass"])
+def test_episodes_that_draw_from_the_global_generators_do_not_disturb_each_other(task, seeds):
+    name = task(
+        f"def reset(self, *, seed=None, options=None): {seeds}; return Observation(''), {{}}",
+        returning(seen="Observation(f'{random.random()} {np.random.rand()}')"),
+    )
+    pool, outside = Pool(name, {}, 30), (random.getstate(), np.random.get_state()[1].tolist())
+    pool.run([(slot, validation.start, (seed, {})) for slot, seed in enumerate([7, 8, 7])])
+    first, other, same = (
+        step.observation.text.split() for step in pool.run([(i, validation.play, (PULL,)) for i in range(3)])
+    )
+    assert first == same and set(first).isdisjoint(other)
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == outside
 
 
 class Colour(enum.Enum):
