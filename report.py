@@ -143,7 +143,7 @@ def turn_html(turn: Line, strongest: float) -> str:
         colour, depth = "213,94,0" if kl > 0 else "0,114,178", 0.7 * math.sqrt(abs(kl) / strongest)
         kind = "thought" if turn["thought"][0] <= i < turn["thought"][1] else "rest"
         shade = f'style="background:rgba({colour},{depth:.2f})" title="{kl:.3g}"'
-        reply += f"<span class={kind} {shade}>{escape(token)}</span>"
+        reply += f"<span class={kind} {shade}>{escape(str(token))}</span>"
     result = [f"action: {turn['action']}", f"reward: {turn['reward']:g}"]
     result += [f"{'✓' if ok else '✗'} {name}" for name, ok in turn.get("checks", {}).items()]
     cells = [escape(turn.get("prompt", "")), reply, escape("\n".join(result))]

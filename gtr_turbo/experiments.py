@@ -118,7 +118,7 @@ def defining(settings: Line, code: list[Line], part: str) -> dict[str, Any]:
     ignored = config.marked("local") | {"seed", "eval_seed", "keep_every"}
     found = {name: value for name, value in settings.items() if name not in ignored}
 
-    digests = defaultdict(list)  # a run that resumed may have met several of each
+    digests: dict[str, list[str]] = defaultdict(list)  # a run that resumed may have met several
     for version in code:
         met = {"task file": version.get("task_sha256"), **version.get("inputs", {})}
         met["code"] = version.get("method_sha256") or version.get("commit")
