@@ -156,13 +156,14 @@ def episode_html(episode: Line, strongest: float) -> str:
     outcome = {None: "Episode", 0: "Failure", 1: "Success"}.get(episode["success"], "In part")
     facts = [f"actions: {' '.join(str(turn['action']) for turn in turns)}"]
     checks = means(check for turn in turns for check in turn.get("checks", {}).items())
-    facts += [f"{name} passed in {passed:.0%} of turns" for name, passed in checks.items()]
+    facts += [f"{name}: {passed:.0%} passed" for name, passed in checks.items()]
     facts += [f"{name}: {x}" for name, x in episode.get("info", {}).items() if name != "success"]
 
     html = f"<article><b>{outcome}:</b> {escape(episode.get('diagnosis', ''))}"
     html += f"<p class=rest>{escape(' · '.join(facts))}</p>"
+    picture = episode["picture"] if "picture" in episode else turns[-1]["picture"]
     last = "".join(turn_html(turn, strongest) for turn in turns[-1:])
-    html += f"<section><div>{image(episode.get('picture'))}</div>{last}</section>"
+    html += f"<section><div>{image(picture)}</div>{last}</section>"
     rows = [f"<div>{image(turn['picture'])}</div>{turn_html(turn, strongest)}" for turn in turns]
     return html + details("Turn by turn", f"<section>{''.join(rows)}</section>") + "</article>"
 

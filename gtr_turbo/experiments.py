@@ -334,7 +334,8 @@ def figure(experiments: list[Experiment], shown: list[str], x: str = "iteration"
     panels = len(shown) + paired
     columns = 2 if panels == 4 else min(panels, 3)
     rows = math.ceil(panels / columns)
-    result = Figure(figsize=(7.0 if panels > 1 else 3.5, 1.8 * rows + 0.8), layout="constrained")
+    height = 1.8 * rows + 0.5 + 0.2 * len(experiments)
+    result = Figure(figsize=(7.0 if panels > 1 else 3.5, height), layout="constrained")
     grid = [result.add_subplot(rows, columns, place + 1) for place in range(panels)]
 
     trained = any(run.trained for e in experiments for run in e.runs)
