@@ -1,110 +1,190 @@
-"""The tables of docs/results.md beyond Points24: the other games, BabyAI, visual search and distillation, with nano.
+"""The commands behind the learning results of docs/results.md. bench/learning.py runs them.
 
-    python bench/tables.py games babyai vstar distill deadline    measure afresh, and print the tables
-    python bench/tables.py                                        only print them, from bench/results/
-
-The rows of a seed share its warm start. Each model then plays fresh problems, greedily.
+A row is a name and its commands, one a line. Each command also gets --seed and --out.
+@NAME is the folder of that row's run with the same seed, so the rows of a seed share a warm start.
+A table is some rows on some seeds, and compares each row with its first.
 """
 
-import json
-import random
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
-from measure import ROOT, Result, Rows, Table, measure, tested, trained, untrained, warm_start
 
-from envs.babyai import MOVES
-from envs.common import validation
-from envs.vstar import ABLATIONS
-from gtr_turbo import deals, settings
+@dataclass
+class Table:
+    seeds: range
+    rows: list[str]
+    shown: str  # the metrics to show beside success
 
-SCHEDULES: dict[str, dict[str, Any]] = {
-    "vanilla": {"schedule": "vanilla"},
-    "TCOD": {"schedule": "tcod", "tcod_eta": 2},  # it then ends near the paper's share of the limit
-    "TurnOPD": {},
-    "depth control alone": {"turn_weights": False},
-    "turn weights alone": {"depth_control": False},
+
+ROWS: dict[str, str] = {}
+TABLES: dict[str, Table] = {}
+
+# The study on Tricks. Its plan was fixed before any reported seed ran:
+#
+# - Each method gets the five settings of GRID, on the tuning seeds.
+# - Its best is the one with the highest mean final success. It has one over all five, and one at the
+#   collapsing rate. A tie goes to the setting that comes first.
+# - Those two run on all reported seeds, and no seed is dropped.
+# - The measure is the last agent's greedy success, as a difference paired by seed, with Student's 95%
+#   interval. A claim holds if its interval excludes 0.
+# - An ablation changes one flag of a method's best setting at the collapsing rate: the estimators
+#   that of the paper's form in the advantage, and the others that of the loss form.
+# - The hard level is chosen by PPO's score alone, and then goes the same way.
+
+TUNING, REPORTED = range(1, 4), range(11, 21)
+THOUGHTS = "eval_checks/thought_true teacher_success minutes"
+TRICKS = "train.py --task tricks --sampler transformers"
+ROWS["warm"] = f"{TRICKS} --iterations 0 --guidance none --eval-episodes 0"
+ROWS["ppo-alone"] = f"{TRICKS} --from @warm --guidance none"
+ROWS["merged-teacher"] = f"{TRICKS} --from @warm"
+TABLES["collapse"] = Table(REPORTED, ["ppo-alone", "merged-teacher"], THOUGHTS)
+
+COLLAPSING = "4e-4"
+METHODS = {  # each with the flag for the weight of its guidance, and a low, a middle and a high one
+    "gtr": ("--guidance corrector --sft-weight", 0.3, 1, 3),
+    "sft": ("--guidance sft --sft-weight", 0.3, 1, 3),
+    "reward": ("--placement reward --beta", 1, 10, 100),
+    "advantage": ("--placement advantage --beta", 1, 10, 100),
+    "loss": ("--placement loss --beta", 1, 3, 10),
+    "static": ("--teacher static --placement loss --beta", 0.3, 1, 3),
 }
-RESCUES: dict[str, dict[str, Any]] = {  # of ezpoints from a weak start
-    "loss form": {"beta": 3.0},
-    "loss form on the reply, temperature 1": {"beta": 3.0, "scope": "reply", "temperature": 1.0},
+
+# Each method has five settings. A row's name is METHOD-RATE, or METHOD-RATE-wWEIGHT.
+SHORT = f"{TRICKS} --from @warm --iterations 16 --eval-every 16"
+GRID = {
+    f"ppo-{lr}": f"{SHORT} --lr {lr} --guidance none"
+    for lr in ("2.5e-5", "5e-5", "1e-4", "2e-4", COLLAPSING)
+}
+for method, (flags, low, middle, high) in METHODS.items():
+    settings = [("2.5e-5", low), ("1e-4", low), ("1e-4", middle)]
+    settings += [(COLLAPSING, middle), (COLLAPSING, high)]
+    for lr, weight in settings:
+        GRID[f"{method}-{lr}-w{weight}"] = f"{SHORT} --lr {lr} {flags} {weight}"
+ROWS |= GRID
+TABLES["tuning"] = Table(TUNING, list(GRID), THOUGHTS)
+
+# The other tables end with a test: rollout.py plays the run's agent greedily, on fresh problems.
+
+
+def tested(name: str, task: str, flags: str, episodes: int) -> str:
+    """Add a row that trains with these flags, and tests. Returns its name."""
+    task = f"--task {task} --sampler transformers"
+    training = f"train.py {task} --eval-episodes 0 {flags}"
+    test = f"rollout.py {task} --model @{name}/agent --temperature 0 --episodes {episodes}"
+    ROWS[name] = f"{training}\n{test}"
+    return name
+
+
+def family(name: str, task: str, warm: str, runs: dict[str, str], episodes: int) -> list[str]:
+    """Add a warm start, NAME-warm, and runs from it, NAME-RUN. Returns their names."""
+    names = [tested(f"{name}-warm", task, f"{warm} --iterations 0", episodes)]
+    for run, flags in runs.items():
+        names.append(tested(f"{name}-{run}", task, f"--from @{name}-warm {flags}", episodes))
+    return names
+
+
+# Tricks with a pretrained model. The first teacher is the agent itself, so the rate warms up.
+
+SMOL = "--model HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_TRICKS = "tricks --context 256 --token-budget 1400 --max-new-tokens 72"
+SMOL_WARM = f"{SMOL} --lora-rank 16 --sft-steps 100 --sft-batch 6 --sft-lr 1.5e-3"
+SMOL_METHODS = {
+    "ppo": "--guidance none",
+    "loss": "--placement loss --beta 30",
+    "advantage": "--placement advantage --beta 100",
+    "reward": "--placement reward --beta 100",
+    "static": "--teacher static --placement loss --beta 30",
 }
 
 
-def games(seed: int) -> Rows:
-    rows: dict[str, tuple[int, dict[str, Any]]] = {
-        "numberline": (500, {}),
-        "ezpoints": (500, {}),
-        "ezpoints brief": (500, {"sft_steps": 30}),
-        "blackjack": (10_000, {}),
-    }
-    for name, (episodes, changes) in rows.items():
-        given = {"task": name.split()[0], "seed": seed, "sampler": "transformers"} | changes
-        yield f"{name}, warm start", partial(untrained, given, episodes)
-        yield name, partial(trained, given, {}, episodes)
-        for attempt, more in RESCUES.items() if name == "ezpoints brief" else []:
-            yield f"{name}, {attempt}", partial(trained, given, {"placement": "loss"} | more, episodes)
+def smol(lr: str, *methods: str) -> dict[str, str]:
+    sizes = "--iterations 10 --episodes 8 --minibatches 2 --warm-up 0.3"
+    rate = f"--lr {lr} --value-lr {lr} --final-lr {lr}"
+    return {f"{method}-{lr}": f"{sizes} {rate} {SMOL_METHODS[method]}" for method in methods}
 
 
-def scripted(given: dict[str, Any], player: Any, episodes: int) -> Result:
-    """A player that is no model, on the deals that `tested` plays."""
-    cfg = settings.resolve("play", given | {"model": "nano", "episodes": episodes})
-    env, wins = cfg.make_env(False), 0
-    for episode in deals.for_script(env, cfg):
-        validation.begin(env, episode.seed, episode.options)
-        while not ((played := validation.play(env, player(env) or "")).terminated or played.truncated):
-            pass
-        wins += played.info["success"]
-    return {"success": round(wins / episodes, 4)}
+runs = smol("6e-4", "ppo") | smol("1e-3", "ppo", "loss") | smol("1.5e-3", "ppo")
+rows = family("smol-tuning", SMOL_TRICKS, SMOL_WARM, runs, 100)
+TABLES["smol-tuning"] = Table(range(1), rows, "eval_checks/thought_true")
+runs = smol("6e-4", "ppo", "loss") | smol("1e-3", "ppo", "loss", "advantage")
+rows = family("smol", SMOL_TRICKS, SMOL_WARM, runs, 200)
+TABLES["smol"] = Table(range(2, 4), rows, "eval_checks/thought_true")
+rows = family("smol", SMOL_TRICKS, SMOL_WARM, smol("1e-3", "reward", "static"), 200)
+TABLES["smol-more"] = Table(range(2, 3), rows, "eval_checks/thought_true")
 
+# The card games, from pixels
 
-def babyai(seed: int) -> Rows:
-    rules, rng = {"task": "babyai", "seed": seed}, random.Random(seed)
-    given, bot = rules | {"sampler": "transformers"}, {"task_option": {"wander": "false"}}
-    yield "random moves", partial(scripted, rules, lambda _: json.dumps({"action": rng.choice(MOVES)}), 300)
-    yield "the bot", partial(scripted, rules | bot, validation.expert_reply, 300)
-    yield "warm start", partial(untrained, given, 300)
-    yield "PPO alone", partial(trained, given, {"guidance": "none"}, 300)
-    yield "PPO with the merged teacher", partial(trained, given, {}, 300)
-    yield "no RL: a warm start on the bot's moves", partial(untrained, given | bot, 300)
+rows = family("points24", "points24", "", {"ppo": "--guidance none", "default": ""}, 2000)
+TABLES["points24"] = Table(range(2, 5), rows, "eval_return warm_start_minutes minutes")
 
+rows = family("numberline", "numberline", "", {"default": ""}, 500)
+rows += family("ezpoints", "ezpoints", "", {"default": ""}, 500)
+rows += family("ezpoints-brief", "ezpoints", "--sft-steps 30", {"default": ""}, 500)
+rows += family("blackjack", "blackjack", "", {"default": ""}, 10_000)
+TABLES["games"] = Table(range(2, 5), rows, "eval_return")
 
-def vstar(seed: int) -> Rows:
-    """As in the reproduction, the ablations start from the baseline's warm start. One without a tool has its own."""
-    given = {"task": "vstar", "seed": seed, "sampler": "transformers"}
-    yield "warm start", partial(untrained, given, 500)
-    for name in ABLATIONS:
-        ablation = {"ablation": name}
-        yield name, partial(trained, given | ablation if name == "no123_rethink" else given, ablation, 500)
-    yield "baseline with the merged teacher", partial(trained, given, {"guidance": "kl"}, 500)
+loss = "--placement loss --beta 3"
+runs = {"loss": loss, "loss-on-reply": f"{loss} --scope reply --temperature 1"}
+rows = family("ezpoints-brief", "ezpoints", "--sft-steps 30", runs, 500)
+TABLES["ezpoints-rescue"] = Table(range(2, 3), rows, "eval_return")
 
+# BabyAI and visual search
 
-def distill(seed: int, options: dict[str, str], schedules: list[str]) -> Rows:
-    student = {"task": f"{ROOT}/examples/errand.py:Errand", "seed": seed, "sampler": "transformers"}
-    teacher, rules = student | {"sft_steps": 500}, {"task_option": options}
+rows = family("babyai", "babyai", "", {"ppo": "--guidance none", "default": ""}, 300)
+rows += family("babyai-bot", "babyai --task-option wander=false", "", {}, 300)
+TABLES["babyai"] = Table(range(1, 4), rows, "eval_checks/front_seen eval_checks/target_seen minutes")
 
-    def row(name: str) -> Result:
-        common = {"algo": "opd", "teacher": str(warm_start(teacher)), "eval_episodes": 100, "eval_every": 4}
-        return trained(student, common | rules | SCHEDULES[name], 500)
+ablations = ["baseline", "no_crop", "black_image", "no2_noviz", "no23_multi_round"]
+runs = {name: f"--task-option ablation={name}" for name in ablations} | {"kl": "--guidance kl"}
+rows = family("vstar", "vstar", "", runs, 500)
+rows += [tested("vstar-no123_rethink", "vstar --task-option ablation=no123_rethink", "", 500)]
+TABLES["vstar"] = Table(range(3, 6), rows, "eval_scores/format eval_tool_calls minutes")
 
-    yield "student", lambda: tested(warm_start(student), student | rules, 500)
-    yield "teacher", lambda: tested(warm_start(teacher), teacher | rules, 500)
-    yield from ((name, partial(row, name)) for name in schedules)
+# Distillation
 
+SCHEDULES = {
+    "vanilla": "--schedule vanilla",
+    "turnopd": "",
+    "tcod": "--schedule tcod --tcod-eta 2",  # its cap then ends near the paper's share of the limit
+    "depth-control": "--no-turn-weights",
+    "turn-weights": "--no-depth-control",
+}
+ERRAND = "examples/errand.py:Errand"
+OPD = "--from @errand-warm --algo opd --teacher @errand-teacher-warm/base"
+rows = family("errand", ERRAND, "", {}, 500)
+rows += family("errand-teacher", ERRAND, "--sft-steps 500", {}, 500)
+rows += [tested(f"errand-{name}", ERRAND, f"{OPD} {SCHEDULES[name]}", 500) for name in SCHEDULES]
+TABLES["distill"] = Table(range(2, 5), rows, "turns_played minutes")
 
-DISTILLED = {"played": ",.0f", "minutes": ".2f", "minutes to 80%": ".2f"}
-TABLES = [  # each with the columns to show
-    (Table("games", games, [2, 3, 4]), {"return": ".3f", "minutes with the warm start": ".1f"}),
-    (Table("babyai", babyai, [1, 2, 3]), {"front_seen": ".0%", "target_seen": ".0%", "minutes": ".1f"}),
-    (Table("vstar", vstar, [3, 4, 5]), {"format": ".2f", "tool_calls": ".2f", "minutes": ".1f"}),
-    (Table("distill", partial(distill, options={}, schedules=list(SCHEDULES)), [2, 3, 4]), DISTILLED),
-    (
-        Table("deadline", partial(distill, options={"deadline": "14"}, schedules=["vanilla", "TurnOPD"]), [2, 3, 4]),
-        DISTILLED,
-    ),
-]
+DEADLINE = f"{ERRAND} --task-option deadline=14"
+runs = {
+    "student": "--from @errand-warm --iterations 0",
+    "teacher": "--from @errand-teacher-warm --iterations 0",
+    "vanilla": f"{OPD} --schedule vanilla",
+    "turnopd": OPD,
+}
+rows = [tested(f"deadline-{name}", DEADLINE, flags, 500) for name, flags in runs.items()]
+TABLES["deadline"] = Table(range(2, 5), rows, "turns_played minutes")
 
-if __name__ == "__main__":
-    measure([table for table, _ in TABLES], __doc__)
-    for table, columns in TABLES:
-        table.show(columns)
+# Data sets. First: python examples/sums_data.py runs/sums-data
+
+SUMS = "dataset --data runs/sums-data --task-option reward=examples/sums_reward.py:score"
+SUMS += " --task-option 'system=Be brief.' --max-new-tokens 28"
+GRPO = "--iterations 12 --episodes 48 --group-size 6 --lr 4e-4 --reference-weight 0"
+runs = {"grpo": GRPO, "kl": f"{GRPO} --guidance kl --placement loss --beta 0.1"}
+rows = family("sums", SUMS, f"{SMOL} --lora-rank 8", runs, 300)
+TABLES["sums"] = Table(range(1, 2), rows, "minutes")
+
+# Tools. First: python examples/calculator.py runs/calculator-data
+
+ARITHMETIC = "dataset --data runs/calculator-data/problems.jsonl --max-new-tokens 56"
+ARITHMETIC += r" --task-option 'system=Answer in \boxed{}.'"
+TOOL = f"{ARITHMETIC} --task-option tools=examples/calculator.py:calculate --task-option turns=2"
+TRACES = f"{SMOL} --lora-rank 8 --demos runs/calculator-data/traces.jsonl"
+TRACES += " --sft-batch 2 --sft-lr 1.3e-3"
+GRPO = "--episodes 24 --group-size 6 --lr 1.5e-4 --temperature 0.7 --reference-weight 0"
+for seed, steps, iterations in [(2, 4, 14), (1, 6, 8)]:
+    name, runs = f"calculator{steps}", {"grpo": f"{GRPO} --iterations {iterations}"}
+    rows = family(name, TOOL, f"{TRACES} --sft-steps {steps}", runs, 100)
+    test = f"--model @{name}-grpo/agent --sampler transformers --temperature 0 --episodes 100"
+    ROWS[f"{name}-no-tool"] = f"rollout.py --task {ARITHMETIC} --task-option tools= {test}"
+    TABLES[name] = Table(range(seed, seed + 1), [*rows, f"{name}-no-tool"], "eval_tool_calls minutes")

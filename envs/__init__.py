@@ -21,6 +21,7 @@ TASKS = {
     "ezpoints": "ezpoints:EZPoints",
     "numberline": "numberline:NumberLine",
     "blackjack": "blackjack:Blackjack",
+    "tricks": "tricks:Tricks",
     "alfworld": "alfworld:Alfworld",
     "alfworld-text": "alfworld:AlfworldText",
     "vstar": "vstar:VStar",
