@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from matplotlib.figure import Figure
-from tables import GRID, ROWS, TABLES, Table
+from tables import GRID, REPORTED, ROWS, TABLES, TUNING, Table
 
 import report
 from gtr_turbo import experiments
@@ -37,34 +37,32 @@ REFERENCE = re.compile(r"@([\w.-]+)")
 # Running
 
 
-def commands(row: str, seed: int, runs: Path) -> dict[Path, list[str]]:
-    """A row's commands, by the folder that each writes."""
+def folder(row: str, seed: int, runs: Path) -> Path:
+    return runs / f"{row}-seed{seed}"
 
+
+def command(row: str, seed: int, runs: Path) -> list[str]:
     def with_folders(word: str) -> str:
-        return REFERENCE.sub(lambda other: f"{runs}/train/{other[1]}-seed{seed}", word)
+        return REFERENCE.sub(lambda other: str(folder(other[1], seed, runs)), word)
 
-    found = {}
-    for script, *flags in map(shlex.split, ROWS[row].splitlines()):
-        out = runs / Path(script).stem / f"{row}-seed{seed}"
-        found[out] = [script, *map(with_folders, flags), "--seed", str(seed), "--out", str(out)]
-    return found
+    words = map(with_folders, shlex.split(ROWS[row]))
+    return [*words, "--seed", str(seed), "--out", str(folder(row, seed, runs))]
 
 
 def with_needs(row: str) -> list[str]:
     """The rows whose runs a row reads, and then that row."""
-    others = [other for other in REFERENCE.findall(ROWS[row]) if other != row]
+    others = REFERENCE.findall(ROWS[row])
     return [*(need for other in others for need in with_needs(other)), row]
 
 
 def run(row: str, seed: int, runs: Path) -> None:
-    """Run the commands that have not ended yet. Each one's last line is kept beside its folder."""
+    """Run a row, and those that it needs, unless they have ended. A last line is kept beside its folder."""
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
     for need in with_needs(row):
-        for out, command in commands(need, seed, runs).items():
-            summary = Path(f"{out}.json")
-            if not summary.exists():
-                one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
-                said = subprocess.check_output([sys.executable, *command], cwd=ROOT, env=one_thread)
-                summary.write_bytes(said)
+        summary = Path(f"{folder(need, seed, runs)}.json")
+        if not summary.exists():
+            words = [sys.executable, *command(need, seed, runs)]
+            summary.write_bytes(subprocess.check_output(words, cwd=ROOT, env=one_thread))
 
 
 def cpu() -> str:
@@ -75,42 +73,42 @@ def cpu() -> str:
 
 
 def result(row: str, seed: int, runs: Path, shown: str) -> Result:
-    """The evaluations of a row's last command, as report.py reads them, and what its run cost."""
-    folders = list(commands(row, seed, runs))
-    first, last = experiments.read(folders[0]), experiments.read(folders[-1])
-    lines = [line for line in last.lines if "eval_success" in line]
-    if first.trained:
-        start = json.loads((first.folder / "metrics.jsonl").read_text().splitlines()[0])
+    """A run's evaluations, as report.py reads them, and what it cost."""
+    ended = experiments.read(folder(row, seed, runs))
+    lines = [line for line in ended.lines if "eval_success" in line]
+    if ended.trained:
+        start = json.loads((ended.folder / "metrics.jsonl").read_text().splitlines()[0])
         lines[-1]["warm_start_minutes"] = start["seconds"].get("sft", 0) / 60
-        lines[-1]["minutes"] = first.lines[-1]["minutes"]
-        lines[-1]["turns_played"] = sum(line["episodes"] * line["turns"] for line in first.lines[1:])
+        lines[-1]["turns_played"] = sum(line["episodes"] * line["turns"] for line in ended.lines[1:])
 
     found: Result = {"row": row, "seed": seed, "cpu": cpu()}
     for metric in ["iteration", "eval_success", *shown.split()]:
         if metric in lines[-1]:
-            found[metric] = [round(line[metric], 4) for line in lines]
+            found[metric] = [round(line[metric], 4) for line in lines if metric in line]
     return found
 
 
-def stored(folder: Path) -> Results:
-    lines = [line for file in folder.glob("*.jsonl") for line in file.read_text().splitlines()]
+def stored(results: Path) -> Results:
+    lines = [line for file in results.glob("*.jsonl") for line in file.read_text().splitlines()]
     return {(found["row"], found["seed"]): found for found in map(json.loads, lines)}
 
 
 # Showing
 
 
-def as_runs(row: str, table: Table, results: Results) -> list[Run]:
-    """A row's stored results, in the form that report.py compares and draws."""
-    found = []
-    for seed in table.seeds:
-        if result := results.get((row, seed)):
-            metrics = {name: values for name, values in result.items() if isinstance(values, list)}
-            by_evaluation = zip(*metrics.values(), strict=True)
-            lines = [dict(zip(metrics, values, strict=True)) for values in by_evaluation]
-            settings = {"iterations": lines[-1]["iteration"]}
-            found.append(Run(Path(f"/{row}-seed{seed}"), seed, settings, lines))
-    return found
+def as_run(result: Result, curves: bool = False) -> Run:
+    """A result in the form that report.py compares and draws: its last evaluation, or all of them."""
+    metrics = {name: values for name, values in result.items() if isinstance(values, list)}
+    lines = [{name: values[-1] for name, values in metrics.items()} | {"iteration": 0}]
+    if curves:
+        by_evaluation = zip(*metrics.values(), strict=True)
+        lines = [dict(zip(metrics, values, strict=True)) for values in by_evaluation]
+    name = Path(f"/{result['row']}-seed{result['seed']}")
+    return Run(name, result["seed"], {"iterations": lines[-1]["iteration"]}, lines)
+
+
+def of_rows(rows: list[str], seeds: range, results: Results) -> list[Result]:
+    return [results[row, seed] for row in rows for seed in seeds if (row, seed) in results]
 
 
 def final(experiment: Experiment, metric: str) -> str:
@@ -124,7 +122,7 @@ def final(experiment: Experiment, metric: str) -> str:
 
 def markdown(table: Table, results: Results) -> str:
     """report.py's table, with the means of the other metrics at the end."""
-    runs = [run for row in table.rows for run in as_runs(row, table, results)]
+    runs = [as_run(result) for result in of_rows(table.rows, table.seeds, results)]
     if not runs:
         return ""
     found, shown = experiments.compare(runs), table.shown.split()
@@ -135,8 +133,8 @@ def markdown(table: Table, results: Results) -> str:
 
 
 def collapse_figure(results: Results) -> Figure:
-    table = TABLES["collapse"]
-    runs = [run for row in table.rows for run in as_runs(row, table, results)]
+    found = of_rows(["ppo-alone", "merged-teacher"], REPORTED, results)
+    runs = [as_run(result, curves=True) for result in found]
     shown = ["eval_success", "eval_checks/thought_true"]
     return experiments.figure(experiments.compare(runs), shown)
 
@@ -148,7 +146,7 @@ def rates_figure(results: Results) -> Figure:
     by_method: dict[str, dict[float, tuple[float, float]]] = {}
     for row in GRID:
         method, lr = re.findall(r"([a-z]+)-([\d.]+e-\d)", row)[0]
-        ends = [run.lines[-1] for run in as_runs(row, TABLES["tuning"], results)]
+        ends = [as_run(result).lines[-1] for result in of_rows([row], TUNING, results)]
         success = mean(line["eval_success"] for line in ends)
         true = mean(line["eval_checks/thought_true"] for line in ends)
         points = by_method.setdefault(method, {})
@@ -185,8 +183,7 @@ def main() -> None:
     if args.commands:
         for table in (TABLES[name] for name in args.tables or TABLES):
             for row in dict.fromkeys(need for row in table.rows for need in with_needs(row)):
-                for command in commands(row, table.seeds[0], runs).values():
-                    print("python", shlex.join(command))
+                print("python", shlex.join(command(row, table.seeds[0], runs)))
         return
 
     for name in args.tables:

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from measure import ROOT, new_folder  # isort: skip (it puts ROOT on the path)
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
 
 import peer
 import torch
@@ -30,8 +31,13 @@ from gtr_turbo.learner import Learner
 from gtr_turbo.records import Episode, rows_of, turns_of
 from gtr_turbo.score import ForwardPass, Sampling, micro_batches, score_rollouts
 
+SCRATCH = tempfile.TemporaryDirectory()
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 Figures = Iterator[dict[str, float]]
+
+
+def new_folder() -> Path:
+    return Path(tempfile.mkdtemp(dir=SCRATCH.name))
 
 
 def output_of(*words: object) -> Any:

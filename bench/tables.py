@@ -1,7 +1,7 @@
 """The commands behind the learning results of docs/results.md. bench/learning.py runs them.
 
-A row is a name and its commands, one a line. Each command also gets --seed and --out.
-@NAME is the folder of that row's run with the same seed, so the rows of a seed share a warm start.
+A row is a name and a command, which also gets --seed and --out. In it, @NAME is the folder of
+another row with the same seed, so the rows of a seed share a warm start.
 A table is some rows on some seeds, and compares each row with its first.
 """
 
@@ -31,12 +31,12 @@ TABLES: dict[str, Table] = {}
 # - The hard level is chosen by PPO's score alone, and then goes the same way.
 
 TUNING, REPORTED = range(1, 4), range(11, 21)
-THOUGHTS = "eval_checks/thought_true teacher_success minutes"
+THOUGHTS = "eval_checks/thought_true teacher_success"
 TRICKS = "train.py --task tricks --sampler transformers"
-ROWS["warm"] = f"{TRICKS} --iterations 0 --guidance none --eval-episodes 0"
+ROWS["warm"] = f"{TRICKS} --iterations 0 --guidance none"
 ROWS["ppo-alone"] = f"{TRICKS} --from @warm --guidance none"
 ROWS["merged-teacher"] = f"{TRICKS} --from @warm"
-TABLES["collapse"] = Table(REPORTED, ["ppo-alone", "merged-teacher"], THOUGHTS)
+TABLES["collapse"] = Table(REPORTED, ["ppo-alone", "merged-teacher", "warm"], THOUGHTS)
 
 COLLAPSING = "4e-4"
 METHODS = {  # each with the flag for the weight of its guidance, and a low, a middle and a high one
@@ -62,15 +62,13 @@ for method, (flags, low, middle, high) in METHODS.items():
 ROWS |= GRID
 TABLES["tuning"] = Table(TUNING, list(GRID), THOUGHTS)
 
-# The other tables end with a test: rollout.py plays the run's agent greedily, on fresh problems.
+# The other tables
 
 
 def tested(name: str, task: str, flags: str, episodes: int) -> str:
-    """Add a row that trains with these flags, and tests. Returns its name."""
-    task = f"--task {task} --sampler transformers"
-    training = f"train.py {task} --eval-episodes 0 {flags}"
-    test = f"rollout.py {task} --model @{name}/agent --temperature 0 --episodes {episodes}"
-    ROWS[name] = f"{training}\n{test}"
+    """Add a row that trains with these flags, and ends with greedy play. Returns its name."""
+    evaluation = f"--eval-episodes {episodes} --eval-temperature 0 --eval-every 100"
+    ROWS[name] = f"train.py --task {task} --sampler transformers {evaluation} {flags}"
     return name
 
 
@@ -116,11 +114,14 @@ TABLES["smol-more"] = Table(range(2, 3), rows, "eval_checks/thought_true")
 rows = family("points24", "points24", "", {"ppo": "--guidance none", "default": ""}, 2000)
 TABLES["points24"] = Table(range(2, 5), rows, "eval_return warm_start_minutes minutes")
 
-rows = family("numberline", "numberline", "", {"default": ""}, 500)
-rows += family("ezpoints", "ezpoints", "", {"default": ""}, 500)
-rows += family("ezpoints-brief", "ezpoints", "--sft-steps 30", {"default": ""}, 500)
-rows += family("blackjack", "blackjack", "", {"default": ""}, 10_000)
-TABLES["games"] = Table(range(2, 5), rows, "eval_return")
+for name, task, warm, episodes in [
+    ("numberline", "numberline", "", 500),
+    ("ezpoints", "ezpoints", "", 500),
+    ("ezpoints-brief", "ezpoints", "--sft-steps 30", 500),
+    ("blackjack", "blackjack", "", 10_000),
+]:
+    rows = family(name, task, warm, {"default": ""}, episodes)
+    TABLES[name] = Table(range(2, 5), rows, "eval_return")
 
 loss = "--placement loss --beta 3"
 runs = {"loss": loss, "loss-on-reply": f"{loss} --scope reply --temperature 1"}
@@ -137,7 +138,7 @@ ablations = ["baseline", "no_crop", "black_image", "no2_noviz", "no23_multi_roun
 runs = {name: f"--task-option ablation={name}" for name in ablations} | {"kl": "--guidance kl"}
 rows = family("vstar", "vstar", "", runs, 500)
 rows += [tested("vstar-no123_rethink", "vstar --task-option ablation=no123_rethink", "", 500)]
-TABLES["vstar"] = Table(range(3, 6), rows, "eval_scores/format eval_tool_calls minutes")
+TABLES["vstar"] = Table(range(3, 6), rows, "eval_scores/format minutes")
 
 # Distillation
 
@@ -187,4 +188,4 @@ for seed, steps, iterations in [(2, 4, 14), (1, 6, 8)]:
     rows = family(name, TOOL, f"{TRACES} --sft-steps {steps}", runs, 100)
     test = f"--model @{name}-grpo/agent --sampler transformers --temperature 0 --episodes 100"
     ROWS[f"{name}-no-tool"] = f"rollout.py --task {ARITHMETIC} --task-option tools= {test}"
-    TABLES[name] = Table(range(seed, seed + 1), [*rows, f"{name}-no-tool"], "eval_tool_calls minutes")
+    TABLES[name] = Table(range(seed, seed + 1), [*rows, f"{name}-no-tool"], "minutes")

@@ -79,7 +79,11 @@ class Tricks(Task):
 
     system = "Beat it."  # without one, a model's chat template may add a long one of its own
     luck = True  # the warm start imitates lost games too, or it would learn the rule from the won ones
-    recipe = {"sft_steps": 100, "max_new_tokens": 80, "ppo": {"placement": "loss", "beta": 30.0}}
+    recipe = {
+        "sft_steps": 100,
+        "max_new_tokens": 80,
+        "ppo": {"placement": "loss", "loss": {"beta": 30.0}, "advantage": {"beta": 100.0}},
+    }
     nano_recipe = {
         "sft_steps": 400, "max_new_tokens": 32, "iterations": 30, "episodes": 32,
         "eval_episodes": 200, "eval_every": 6,
@@ -87,7 +91,7 @@ class Tricks(Task):
             "lr": 4e-4, "final_lr": 1.0, "warm_up": 0.1,  # a constant rate, at which PPO alone collapses
             "temperature": 0.2, "epochs": 4, "minibatches": 4, "clip": 0.1,  # the paper's, as are these:
             "thought_weight": 0.5, "gamma": 0.9, "gae_lambda": 0.95,
-            "placement": "loss", "beta": 10.0,
+            "loss": {"beta": 10.0},
         },
     }  # fmt: skip
 
