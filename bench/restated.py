@@ -1,7 +1,7 @@
 """The control for the sums in docs/results.md: the untrained model, when we begin its reply with "27 + 43 =".
 
-    python examples/sums_data.py runs/sums-data
-    python bench/restated.py runs/sums-data
+python examples/sums_data.py runs/sums-data
+python bench/restated.py runs/sums-data
 """
 
 import re

@@ -50,10 +50,7 @@ METHODS = {  # each with the flag for the weight of its guidance, and a low, a m
 
 # Each method has five settings. A row's name is METHOD-RATE, or METHOD-RATE-wWEIGHT.
 SHORT = f"{TRICKS} --from @warm --iterations 16 --eval-every 16"
-GRID = {
-    f"ppo-{lr}": f"{SHORT} --lr {lr} --guidance none"
-    for lr in ("2.5e-5", "5e-5", "1e-4", "2e-4", COLLAPSING)
-}
+GRID = {f"ppo-{lr}": f"{SHORT} --lr {lr} --guidance none" for lr in ("2.5e-5", "5e-5", "1e-4", "2e-4", COLLAPSING)}
 for method, (flags, low, middle, high) in METHODS.items():
     settings = [("2.5e-5", low), ("1e-4", low), ("1e-4", middle)]
     settings += [(COLLAPSING, middle), (COLLAPSING, high)]
@@ -61,6 +58,18 @@ for method, (flags, low, middle, high) in METHODS.items():
         GRID[f"{method}-{lr}-w{weight}"] = f"{SHORT} --lr {lr} {flags} {weight}"
 ROWS |= GRID
 TABLES["tuning"] = Table(TUNING, list(GRID), THOUGHTS)
+
+# The hard level. Each method has three settings.
+
+ROWS["hard-warm"] = f"{TRICKS} --task-option level=hard --iterations 0 --guidance none"
+HARD = f"{TRICKS} --from @hard-warm --iterations 40 --eval-every 40"
+HARD_GRID = {f"hard-ppo-{lr}": f"{HARD} --lr {lr} --guidance none" for lr in ("1e-5", "2.5e-5", "5e-5")}
+for method in ("loss", "static"):
+    flags, low, middle, _ = METHODS[method]
+    for lr, weight in [("2.5e-5", low), ("5e-5", low), ("1e-4", middle)]:
+        HARD_GRID[f"hard-{method}-{lr}-w{weight}"] = f"{HARD} --lr {lr} {flags} {weight}"
+ROWS |= HARD_GRID
+TABLES["hard-tuning"] = Table(TUNING, list(HARD_GRID), THOUGHTS)
 
 # The other tables
 
@@ -112,7 +121,9 @@ TABLES["smol-more"] = Table(range(2, 3), rows, "eval_checks/thought_true")
 # The card games, from pixels
 
 rows = family("points24", "points24", "", {"ppo": "--guidance none", "default": ""}, 2000)
-TABLES["points24"] = Table(range(2, 5), rows, "eval_return warm_start_minutes minutes")
+rows += family("points24-longer", "points24", "--sft-steps 8300", {}, 2000)  # as long as a whole run
+shown = "eval_return eval_checks/cards_read warm_start_minutes minutes"
+TABLES["points24"] = Table(range(2, 5), rows, shown)
 
 for name, task, warm, episodes in [
     ("numberline", "numberline", "", 500),

@@ -13,7 +13,7 @@ from typing import Any
 
 from .common.task import Observation, Span, Step, Task, UserError
 
-LEVELS = {"easy": (9, 4, 3), "hard": (20, 5, 3)}  # the highest card, the cards in a hand, the tricks
+LEVELS = {"easy": (9, 4, 3), "hard": (40, 5, 3)}  # the highest card, the cards in a hand, the tricks
 ORDINALS = ["first", "second", "third"]
 ACTION = re.compile(r"Action: *([1-9][0-9]?)\s*\Z")
 

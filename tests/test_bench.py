@@ -55,7 +55,7 @@ def test_the_script_for_a_night_shares_warm_starts_and_ends_with_the_figure(tmp_
 
 def test_every_row_and_ablation_of_the_paper_runs(tmp_path, server):
     server.answer = lambda body: {"content": json.dumps({"verdict": "accept"})}
-    small = ["--task", "points24", *TINY, "--max-new-tokens", "4", "--epochs", "1", "--sampler", "transformers"]
+    small = ["--task", LEVER, *TINY, "--epochs", "1", "--sampler", "transformers"]
     commands = commands_of("table", tmp_path, *small)
     commands = commands_of("ablations", tmp_path, *small) | commands
     assert len(commands) == 14
