@@ -145,8 +145,10 @@ class Checkpoints:
 
 
 class History:
-    """A run's checkpoints, and the teacher that they merge into. This one keeps none: it serves a
-    teacher that never changes, and its two subclasses serve the merged teacher."""
+    """A run's checkpoints, and the teacher that they merge into.
+
+    This class keeps none, and so serves a static or an outside teacher. Its subclasses merge.
+    """
 
     def __init__(self, teacher: "Policy", cfg: Config) -> None:
         self.teacher, self.cfg = teacher, cfg
@@ -198,12 +200,6 @@ class AdapterHistory(History):
     def free(self) -> None:
         for layer in self.teacher.delta_layers().values():  # together as large as the model
             layer.delta = None
-
-    @property
-    def uncached(self) -> float:
-        """The fraction of tensors for which each merge reads all the checkpoints."""
-        names = {name for _, name in self.checkpoints.thresholds}
-        return 1 - len(self.checkpoints.cache) / len(names) if names else 0.0
 
 
 class FullHistory(History):
@@ -262,8 +258,7 @@ def merge(cfg: Config) -> int:
     for checkpoint in checkpoints.files:
         checkpoint.check_against(base)
         if newest.vocabulary and not checkpoint.vocabulary.items() <= newest.vocabulary.items():
-            fault = f"has tokens that {newest.folder} lacks, or numbers otherwise"
-            raise UserError(f"{checkpoint.folder} {fault}")
+            raise UserError(f"{checkpoint.folder} has tokens that {newest.folder} lacks, or numbers otherwise")
 
     adapted = [name for one in checkpoints.files if one.lora for name in one.names]
     side = weights.own_files(base.folder, newest.folder)

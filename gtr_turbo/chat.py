@@ -215,8 +215,7 @@ class Chat:
         With `after`, it continues that conversation, and holds that row's turns if it extends it.
         """
         if observation.pictures and not self.sees:
-            advice = "try --task-option text=true"
-            raise UserError(f"the task shows pictures, but the model reads only text; {advice}")
+            raise UserError("the task shows pictures, but the model reads only text; try --task-option text=true")
         pictures = [Picture(self.shrunk(image)) for image in observation.pictures]
         if not after:
             messages = self.opening(observation.system or system, observation)

@@ -80,8 +80,7 @@ def add_adapter(policy: Policy, **settings: Any) -> None:
 def load_adapter(policy: Policy, files: Checkpoint) -> None:
     """transformers' own `load_adapter` would round the factors to the base's 16 bits."""
     if whole := [name for name in files.files if ".lora_" not in name]:
-        advice = "merge.py makes a whole model of it"
-        raise UserError(f"the adapter {files.folder} replaces {whole[0]}; {advice}")
+        raise UserError(f"the adapter {files.folder} replaces {whole[0]}; merge.py makes a whole model of it")
     layers = [name for name, _ in policy.net.named_modules() if files.factors(f"{name}.weight")]
     scaling = {key: files.lora[key] for key in ("r", "lora_alpha", "use_rslora") if key in files.lora}
     add_adapter(policy, target_modules=layers, **scaling)
@@ -205,8 +204,7 @@ def check_tokens(chat: Chat, folder: Path) -> None:
         row = chat.encode_prompt(system, Observation("What do you see?", pictures), row)
         messages.append(Message("user", (*[None] * len(pictures), "What do you see?")))
         if row.ids != plain_inputs(chat, tuple(messages), picture)["input_ids"][0].tolist():
-            cause = "our ids differ from those of its chat template"
-            raise UserError(f"the model in {folder} is not supported: {cause}")
+            raise UserError(f"the model in {folder} is not supported: our ids differ from those of its chat template")
         row.reply(chat.encode_reply(reply))
         messages.append(chat.last_reply(row))
 

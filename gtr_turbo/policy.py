@@ -56,8 +56,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def check_range(logprobs: Iterable[float], dtype: torch.dtype) -> None:
     if dtype == torch.float16 and not all(map(math.isfinite, logprobs)):
-        advice = "use --dtype bfloat16 or --dtype float32"
-        raise UserError(f"this model's activations overflow float16; {advice}")
+        raise UserError("this model's activations overflow float16; use --dtype bfloat16 or --dtype float32")
 
 
 def decoder_linears(net: Any) -> dict[str, nn.Linear]:

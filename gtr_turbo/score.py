@@ -359,8 +359,7 @@ def score_rollouts(agent: Policy, value_head: nn.Module | None, episodes: list[E
 
 def warn_if_off_policy(gap: float, agent: Policy) -> None:
     if gap > GAP_LIMIT[agent.dtype]:
-        doubt = "did --model play these rollouts?"
-        say(f"warning: log-probs differ from the sampler's by up to {gap:.3g}; {doubt}")
+        say(f"warning: log-probs differ from the sampler's by up to {gap:.3g}; did --model play these rollouts?")
 
 
 def cross_entropy(policy: Policy, rows: list[Row], budget: int) -> Iterator[Tensor]:

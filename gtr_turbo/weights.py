@@ -251,24 +251,25 @@ def write(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
 
 def write_shards(tensors: Tensors, folder: Path | None) -> None:
     """Write tensors as they come, a file at a time. A rank with no folder only helps to gather."""
-    if folder:
-        folder.mkdir(exist_ok=True)
+    gathered = ((name, parallel.full_tensor(tensor.detach())) for name, tensor in tensors)
+    if folder is None:
+        for _ in gathered:
+            pass
+        return
+    folder.mkdir(exist_ok=True)
     where: dict[str, str] = {}
     shard: dict[str, Tensor] = {}
     size, file = 0, "model.safetensors"
-    for name, tensor in tensors:
-        whole = parallel.full_tensor(tensor.detach())
-        if folder and size > SHARD_BYTES:
+    for name, tensor in gathered:
+        if size > SHARD_BYTES:
             file = f"model-{len(set(where.values())) + 1:05}.safetensors"
             write(shard, folder / file)
             where |= dict.fromkeys(shard, file)
             shard, size, file = {}, 0, "model-last.safetensors"
-        if folder:
-            shard[name] = whole.to("cpu").contiguous()
-            size += whole.nbytes
-    if folder:
-        write(shard, folder / file)
-    if folder and where:
+        shard[name] = tensor.to("cpu").contiguous()
+        size += tensor.nbytes
+    write(shard, folder / file)
+    if where:
         index = {"metadata": {}, "weight_map": where | dict.fromkeys(shard, file)}
         (folder / INDEX).write_text(json.dumps(index, indent=1))
 
@@ -372,9 +373,8 @@ def check_link(folder: Path) -> None:
     """Refuse linked weights whose source is gone, or has been written over."""
     for path in folder.glob("*.safetensors"):
         if not path.exists():  # a symbolic link
-            command = f"cp --remove-destination NEW_FOLDER/*.safetensors {folder}"
-            advice = f"if the model has moved, run: {command}"
+            advice = f"if the model has moved, run: cp --remove-destination NEW_FOLDER/*.safetensors {folder}"
             raise UserError(f"{path} is a link to {path.readlink()}, which is gone; {advice}")
     note = folder / ".linked"
     if note.exists() and Checkpoint(folder).fingerprint != note.read_text():
-        raise UserError(f"{folder} links to another model's weights, which has changed since")
+        raise UserError(f"{folder} links to the weights of a model that has changed since")
