@@ -8,12 +8,12 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from gtr_turbo.gauges import nudged
 from helpers import LEVER, nudge, play, settings, stage, tensors
 
 import ppo
 from envs import UserError
 from gtr_turbo import load, parallel, samplers
+from gtr_turbo.diagnostics import perturbed
 from gtr_turbo.learner import Learner
 from gtr_turbo.policy import Policy, compute_dtype
 from gtr_turbo.score import score_rollouts
@@ -95,10 +95,10 @@ def test_rounding_fills_a_narrow_clip_in_bf16_but_not_in_fp16_and_the_run_warns(
     assert [warned for _, warned in found.values()] == [False, True]
 
 
-def test_a_nudge_is_undone_exactly():
+def test_a_perturbation_is_undone_exactly():
     weights = torch.randn(1000) * 1e-3
     before = weights.clone()
-    with nudged([weights]):
+    with perturbed([weights], 1e-7):
         assert (weights - before).std() == pytest.approx(1e-7, rel=0.1)
     assert torch.equal(weights, before)
 
