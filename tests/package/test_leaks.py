@@ -39,7 +39,8 @@ def holding(folder, text):
     [
         ("api_key=abc", True), ("password=a b", True), ("judge_token=12345678", True), ("OPENAI_KEY=abcdefgh", True),
         ("retriever=https://me:pw@host/x", True), ("url=https://host/?a=1&apikey=abc", True),
-        ('kwargs={"auth": "Bearer abcdefgh"}', True), ("api_key=env:MINE", False), ("judge=sk-" + "a" * 20, True),
+        ('kwargs={"auth": "Bearer abcdefgh"}', True), ("api_key=env:MINE", False),
+        ("judge=sk-" + "a" * 20, True),
         ("headers=Authorization: Bearer Zq81madeUP", True), ("headers=x-api-key: abc", True), ("bearer=abc", True),
         ("headers=Accept: */*, Authorization: Basic abcdefgh", True), ("api_keys=a,b", True), ("api_key_judge=Zq", True),
         ("hf_token=Zq81madeUPkey77xx", True), ("url=https://host/a?sig=abc", True), ("max_tokens=5", False),

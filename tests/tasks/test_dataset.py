@@ -243,3 +243,13 @@ def test_search_reads_search_r1s_files_with_a_corpus_or_a_retriever(tmp_path, re
         assert [env.step(f"answer[{city}]")[1] for city in ("P", "paris")] == [0, 1]
     with pytest.raises(UserError, match="holds no passages"):
         envs.make("search", data=data)
+
+
+def test_a_run_reports_no_success_unless_told_and_learns_nothing_without_a_verdict(text_model, tmp_path):
+    (tmp_path / "mine.py").write_text("def f(completions, n): return [len(completions[0]) + 100 if n[0] % 2 else None]")
+    data = saved([{"problem": f"{n}?", "n": n} for n in range(4)], tmp_path / "a.jsonl")
+    flags = {"task": "dataset", "data": data, "task_option": {"reward": f"{tmp_path}/mine.py:f"}, "hold_out": False}
+    flags |= {"context": 64, "max_new_tokens": 3, "sampler": "transformers", "model": text_model}
+    stage("train", **flags, episodes=8, group_size=2, iterations=1, out=tmp_path / "run")
+    line = metrics(tmp_path / "run")[-1]
+    assert line["success"] is None and line["eval_success"] is None and line["return"] == line["scores"]["f"] >= 100

@@ -35,8 +35,9 @@ def task(tmp_path):
 
     def write(*lines):
         head = "import enum, math, sys, time\nimport numpy as np\nfrom toy import *\nclass Mine(Lever):\n"
-        (tmp_path / "mine.py").write_text(head + "".join(f"    {line}\n" for line in lines))
-        return f"{tmp_path}/mine.py:Mine"
+        path = tmp_path / f"mine{len(list(tmp_path.glob('*.py')))}.py"  # a file is run once a process
+        path.write_text(head + "".join(f"    {line}\n" for line in lines))
+        return f"{path}:Mine"
 
     return write
 
@@ -107,7 +108,6 @@ def test_an_exit_or_a_bug_loses_the_episode_and_its_frames_are_shown_once(task, 
         "def rare(self): return 1 / self.rng.randrange(5)",
         "def step(self, a): return self.rare() and super().step(a)",
     ]
-    envs.find.cache_clear()
     policy = load.frozen(base, cfg := settings(base, task=task(*lines)))
     play(policy, cfg), play(policy, cfg)
     said = capsys.readouterr().err
