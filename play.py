@@ -73,7 +73,10 @@ def remote(task: Task, cfg: Config) -> Player:
         last = observations[-1]
         asked = [f"\nBegin your reply with: {last.prefill}"] if last.prefill else []  # chat APIs take no prefill
         messages.append({"role": "user", "content": corrector.content([*last.parts(), *asked])})
-        answer = model.complete(messages).choices[0].message.content
+        try:
+            answer = model.complete(messages).choices[0].message.content
+        except corrector.BAD_ANSWERS:
+            raise UserError(f"the player {cfg.player} does not answer with a chat completion") from None
         return validation.text(answer or "").removeprefix(last.prefill)
 
     return reply

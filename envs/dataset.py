@@ -16,7 +16,6 @@ from .common.task import Observation, Span, Step, Task, UserError
 from .data.answers import final_answer, matches
 from .data.problems import problems_of
 from .data.rewards import Attempt, reward_of
-from .data.schema import cell
 from .data.splits import open_split
 from .data.tables import uncased
 from .data.tools import RESULT_LENGTH, Tools, functions_in
@@ -82,8 +81,7 @@ class Dataset(Task):
 
         self.system = ("" if reward else SYSTEM) if system is None else system
         self.reward = reward_of(reward, self.rows, total, success, solved) if reward else None
-        asked = cell(uncased(table[0]), self.rows.schema.parts["question"][0])
-        self.as_messages = isinstance(asked, list) or bool(completions)  # TRL's rule
+        self.as_messages = isinstance(uncased(table[0]).get("prompt"), list) or bool(completions)  # TRL's rule
         self.tools = Tools(self, list(functions_in("tools", tools).values()), result_length) if tools else None
         self.max_turns = turns if tools else 1
 

@@ -76,9 +76,11 @@ def slashed(text: str) -> str:
 
 def asked_units(question: str) -> set[str]:
     """The units that a question asks for in so many words, as "how many minutes" and "in cm" do."""
-    asked = re.findall(r"\bhow many (?:more |total |square |cubic )?(\w+)", question.lower())
-    asked += re.findall(r"\bin (\w\w+)(?=[^.]*\?|\.?\Z)", question.lower())
-    return {SYMBOLS[word] for word in asked if word in SYMBOLS}
+    sentences = re.split(r"(?<=[.?!])\s+", question.lower().strip())
+    asking = next((sentence for sentence in reversed(sentences) if "?" in sentence), sentences[-1])
+    words = re.findall(r"\b(?:how many|in) (?:more |total |square |cubic )?(\w\w+)", asking)
+    plurals = [word for word in words if re.fullmatch(r".*s|.{2,3}|feet", word)]  # not "in week 2"
+    return {part for word in plurals if word in SYMBOLS for part in SYMBOLS[word].split("/") if part}
 
 
 def quantity(text: str) -> Quantity | None:

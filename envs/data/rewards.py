@@ -47,10 +47,9 @@ class Attempt(NamedTuple):
     @property
     def prompt(self) -> Any:
         """As in TRL, messages that come with pictures hold them, in blocks."""
-        given = cell(self.row, self.problems.schema.parts["question"][0])
+        given = self.row.get("prompt") or self.problem.prompt
         if not isinstance(given, list):
-            text = self.row.get("prompt", self.problem.prompt)
-            return [{"role": "user", "content": text}] if self.as_messages else text
+            return [{"role": "user", "content": given}] if self.as_messages else given
         pictures = [{"type": "image", "image": load_picture(source)} for source in self.problem.pictures]
         for message in given if pictures else []:
             if isinstance(message.get("content"), str):

@@ -222,6 +222,15 @@ def test_trls_own_function_gives_what_it_gives_when_called_directly(played, repl
     assert [step.reward] == function([[{"role": "assistant", "content": reply}]]) == [len(reply) > 1]
 
 
+@pytest.mark.parametrize("solution", ["$4$", "no formula"])
+def test_trls_accuracy_reward_runs_on_a_file_in_open_r1s_shape(played, solution):
+    function = pytest.importorskip("trl.rewards").accuracy_reward
+    row = {"problem": "2 + 2?", "prompt": CHAT, "solution": solution}
+    step = played("from trl.rewards import accuracy_reward as f", reply="\\boxed{4}", row=row, success="f")
+    (wanted,) = function([[{"role": "assistant", "content": "\\boxed{4}"}]], [solution])
+    assert step.info["success"] == wanted == (1 if "4" in solution else None)
+
+
 def test_verls_function_gets_its_columns(played):
     row = {"prompt": CHAT, "data_source": "sums", "reward_model": {"ground_truth": [4]}, "extra_info": {"n": 2}}
     code = """def f(data_source, solution_str, ground_truth, extra_info):
