@@ -7,13 +7,15 @@ disturb each other, and the episodes of a group would differ.
 import random
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 class Generators:
     """Inside its `with`, the global generators are this episode's."""
 
     def __init__(self) -> None:
-        self.python, self.numpy = random.getstate(), np.random.MT19937()
+        self.python = random.getstate()
+        self.numpy: np.random.BitGenerator = np.random.MT19937()
         self.seed(0)
 
     def seed(self, seed: int | None) -> int:
@@ -31,7 +33,7 @@ class Generators:
         self.swap()
 
     def swap(self) -> None:
-        outside = random.getstate(), np.random.get_bit_generator()
+        outside = random.getstate(), get_bit_generator()
         random.setstate(self.python)
-        np.random.set_bit_generator(self.numpy)
+        set_bit_generator(self.numpy)
         self.python, self.numpy = outside
