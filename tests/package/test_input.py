@@ -38,7 +38,7 @@ def refused(name, message, tmp_path, **flags):
         ({"episodes": 0}, "--episodes 0 is out of range"),
         ({"guidance": "none", "teacher": "static"}, "--teacher needs --guidance kl or sft"),
         ({"weighting": "sma", "ema_alpha": 0.3}, "--ema-alpha needs --weighting ema"),
-        ({"temperature": 0}, "training needs to sample"),
+        ({"temperature": 0}, "training must sample"),
         ({"task_option": {"colour": 1}}, "no option 'colour'; its options are: size"),
         ({"task_option": {"size": 99999}}, "from 28 to 4096"),
         ({"task_option": {"text": "maybe"}}, "must be true or false"),
@@ -62,7 +62,7 @@ def test_a_model_that_does_not_suit_the_run(tmp_path, text_model, role, message)
     ("damage", "message"),
     [
         (lambda m: os.truncate(m / "model.safetensors", 50_000), "model.safetensors is cut off"),
-        (lambda m: (m / "model.safetensors").rename(m / "pytorch_model.bin"), "pickled weights are never loaded"),
+        (lambda m: (m / "model.safetensors").rename(m / "pytorch_model.bin"), "weights must be safetensors"),
         (lambda m: edit(m / "config.json", auto_map={"AutoConfig": "code.Config"}), "--trust-remote-code"),
         (
             lambda m: edit(
@@ -92,7 +92,7 @@ def edit(path, **changes):
 
 def test_no_output_overwrites_an_input(base, tmp_path):
     copy, played = shutil.copytree(base, tmp_path / "model"), tmp_path / "played"
-    stage("rollout", task=LEVER, model=copy, out=played)
+    stage("rollout", task=LEVER, model=copy, train=True, out=played)
     for name, flags in {"train": {"task": LEVER}, "sft": {"task": LEVER}, "ppo": {"rollouts": played}}.items():
         refused(name, "never overwritten", tmp_path, model=copy, out=copy, **flags)
     refused("merge", "never overwritten", tmp_path, base=base, checkpoints=[copy], out=copy)
