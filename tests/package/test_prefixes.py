@@ -80,3 +80,9 @@ def test_a_model_whose_layers_cannot_share_keeps_flat_rows(family, extra, shares
     shapes = getattr(transformers, f"{family}Config")(**nano.TEXT, **extra)
     with torch.device("meta"):
         assert score.has_plain_attention(transformers.AutoModelForCausalLM.from_config(shapes)) == shares
+
+
+def test_other_models_in_the_process_keep_transformers_own_attention(base):
+    assert load.frozen(base, settings(base)).shares_prefixes
+    attention = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"]
+    assert attention is transformers.integrations.sdpa_attention.sdpa_attention_forward
