@@ -1,7 +1,7 @@
 """Run the commands of bench/tables.py, store their results, and print the tables.
 
     python bench/learning.py                       print every table, from bench/results/
-    python bench/learning.py collapse methods      first run the rows that have no result there
+    python bench/learning.py collapse high-rate    first run the rows that have no result there
     python bench/learning.py collapse --commands   only print those tables' commands
     python bench/learning.py collapse --results mine --runs runs/mine    measure it all afresh
 
@@ -115,6 +115,10 @@ def final(experiment: Experiment, metric: str) -> str:
     values = experiment.final(metric)
     if not values:
         return ""
+    if metric == "teacher_success":  # and by how much each seed's teacher leads its agent
+        leads = [run.lines[-1][metric] - run.lines[-1]["eval_success"] for run in experiment.counted]
+        ends = " to ".join(f"{100 * end:+.1f}" for end in experiments.interval(leads) or ())
+        return f"{100 * mean(values):.1f}, a lead of {100 * mean(leads):+.1f} ({ends})"
     if re.fullmatch(experiments.FRACTIONS, metric):
         return f"{100 * mean(values):.1f}"
     return f"{mean(values):.3f}"
@@ -182,7 +186,7 @@ def main() -> None:
 
     if args.commands:
         for table in (TABLES[name] for name in args.tables or TABLES):
-            for row in dict.fromkeys(need for row in table.rows for need in with_needs(row)):
+            for row in dict.fromkeys(need for one in table.rows for need in with_needs(one)):
                 print("python", shlex.join(command(row, table.seeds[0], runs)))
         return
 

@@ -59,6 +59,32 @@ for method, (flags, low, middle, high) in METHODS.items():
 ROWS |= GRID
 TABLES["tuning"] = Table(TUNING, list(GRID), THOUGHTS)
 
+# What the tuning chose. A test holds these lists to the plan's rule.
+HIGH = ["ppo-4e-4", "gtr-4e-4-w1", "sft-4e-4-w1", "reward-4e-4-w100", "advantage-4e-4-w100"]
+HIGH += ["loss-4e-4-w3", "static-4e-4-w1"]
+BEST = ["ppo-2.5e-5", "gtr-2.5e-5-w0.3", "sft-2.5e-5-w0.3", "reward-2.5e-5-w1"]
+BEST += ["advantage-2.5e-5-w1", "loss-1e-4-w3", "static-2.5e-5-w0.3"]
+_, _, SFT, _, ADVANTAGE, LOSS, STATIC = HIGH
+TABLES["high-rate"] = Table(REPORTED, HIGH, f"{THOUGHTS} minutes")
+TABLES["best-rate"] = Table(REPORTED, BEST, f"{THOUGHTS} minutes")
+TABLES["against-static"] = Table(REPORTED, [STATIC, LOSS], THOUGHTS)
+TABLES["against-sft"] = Table(REPORTED, [SFT, ADVANTAGE, LOSS], THOUGHTS)
+
+ABLATIONS = {
+    "linear": f"{ROWS[LOSS]} --method linear",
+    "ema": f"{ROWS[LOSS]} --weighting ema",
+    "whole-reply": f"{ROWS[LOSS]} --scope reply",
+    "scale-0.5": f"{ROWS[LOSS]} --merge-scale 0.5",
+    "scale-1.5": f"{ROWS[LOSS]} --merge-scale 1.5",
+}
+ESTIMATORS = {
+    name: f"{ROWS[ADVANTAGE]} --estimator {name}"
+    for name in ("raw", "abs", "k3", "forward", "token-clip")
+}
+ROWS |= ABLATIONS | ESTIMATORS
+TABLES["ablations"] = Table(REPORTED, [LOSS, *ABLATIONS], THOUGHTS)
+TABLES["estimators"] = Table(REPORTED, [ADVANTAGE, *ESTIMATORS], THOUGHTS)
+
 # The hard level. Each method has three settings.
 
 ROWS["hard-warm"] = f"{TRICKS} --task-option level=hard --iterations 0 --guidance none"

@@ -117,6 +117,20 @@ def test_every_stored_result_belongs_to_a_table_and_stands_once():
     assert len(lines) == len(stored) and stored.keys() <= planned
 
 
+@pytest.mark.quick
+def test_the_reported_settings_are_those_that_won_on_the_tuning_seeds():
+    stored = learning.stored(ROOT / "bench/results")
+
+    def winners(rows, methods):
+        wins = {row: round(sum(stored[row, seed]["eval_success"][-1] for seed in tables.TUNING), 6) for row in rows}
+        return [max((row for row in rows if row.startswith(method)), key=wins.get) for method in methods]
+
+    methods = ["ppo", *tables.METHODS]
+    assert winners(tables.GRID, methods) == tables.BEST
+    assert winners([row for row in tables.GRID if tables.COLLAPSING in row], methods) == tables.HIGH
+    assert not set(tables.TUNING) & set(tables.REPORTED)
+
+
 def test_the_runner_stores_what_a_run_logged_and_skips_what_is_stored(tmp_path, monkeypatch, capsys):
     lever = f"train.py --task {LEVER} --sampler transformers --eval-episodes 16"
     monkeypatch.setitem(tables.ROWS, "start", f"{lever} --iterations 0")
