@@ -23,6 +23,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from tables import GRID, REPORTED, ROWS, TABLES, TUNING, Table
 
@@ -33,6 +34,16 @@ from gtr_turbo.experiments import Experiment, Run
 Result = dict[str, Any]  # its row, seed and CPU, and for each metric the values at its evaluations
 Results = dict[tuple[str, int], Result]  # by row and seed
 REFERENCE = re.compile(r"@([\w.-]+)")
+PANELS = {"eval_success": "Games won", "eval_checks/thought_true": "Thoughts that are true"}
+NAMES = {
+    "ppo": "PPO alone",
+    "gtr": "GTR with the solver",
+    "sft": "SFT guidance",
+    "reward": "KL in the reward",
+    "advantage": "KL in the advantage",
+    "loss": "loss form",
+    "static": "loss form, static teacher",
+}
 
 # Running
 
@@ -136,37 +147,46 @@ def markdown(table: Table, results: Results) -> str:
     return report.markdown([header + shown, *rows])
 
 
+def two_panels() -> tuple[Figure, dict[str, Axes]]:
+    figure = Figure(figsize=(7, 2.8), layout="constrained")
+    return figure, dict(zip(PANELS, figure.subplots(1, 2), strict=True))
+
+
 def collapse_figure(results: Results) -> Figure:
+    """The default run and PPO alone, as report.py draws them, with labels in plain words."""
     found = of_rows(["ppo-alone", "merged-teacher"], REPORTED, results)
-    runs = [as_run(result, curves=True) for result in found]
-    shown = ["eval_success", "eval_checks/thought_true"]
-    return experiments.figure(experiments.compare(runs), shown)
+    compared = experiments.compare([as_run(result, curves=True) for result in found])
+    figure, panels = two_panels()
+    for metric, axes in panels.items():
+        experiments.draw_curves(axes, compared, metric, "iteration")
+        axes.set(title=PANELS[metric], ylabel="", ylim=(-0.02, 1.02))
+    labels = ["PPO alone", "with the merged teacher"]
+    key = f"Means of {len(REPORTED)} seeds, in a band from the lowest to the highest"
+    figure.legend(axes.lines, labels, loc="outside lower center", ncols=2, title=key)
+    return figure
 
 
 def rates_figure(results: Results) -> Figure:
     """Each method's mean over the tuning seeds at each rate, with its best weight for that rate."""
-    figure = Figure(figsize=(7, 2.8), layout="constrained")
-    success_axes, thought_axes = figure.subplots(1, 2, sharex=True)
-    by_method: dict[str, dict[float, tuple[float, float]]] = {}
+    best: dict[str, dict[float, dict[str, float]]] = {}  # by method and rate, the mean of each metric
     for row in GRID:
         method, lr = re.findall(r"([a-z]+)-([\d.]+e-\d)", row)[0]
-        ends = [as_run(result).lines[-1] for result in of_rows([row], TUNING, results)]
-        success = mean(line["eval_success"] for line in ends)
-        true = mean(line["eval_checks/thought_true"] for line in ends)
-        points = by_method.setdefault(method, {})
-        points[float(lr)] = max(points.get(float(lr), (0, 0)), (success, true))
+        found = of_rows([row], TUNING, results)
+        ends = {metric: mean(result[metric][-1] for result in found) for metric in PANELS}
+        by_rate = best.setdefault(method, {})
+        rival = by_rate.get(float(lr), ends)
+        by_rate[float(lr)] = max(rival, ends, key=lambda means: means["eval_success"])
 
-    for index, (method, points) in enumerate(by_method.items()):
-        successes, trues = zip(*points.values(), strict=True)
-        style = experiments.style(index) | {"markersize": 4}
-        success_axes.plot(list(points), successes, label=method, **style)
-        thought_axes.plot(list(points), trues, **style)
-    for axes, label in [(success_axes, "success"), (thought_axes, "true thoughts")]:
-        axes.set(xscale="log", xlabel="learning rate", ylabel=label, ylim=(0, 1.02))
-        axes.set_xticks(list(by_method["ppo"]), [f"{lr:.1e}" for lr in by_method["ppo"]])
+    figure, panels = two_panels()
+    for metric, axes in panels.items():
+        for index, by_rate in enumerate(best.values()):
+            values = [ends[metric] for ends in by_rate.values()]
+            axes.plot(list(by_rate), values, markersize=4, **experiments.style(index))
+        axes.set(title=PANELS[metric], xscale="log", xlabel="learning rate")
+        axes.set_xticks(list(best["ppo"]), [f"{lr:.1e}".replace("-0", "-") for lr in best["ppo"]])
         axes.minorticks_off()
         axes.yaxis.set_major_formatter(lambda y, _: f"{y:.0%}")
-    figure.legend(loc="outside lower center", ncols=len(by_method))
+    figure.legend(axes.lines, [NAMES[method] for method in best], loc="outside lower center", ncols=4)
     return figure
 
 

@@ -77,10 +77,7 @@ ABLATIONS = {
     "scale-0.5": f"{ROWS[LOSS]} --merge-scale 0.5",
     "scale-1.5": f"{ROWS[LOSS]} --merge-scale 1.5",
 }
-ESTIMATORS = {
-    name: f"{ROWS[ADVANTAGE]} --estimator {name}"
-    for name in ("raw", "abs", "k3", "forward", "token-clip")
-}
+ESTIMATORS = {name: f"{ROWS[ADVANTAGE]} --estimator {name}" for name in ("raw", "abs", "k3", "forward", "token-clip")}
 ROWS |= ABLATIONS | ESTIMATORS
 TABLES["ablations"] = Table(REPORTED, [LOSS, *ABLATIONS], THOUGHTS)
 TABLES["estimators"] = Table(REPORTED, [ADVANTAGE, *ESTIMATORS], THOUGHTS)
