@@ -34,16 +34,18 @@ def test_help_explains_every_released_flag_without_importing_torch(name):
     assert set(FLAGS[name]) <= set(re.findall(r"(?:^|, )(--[a-z-]+)", "\n".join(explained), re.MULTILINE))
 
 
-@pytest.fixture(params=["870993b", "f66de9d"])
+@pytest.fixture(params=["870993b", "f66de9d", "c33694e"])
 def stored(request, tmp_path, monkeypatch):
     """A copy of what a release stored, as the working folder."""
-    monkeypatch.chdir(folder := shutil.copytree(RELEASED / request.param, tmp_path / "stored"))
+    monkeypatch.chdir(folder := shutil.copytree(RELEASED / request.param, tmp_path / request.param))
     shutil.copy(ROOT / "tests/toy.py", "toy.py")
     return folder
 
 
 def test_a_stored_run_goes_on_as_its_release_did(stored):
     before, command = metrics("run"), json.loads(Path("flags.json").read_text())
+    if stored.name == "f66de9d":  # it stored the hash of toy.py, which has been edited since
+        command["changed_data"] = True
     last = stage("train", **command | {"iterations": command["iterations"] + 1})
     assert metrics("run")[:-1] == before and page_of(stored / "run")
     for name, theirs in json.loads(Path("next.json").read_text()).items():

@@ -164,12 +164,12 @@ def test_printing_needs_no_torch():
     assert done.stdout.startswith("what to run:\n  --task") and " torch\n" not in done.stderr
 
 
-@pytest.mark.parametrize("more", [{}, {"eval_seed": 7, "eval_temperature": 1.5}, {"task": QUIZ, "hold_out": False}])
+@pytest.mark.parametrize("more", [{}, {"eval_seed": 7, "eval_temperature": 1.5}, {"task": QUIZ}])
 def test_the_evaluator_repeats_a_runs_own_evaluation(base, tmp_path, more):
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 1, "seed": 3, "eval_episodes": 4} | more
     last = stage("train", **flags, out=tmp_path / "run")
     again = stage("rollout", model=tmp_path / "run/agent", out=tmp_path / "again")
-    assert (again["episodes"], again["success"], again["return"]) == (4, last["eval_success"], last["eval_return"])
+    assert all(again[name] == last[f"eval_{name}"] for name in ("ends", "success", "return"))
     episodes, _ = records.load(tmp_path / "again", records.read_header(tmp_path / "again")["tokenizer"])
     assert metrics.outcomes(episodes) == json.loads((tmp_path / "run/evaluation.json").read_text())["success"]
 
