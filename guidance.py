@@ -27,8 +27,8 @@ from envs.common import validation
 from envs.common.pool import Fault, Pool
 from gtr_turbo import folders, load, parallel, records, runs, samplers, score, settings
 from gtr_turbo.chat import Chat
+from gtr_turbo.cli import progress
 from gtr_turbo.config import Config, seed_of
-from gtr_turbo.console import progress
 from gtr_turbo.corrector import Correction, Endpoint, by_solver, connect
 from gtr_turbo.policy import Policy
 from gtr_turbo.records import Episode, Row, Turn, mean, rows_of, turns_of

@@ -19,8 +19,8 @@ from envs import Observation, Task, UserError
 from envs.common import validation
 from envs.data import tools
 from gtr_turbo import cli, corrector, folders, problems, settings
+from gtr_turbo.cli import fail, printable, say
 from gtr_turbo.config import Config
-from gtr_turbo.console import fail, printable, say
 from gtr_turbo.metrics import summarise, verdicts, wilson
 from gtr_turbo.records import Episode, Row, Turn
 

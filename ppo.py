@@ -29,8 +29,8 @@ from torch import Tensor
 import guidance
 from envs import UserError
 from gtr_turbo import diagnostics, folders, load, parallel, records, runs, score, settings, weights
+from gtr_turbo.cli import progress, say
 from gtr_turbo.config import Config, seed_of
-from gtr_turbo.console import progress, say
 from gtr_turbo.learner import Learner
 from gtr_turbo.records import Episode, Row, groups_of, mean, rows_of, turns_of
 from gtr_turbo.score import ForwardPass, Sampling, floats, micro_batches

@@ -23,7 +23,7 @@ from typing import Any
 from envs import UserError
 from envs.common import validation
 from gtr_turbo import cli, folders
-from gtr_turbo.console import fail, say
+from gtr_turbo.cli import fail, say
 from gtr_turbo.experiments import Experiment, Interval, Run, band, compare, figure, read, rendered
 from gtr_turbo.metrics import Line, means
 

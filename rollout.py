@@ -20,8 +20,8 @@ from envs.common import validation
 from envs.common.pool import Fault, Pool, tolerate
 from gtr_turbo import folders, load, metrics, parallel, problems, records, runs, samplers, settings
 from gtr_turbo.chat import Chat
+from gtr_turbo.cli import progress, say
 from gtr_turbo.config import Config, seed_of
-from gtr_turbo.console import progress, say
 from gtr_turbo.decoding import Reply
 from gtr_turbo.records import Episode, Row, mean
 from gtr_turbo.samplers import Sampler

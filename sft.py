@@ -35,8 +35,8 @@ from envs.common.pool import Fault, Pool, tolerate
 from envs.data.demos import exchanges
 from gtr_turbo import folders, learner, load, nano, parallel, problems, runs, settings, weights
 from gtr_turbo.chat import Chat
+from gtr_turbo.cli import progress, say
 from gtr_turbo.config import Config, seed_of
-from gtr_turbo.console import progress, say
 from gtr_turbo.policy import Policy, compute_dtype, wide
 from gtr_turbo.records import Row, joined, turns_of
 from gtr_turbo.score import cross_entropy

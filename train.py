@@ -12,7 +12,7 @@ Start reading at `Trainer.iterate`. docs/method.md lists where we depart from th
 """
 
 from gtr_turbo import cli
-from gtr_turbo.console import say
+from gtr_turbo.cli import say
 
 if __name__ == "__main__":
     cli.flags("train", __doc__)

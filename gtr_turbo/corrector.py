@@ -16,8 +16,8 @@ from PIL import Image
 from envs import Task, UserError
 from envs.common import validation
 from envs.common.task import read_json, require
+from gtr_turbo.cli import say
 from gtr_turbo.config import Config
-from gtr_turbo.console import say
 from gtr_turbo.records import png_base64
 
 Correction = tuple[str, tuple[int, int]] | None  # a whole reply and the span of its thought; None accepts the agent's

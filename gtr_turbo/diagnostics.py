@@ -22,8 +22,8 @@ from envs.common import validation
 from envs.common.pool import Call, Fault, Pool
 from envs.data import tools
 from gtr_turbo import parallel, runs, samplers, weights
+from gtr_turbo.cli import say
 from gtr_turbo.config import Config
-from gtr_turbo.console import say
 from gtr_turbo.metrics import ROUNDING_LIMIT
 from gtr_turbo.parallel import GPU, WORLD
 from gtr_turbo.policy import Policy

@@ -16,8 +16,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from envs import Observation, UserError
 from gtr_turbo import parallel, score, weights
 from gtr_turbo.chat import Chat
+from gtr_turbo.cli import say
 from gtr_turbo.config import Config, seed_of
-from gtr_turbo.console import say
 from gtr_turbo.parallel import DEVICE
 from gtr_turbo.policy import DeltaLinear, Policy, compute_dtype, decoder_linears, wide
 from gtr_turbo.records import Message, Row

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from envs import UserError
+from gtr_turbo.cli import RANK
 from gtr_turbo.config import Config
-from gtr_turbo.console import RANK
 from gtr_turbo.records import Episode, Picture, Row, Turn, groups_of, mean, png_base64, rows_of, turns_of
 
 Line = dict[str, Any]

@@ -7,13 +7,14 @@ A run's config.json has had two formats:
 Rollouts store their settings in the same way. Their turns have only gained fields, which have defaults.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
 import envs
 from envs import UserError
 from envs.common import secrets
-from envs.common.files import load_json
+from envs.common.files import load_json, load_lines
 from gtr_turbo import folders
 from gtr_turbo.config import FIELDS, Config
 
@@ -58,8 +59,31 @@ def description(run: Path) -> dict[str, Any]:
     about["code"] = [{"commit": None, "task_sha256": None, "inputs": {}} | one for one in about["code"]]
     if stored["format"] == 1 and about["settings"]["task"] in envs.TASKS:
         about["code"][-1]["task_sha256"] = None  # the built-in tasks' files have changed, but not their rules
+    if stored["format"] == 1 and about["settings"]["task"] in ("dataset", "vstar"):
+        keep_rewards_meaning(run, about)
     about["given"] = [name for name in about["given"] if name != "ablation"]
     return about
+
+
+def keep_rewards_meaning(run: Path, about: dict[str, Any]) -> None:
+    """Format 1 guessed what a reward function's scores meant. Its guesses become options."""
+    path, options = run / "metrics.jsonl", about["settings"]["task_option"]
+    last = [{}, *load_lines(path).values()][-1] if path.is_file() else {}
+    if "reward" not in options:
+        if last.get("checks", {}).get("answer_marked", 1) < 1:  # resuming needs --changed-data
+            about["code"][-1]["inputs"]["the default reward, which no longer reads prose,"] = "1"
+        return
+
+    names, plain = list(last.get("scores", {})), ["success", "accuracy", "acc", "correct", "correctness"]
+    filler = {"is", "answer", "reward", "score", "compute", "func", "fn"}
+    words = {name: set(re.split(r"[\W_]", name.lower())) - filler for name in names}
+    guesses = [name for name in plain if name in names]
+    guesses += [name for name in names if words[name] and words[name] <= set(plain)] + names
+    if guesses and options.setdefault("success", guesses[0]) not in plain[:3]:
+        options.setdefault("solved", "1")
+    totals = [name for name in ("reward", "overall", "score") if name in names]
+    if len(totals) > 1:
+        options.setdefault("total", totals[0])
 
 
 def unlisted_data(run: Path, task: str, only_base: bool) -> dict[str, Any] | None:

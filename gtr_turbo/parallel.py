@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from envs import UserError
 from gtr_turbo import cli, folders
-from gtr_turbo.console import RANK, fail, say
+from gtr_turbo.cli import RANK, fail, say
 
 T = TypeVar("T")
 WORLD = int(os.environ.get("WORLD_SIZE", 1))

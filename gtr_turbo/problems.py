@@ -31,8 +31,8 @@ from envs.data.identity import REFINED, first_shown
 from envs.data.splits import open_split
 from envs.data.tables import Table
 from gtr_turbo import folders, migrate
+from gtr_turbo.cli import RANK, progress, say
 from gtr_turbo.config import Config, seed_of
-from gtr_turbo.console import RANK, progress, say
 from gtr_turbo.records import Episode
 
 Keys = np.ndarray  # a 64-bit hash for each problem

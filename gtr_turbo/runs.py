@@ -16,7 +16,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from PIL import Image
@@ -26,11 +26,13 @@ import envs
 from envs import UserError
 from envs.common.files import load_lines
 from gtr_turbo import folders, metrics, migrate, parallel, problems, records, settings, weights
+from gtr_turbo.cli import say
 from gtr_turbo.config import Config, dashed, marked
-from gtr_turbo.console import say
 from gtr_turbo.migrate import FORMAT
-from gtr_turbo.policy import Policy
 from gtr_turbo.records import Episode, Row
+
+if TYPE_CHECKING:  # merge.py needs no transformers, whose import takes seconds
+    from gtr_turbo.policy import Policy
 
 SCRIPTS = ["train", "rollout", "guidance", "ppo", "merge"]
 LIBRARIES = ["torch", "transformers", "vllm", "peft", "safetensors", "tokenizers", "numpy", "pillow"]
@@ -264,7 +266,7 @@ class Run:
             del self.metrics[self.saved + 1 :]
             self.write_metrics()
 
-    def load_targets(self, agent: Policy) -> list[Row]:
+    def load_targets(self, agent: "Policy") -> list[Row]:
         """The target thoughts of all iterations so far."""
         return [row for path in self.paths("dagger") for row in records.load(path, agent.chat.fingerprint)[1]]
 
@@ -278,18 +280,18 @@ class Run:
     def write_metrics(self) -> None:
         self.write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.metrics))
 
-    def save_model(self, policy: Policy, path: Path) -> None:
+    def save_model(self, policy: "Policy", path: Path) -> None:
         with output(self.cfg, path, new=False) as folder:
             policy.write(folder)
 
-    def save_checkpoint(self, agent: Policy) -> Path:
+    def save_checkpoint(self, agent: "Policy") -> Path:
         """Keep the agent for merge.py, if it is an adapter or --keep-every says so."""
         path, every = self.path("checkpoints", agent.version), self.cfg.keep_every
         if agent.lora or (every and agent.version % every == 0):
             self.save_model(agent, path)
         return path
 
-    def save_episodes(self, agent: Policy, episodes: list[Episode], targets: list[Row]) -> None:
+    def save_episodes(self, agent: "Policy", episodes: list[Episode], targets: list[Row]) -> None:
         """Write an iteration's new target thoughts, and a few of its episodes for report.py."""
         if targets:
             with parallel.atomic(self.path("dagger", agent.version)) as folder:
@@ -297,7 +299,7 @@ class Run:
         name = "first" if agent.version == 1 else "last"
         self.write(f"samples/{name}.json", json.dumps(metrics.samples(episodes, agent.chat.decode)))
 
-    def save_evaluation(self, agent: Policy, episodes: list[Episode]) -> None:
+    def save_evaluation(self, agent: "Policy", episodes: list[Episode]) -> None:
         """Write the success on each problem, by which report.py pairs runs, and a few episodes."""
         evaluation = {"iteration": agent.version, "success": metrics.outcomes(episodes)}
         self.write("evaluation.json", json.dumps(evaluation))
@@ -309,7 +311,7 @@ class Run:
         late = parallel.any_rank(time.monotonic() - self.saved_at >= 60 * self.cfg.save_minutes)
         return late or iteration in (1, self.cfg.iterations)
 
-    def save_state(self, agent: Policy, state: dict[str, Tensor]) -> None:
+    def save_state(self, agent: "Policy", state: dict[str, Tensor]) -> None:
         """Write the agent, and the tensors that resuming needs, unless they are on disk already."""
         if self.saved < agent.version:
             with self.timed("save"):

@@ -27,8 +27,8 @@ from torch import Tensor
 
 from envs import UserError
 from gtr_turbo import load, weights
+from gtr_turbo.cli import say
 from gtr_turbo.config import Config
-from gtr_turbo.console import say
 from gtr_turbo.decoding import Batch, Past, Reply, decode
 from gtr_turbo.parallel import DEVICE, GPU, free_memory
 from gtr_turbo.policy import VLLM_EXTRA, Policy, check_range

@@ -28,8 +28,8 @@ from transformers.masking_utils import sdpa_mask
 
 from gtr_turbo import parallel
 from gtr_turbo.chat import Chat
+from gtr_turbo.cli import progress, say
 from gtr_turbo.config import Config
-from gtr_turbo.console import progress, say
 from gtr_turbo.parallel import DEVICE
 from gtr_turbo.policy import Policy, check_range
 from gtr_turbo.records import Episode, Picture, Row, mean, rows_of, turns_of

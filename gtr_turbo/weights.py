@@ -19,7 +19,7 @@ from torch import Tensor
 from envs import UserError
 from envs.common.files import load_json
 from gtr_turbo import folders, parallel
-from gtr_turbo.console import progress
+from gtr_turbo.cli import progress
 
 Tensors = Iterable[tuple[str, Tensor]]
 INDEX = "model.safetensors.index.json"

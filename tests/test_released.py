@@ -13,6 +13,9 @@ import torch
 import transformers
 from helpers import ROOT, metrics, page_of, stage
 
+from envs import UserError
+from gtr_turbo import migrate
+
 RELEASED = ROOT / "tests" / "released"
 FLAGS = {name: flags for name, *flags in map(str.split, (RELEASED / "flags.txt").read_text().splitlines())}
 
@@ -58,6 +61,25 @@ def test_stored_rollouts_open_and_are_those_of_the_stored_agent(stored):
     assert stage("ppo", rollouts="played", model="run/agent", out="updated")["logprob_gap"] < 1e-4
     guided = stage("guidance", rollouts="played", model="run/agent", teacher="run/base", guidance="kl", out="guided")
     assert guided["logprob_gap"] < 1e-4 and guided["turns"] > 0
+
+
+@pytest.mark.parametrize("stored", ["c33694e"], indirect=True)
+def test_what_a_release_guessed_of_a_reward_becomes_options_or_a_refusal(stored):
+    lines, about = metrics("run"), json.loads(Path("run/config.json").read_text())
+
+    def after(**changes):
+        Path("run/metrics.jsonl").write_text("\n".join(json.dumps(line | changes) for line in lines))
+        return migrate.description(Path("run"))["settings"]["task_option"]
+
+    assert after(scores={"em": 0.5}).items() >= {"success": "em", "solved": "1"}.items()
+    assert after(scores={"format": 1, "is_correct": 0})["success"] == "is_correct"
+    assert after(scores={"score": 1, "overall": 0, "acc": 0}).items() >= {"success": "acc", "total": "overall"}.items()
+
+    about["settings"]["task_option"], about["code"][-1]["inputs"] = {}, {}
+    Path("run/config.json").write_text(json.dumps(about))
+    after(checks={"answer_marked": 0.5})
+    with pytest.raises(UserError, match=r"no longer reads prose.*--changed-data"):
+        stage("train", **json.loads(Path("flags.json").read_text()) | {"task_option": {}})
 
 
 @pytest.mark.parametrize("stored", ["870993b"], indirect=True)

@@ -167,5 +167,5 @@ def test_a_mistake_ends_the_command_with_one_line_and_no_traceback(tmp_path):
 
 
 def test_the_last_message_outruns_a_sigterm():
-    code = "import signal, gtr_turbo.console as c\ntry: c.fail('said')\nfinally: signal.raise_signal(signal.SIGTERM)"
+    code = "import signal, gtr_turbo.cli as c\ntry: c.fail('said')\nfinally: signal.raise_signal(signal.SIGTERM)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stderr == "said\n"
