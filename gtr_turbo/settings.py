@@ -144,11 +144,11 @@ def of_run(folder: Path, flags: Values) -> Values:
     if not (folders.started(folder) and folders.is_run(folder)):
         return of_warm_start(Path(flags["from_"]), flags) if flags.get("from_") else {}
 
-    # The flags that fixed the run, and its model, are left out, so runs.py refuses a command that lacks them.
+    # The run's flags and its model are left out, so runs.py refuses a command that lacks a fixed one.
     # Otherwise one that was meant as a new run would resume another.
     about = migrate.description(folder)
     stored = without(about["settings"], *marked("local"))
-    to_repeat = set(about["given"]) - marked("free") | {"model"}
+    to_repeat = {"model", *about["given"]} - {"eval_data", "eval_split"}
     if "from_" in flags:
         to_repeat -= {*WARM_START, *PROBLEMS}
     stored["task_option"] = {

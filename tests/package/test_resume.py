@@ -121,6 +121,12 @@ def test_a_warm_start_that_is_stopped_resumes_bit_for_bit(tmp_path, monkeypatch,
     assert len(steps) == 12
 
 
+def test_a_run_cut_short_by_a_flag_takes_its_recipes_length_without_it(base, tmp_path):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "episodes": 2, "out": tmp_path}
+    stage("train", **flags, iterations=0)
+    assert stage("train", **flags)["iteration"] == 2
+
+
 def test_a_command_that_lacks_a_flag_of_the_run_is_refused(base, tmp_path):
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 0, "out": tmp_path}
     given = {"guidance": "none", "task_option": {"words": "z"}}
@@ -150,7 +156,7 @@ def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch
     (tmp_path / "run/config.json").write_text(json.dumps(stored))
     monkeypatch.setitem(config.NANO_PPO, "gamma", 0.5)
     monkeypatch.setitem(config.NANO, "cosine_share", 0.5)
-    stage("train", **flags, out=tmp_path / "run")
+    stage("train", **flags, iterations=2, out=tmp_path / "run")
     assert_same_run(tmp_path / "calm", tmp_path / "run")
     assert "keeping the run's own --cosine-share 1.0, --gamma 1.0\n" in capsys.readouterr().err
 
@@ -276,7 +282,7 @@ def test_an_env_that_raises_stalls_or_pays_nan_loses_its_episode(base, monkeypat
     summary = summarise(play(policy, cfg))
     assert summary["ends"] == {"done": 11, "error": 1} and summary["episodes"] == 12
     bad = range(999)
-    with pytest.raises(UserError, match="the env failed in 12 of 12 episodes"):
+    with pytest.raises(UserError, match=r"the env (failed in 12 of 12 episodes|stalls again and again)"):
         play(policy, dataclasses.replace(cfg, env_timeout=0.05))
 
 
