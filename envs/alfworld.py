@@ -18,7 +18,7 @@ from typing import Any
 
 from PIL import Image
 
-from .common.task import Observation, Step, Task, UserError, require
+from .common.task import Observation, Options, Start, Step, Task, UserError, require
 
 KINDS = [
     "pick_and_place_simple", "look_at_obj_in_light", "pick_clean_then_place_in_recep",
@@ -116,7 +116,7 @@ class Household(Task):
     def identities(self) -> list[str]:
         return [f"{game.parent.name}/{game.name}" for game in self.games]
 
-    def choose(self, seed: int | None, options: dict[str, Any] | None) -> Path:
+    def choose(self, seed: int | None, options: Options) -> Path:
         self.turn, self.game = 0, self.games[self.problem(seed, options)]
         return self.game
 
@@ -154,7 +154,7 @@ class AlfworldText(Household):
         super().__init__(train, data, split, types)
         self.loaded: Path | None = None
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         textworld = require("textworld", "alfworld")
         demangler = require("alfworld.agents.environment.alfred_tw_env", "alfworld").AlfredDemangler
         file, argv = self.choose(seed, options) / "game.tw-pddl", sys.argv
@@ -199,7 +199,7 @@ class Alfworld(Household):
     nano_recipe = {"sft_steps": 200, "iterations": 3, "episodes": 8, "max_new_tokens": 32}
     nano_recipe |= {"eval_episodes": 500, "thought_weight": 1.0, "valid_reward": 0.0}
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         game = self.choose(seed, options)
         if self.simulator is None:
             thor = {"screen_width": 300, "screen_height": 300, "smooth_nav": False, "save_frames_to_disk": False}

@@ -13,7 +13,7 @@ from typing import Any
 
 from PIL import Image
 
-from .common.task import Observation, Step, Task, UserError, read_json, require
+from .common.task import Observation, Options, Start, Step, Task, UserError, read_json, require
 
 MOVES = ["left", "right", "forward"]
 ACTIONS = [*MOVES, "pickup", "drop", "toggle"]
@@ -58,6 +58,7 @@ def check_sides(id: str) -> None:
 
 
 class BabyAI(Task):
+    action_names = ACTIONS
     recipe = {"sft_steps": 100, "max_new_tokens": 64}
     nano_recipe = {  # the warm start teaches it to see, and leaves where to go for RL to find
         "task_option": {"tile": "8", "turns": "16", "progress": "1", "wander": "true"},
@@ -89,7 +90,7 @@ class BabyAI(Task):
         self.wander = self.luck = wander
         self.progress = progress if train else 0.0
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         self.rng = random.Random(seed)
         draw(self.level, self.rng, self.train)
         self.turn, self.advised = 0, dict[int, str]()  # the bot's action, by turn
@@ -134,9 +135,6 @@ class BabyAI(Task):
             reached |= front
             moves += 1
         return 0
-
-    def accepts(self, action: str) -> bool:
-        return action in ACTIONS
 
     # What can be seen, and so be checked in a thought
 

@@ -6,7 +6,7 @@ import random
 from typing import Any
 
 from .common import cards
-from .common.task import Observation, Step, Task, read_json
+from .common.task import Observation, Options, Start, Step, Task, read_json
 
 RULES = (
     "Play blackjack: get closer to 21 than the dealer, without going over. An ace counts 1 or 11, and a face card 10. "
@@ -45,7 +45,7 @@ def best(hard: int, ace: bool, dealer: int) -> tuple[float, str]:
 
 
 class Blackjack(Task):
-    max_turns, luck = 21, True
+    max_turns, luck, action_names = 21, True, ("hit", "stand")
     nano_recipe = {
         "task_option": {"size": "112x56"},
         "processor_option": cards.CENTRED,
@@ -65,7 +65,7 @@ class Blackjack(Task):
     def draw(self) -> cards.Card:
         return self.rng.randint(1, 13), self.rng.randrange(4)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         self.rng, self.turn = random.Random(seed), 0
         self.dealer, self.player = [self.draw(), self.draw()], [self.draw(), self.draw()]
         return self.observe(), {}
@@ -88,9 +88,6 @@ class Blackjack(Task):
                 self.dealer.append(self.draw())
             reward, terminated = standing(total(*held(self.player)), *held(self.dealer)), True
         return self.observe(), reward, terminated, self.turn >= self.max_turns, {"success": reward > 0}
-
-    def accepts(self, action: str) -> bool:
-        return action in ("hit", "stand")
 
     def seen(self) -> dict[str, Any]:
         return {"dealer": cards.value(self.dealer[0][0]), "cards": [cards.value(rank) for rank, _ in self.player]}

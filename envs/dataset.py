@@ -9,15 +9,13 @@ An episode is one turn, or with tools a conversation that ends at the first repl
 
 import math
 import re
-from typing import Any
 
 from .common.files import load_picture
-from .common.task import Observation, Span, Step, Task, UserError
+from .common.task import Observation, Options, Span, Start, Step, Task, UserError
 from .data.answers import final_answer, matches
 from .data.problems import problems_of
-from .data.rewards import Attempt, reward_of
+from .data.rewards import reward_of
 from .data.splits import open_split
-from .data.tables import uncased
 from .data.tools import RESULT_LENGTH, Tools, functions_in
 
 SYSTEM = "Work the problem out step by step, and end with your final answer in \\boxed{}."
@@ -80,21 +78,18 @@ class Dataset(Task):
         self.problems, self.unread, self.remark = len(self.rows), self.rows.schema.unused, self.rows.remark
 
         self.system = ("" if reward else SYSTEM) if system is None else system
-        self.reward = reward_of(reward, self.rows, total, success, solved) if reward else None
-        self.as_messages = isinstance(uncased(table[0]).get("prompt"), list) or bool(completions)  # TRL's rule
+        told = total, success, solved, bool(completions)
+        self.reward = reward_of(reward, self.rows, *told) if reward else None
         self.tools = Tools(self, list(functions_in("tools", tools).values()), result_length) if tools else None
         self.max_turns = turns if tools else 1
 
     def identities(self) -> list[str]:
         return self.rows.identities
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         self.index = self.problem(seed, options)
         self.posed = posed = self.rows[self.index]
-        try:
-            pictures = [load_picture(source) for source in posed.pictures]
-        except UserError as error:  # damage past a picture's header loses its episodes, and not the run
-            raise OSError(f"{self.rows.table.place(self.index)}: {error}") from None
+        pictures = [load_picture(source, OSError) for source in posed.pictures]
         system = posed.system or (SYSTEM_FOR_CHOICES if posed.choices and self.system == SYSTEM else "")
         first = Observation.marked(posed.prompt, pictures, system)
         first.prefill = posed.prefill
@@ -109,22 +104,19 @@ class Dataset(Task):
 
     def step(self, action: str | None) -> Step:
         reply, posed = action or "", self.posed
-        earlier = (self.tools.messages, self.tools.transcript) if self.tools else ([], [])
         if self.reward:
-            row = self.rows.table[self.index]
-            reward, info = self.reward(Attempt(reply, uncased(row) | row, posed, self.rows, self.as_messages, *earlier))
-        else:
-            self.said = posed.prefill + reply if reply and not earlier[0] else reply
-            reward = any(matches(self.said, gold, posed.prompt) for gold in posed.answers)
-            info = {"success": reward}
-        return Observation(""), float(reward), True, False, info
+            reward, info = self.reward(self.index, reply, self.tools)
+            return Observation(""), reward, True, False, info
+        is_first = not (self.tools and self.tools.messages)
+        self.said = posed.prefill + reply if reply and is_first else reply
+        right = any(matches(self.said, gold, posed.prompt) for gold in posed.answers)
+        return Observation(""), float(right), True, False, {"success": right}
 
     def explain(self) -> list[str]:
         if self.reward:
             return self.reward.explain()
-        return [
-            f"the reply's answer is {final_answer(self.said)[0]!r:.100}, and success is one of {self.posed.answers}"
-        ]
+        answer = f"{final_answer(self.said)[0]!r:.100}"
+        return [f"the reply's answer is {answer}, and success is one of {self.posed.answers}"]
 
     def has_expert(self) -> bool:
         return bool(self.rows[0].answers)

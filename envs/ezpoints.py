@@ -8,7 +8,7 @@ from .points24 import NUMBERS, Points24
 
 class EZPoints(Points24):
     target, hand, signs, max_turns = 12, 2, "+*", 7
-    actions = [*NUMBERS, *"+*="]
+    action_names = [*NUMBERS, *"+*="]
     recipe = {}  # Points24's is for its own experiment
     nano_recipe = {
         "task_option": {"size": "112x56"},

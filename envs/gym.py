@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from .common.cards import picture_size
-from .common.task import Observation, Step, Task, UserError, require
+from .common.task import Observation, Options, Start, Step, Task, UserError, require
 
 END_AT_GOAL = {"Taxi", "CliffWalking", "CliffWalkingSlippery", "MountainCar", "Acrobot"}  # and in no other way
 
@@ -35,6 +35,7 @@ class Gym(Task):
         names = [name.strip() for name in actions.split(",")] if actions else [str(i) for i in range(space.n)]
         if len(set(names)) != space.n:
             raise UserError(f"the option actions={actions} must give {space.n} different names")
+        self.action_names = names
         self.actions = {name: int(space.start) + i for i, name in enumerate(names)}
         self.picture_size, self.max_turns = picture_size(str(size)), self.env.spec.max_episode_steps or Task.max_turns
         self.solved = self.env.spec.reward_threshold if math.isnan(solved) else solved
@@ -48,7 +49,7 @@ class Gym(Task):
     def observe(self) -> Observation:
         return Observation(self.rules, [Image.fromarray(self.env.render()).resize(self.picture_size)])
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         self.env.reset(seed=seed, options=options or None)
         self.turn, self.earned, self.charged = 0, 0.0, False
         return self.observe(), {}
@@ -72,9 +73,6 @@ class Gym(Task):
         if self.guessing and self.charged:
             raise UserError(f"{self.env.spec.id} charges for steps; name a good return with --task-option solved=X")
         return self.earned > 0 if self.solved is None else self.earned >= self.solved
-
-    def accepts(self, action: str) -> bool:
-        return action in self.actions
 
     def phrases(self) -> list[str]:
         return [self.rules, '{"thoughts": "', '", "action": "', '"}', *self.actions]

@@ -3,12 +3,11 @@
 import functools
 import json
 import random
-from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
 from .common.cards import picture_size
-from .common.task import Observation, Step, Task, read_json
+from .common.task import Observation, Options, Start, Step, Task, read_json
 
 HIGHEST = 5
 RULES = (
@@ -30,7 +29,7 @@ def draw(position: int, target: int, size: tuple[int, int]) -> Image.Image:
 
 
 class NumberLine(Task):
-    max_turns = 10
+    max_turns, action_names = 10, ("+", "-")
     nano_recipe = {
         "task_option": {"size": "56x28"},
         "nano_spread": 0.08,
@@ -50,7 +49,7 @@ class NumberLine(Task):
     def __init__(self, size: str = "300", text: bool = False) -> None:
         self.picture_size, self.text = picture_size(str(size)), text
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         self.position, self.target = random.Random(seed).sample(range(HIGHEST + 1), 2)
         self.turn = 0
         return self.observe(), {}
@@ -67,9 +66,6 @@ class NumberLine(Task):
         distance = abs(self.target - self.position)
         reward = 1.0 if distance == 0 else 0.0 if distance < before else -1.0
         return self.observe(), reward, distance == 0, self.turn >= self.max_turns, {"success": distance == 0}
-
-    def accepts(self, action: str) -> bool:
-        return action in THOUGHTS
 
     def demonstrate(self) -> str:
         action = "+" if self.target > self.position else "-"

@@ -17,7 +17,7 @@ from typing import Any
 from PIL import Image
 
 from .common import cards
-from .common.task import Observation, Step, Task, UserError, read_json
+from .common.task import Observation, Options, Start, Step, Task, UserError, read_json
 
 NUMBERS = [str(n) for n in range(1, 11)]
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -102,7 +102,7 @@ class Points24(Task):
     target, hand, signs, max_turns = 24, 4, "+-*/", 22
     luck = True  # some hands have no solution, and the agent must learn to say so
     split_options = ("taught", "held_out")
-    actions = [*NUMBERS, *"+-*/()="]
+    action_names = [*NUMBERS, *"+-*/()="]
     tool = {
         "name": "solutions",
         "description": "List formulas that solve a hand. An empty list means that it has no solution.",
@@ -155,7 +155,7 @@ class Points24(Task):
         self.rules = (
             f"Make {self.target} from the {self.hand} cards, using each of them exactly once. "
             "An ace counts 1; jack, queen and king count 10. You write the formula one symbol a turn, "
-            f"and hand it in with =. The symbols are: {' '.join(self.actions)}\n"
+            f"and hand it in with =. The symbols are: {' '.join(self.action_names)}\n"
             'Reply with one JSON object that has these keys, in this order: "cards" (their values, ascending), '
             '"formula" (as written so far), "thoughts" (the whole formula that you plan) and "action" (one symbol).\n'
             "The formula so far: "
@@ -174,7 +174,7 @@ class Points24(Task):
             if not (self.train and self.kind_of(ranks) == "held-out"):
                 return ranks
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         rng = random.Random(seed)
         self.ranks = list((options or {}).get("ranks") or self.deal(rng))
         self.values = sorted(map(cards.value, self.ranks))
@@ -193,7 +193,7 @@ class Points24(Task):
     def step(self, action: str | None) -> Step:
         self.turn += 1
         reward, terminated, truncated = 0.0, False, self.turn >= self.max_turns
-        if truncated or action is None or action not in self.actions:
+        if truncated or action is None or action not in self.action_names:
             reward = -1.0
         elif action == "=":
             terminated = True
@@ -211,9 +211,6 @@ class Points24(Task):
     def wins(self, formula: Sequence[str]) -> bool:
         uses_the_hand = sorted(int(symbol) for symbol in formula if symbol in NUMBERS) == self.values
         return uses_the_hand and evaluate(tuple(formula)) == self.target
-
-    def accepts(self, action: str) -> bool:
-        return action in self.actions
 
     def plan(self) -> Formula | None:
         """The solver's first solution that goes on from the formula so far."""

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from .common.files import listed
-from .common.task import Observation, Step, Task, UserError
+from .common.task import Observation, Options, Start, Step, Task, UserError
 from .data.cells import names_in, tidy
 from .data.identity import identities
 from .data.retrieval import Index, command, retrieve
 from .data.schema import lost
 from .data.splits import open_split
-from .data.tables import Table, uncased
+from .data.tables import Table
 
 Passage = tuple[str, str]  # a title and a text
 SHOWN = 3  # passages a search
@@ -100,13 +100,13 @@ def read_question(record: dict[str, Any], ignore: str = "") -> tuple[Question, l
 def load(table: Table, corpus: Table | None, ignore: str) -> tuple[list[Question], list[Passage]]:
     """The questions, and their pooled passages together with those of any corpus file."""
     questions, passages = [], []
-    for question, own in table.each(lambda row: read_question(uncased(row), ignore)):
+    for question, own in table.each(lambda row: read_question(row, ignore)):
         questions.append(question)
         passages += own
     if not questions:
         raise UserError(f"{table.name} holds no questions")
     if corpus:
-        passages += corpus.each(lambda row: passage_of(uncased(row)))
+        passages += corpus.each(passage_of)
     return questions, list(dict.fromkeys(passages))
 
 
@@ -171,7 +171,7 @@ class Search(Task):
     def identities(self) -> list[str]:
         return identities(f"Question: {question.text}" for question in self.questions)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         self.question = self.questions[self.problem(seed, options)]
         self.turn, self.read = 0, set[Passage]()
         self.about = {"kind": self.question.kind} if self.question.kind else {}

@@ -13,8 +13,8 @@ import re
 from typing import Any
 from unittest import mock
 
-from .common.generators import Generators
-from .common.task import Observation, Span, Step, Task, UserError, require
+from .common.generators import own_generators, seed_globally
+from .common.task import Observation, Options, Span, Start, Step, Task, UserError, require
 
 RUNS_CODE = re.compile(r"\b(eval|exec|parse_expr|sympify)\(")
 UNSCORED = ["Set", "Bandit", "Countdown", "Slitherlink", "ThreeCardMonte"]  # TextArena pays points, regret, or a text
@@ -101,9 +101,9 @@ class TextGym(Task):
 
     def __init__(self, id: str = "game:GuessTheNumber-v0-easy", kwargs: str = "{}", turns: int = 100) -> None:
         self.max_turns = turns  # most games end sooner, by a limit of their own
-        self.generators = Generators()  # both libraries draw from the global ones
         try:
-            with self.generators:
+            with own_generators(self):  # both libraries draw from the global ones
+                seed_globally(0)
                 self.game = (Gem if ":" in id else TextArena)(id, json.loads(kwargs))
         except (ValueError, TypeError, AssertionError, ImportError, SyntaxError, LookupError) as error:
             raise UserError(f"cannot make {id} for one player, with kwargs={kwargs}: {error}") from None
@@ -111,14 +111,14 @@ class TextGym(Task):
             raise UserError(f"{id} calls {found[1]}, so a model's reply could run as code")
         self.conversation = self.game.conversation
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
-        small, self.turn = self.generators.seed(seed), 0
-        with self.generators:
-            return Observation(self.game.reset(small)), {}
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
+        self.turn = 0
+        with own_generators(self.game):
+            return Observation(self.game.reset(seed_globally(seed))), {}
 
     def step(self, action: str | None) -> Step:
         self.turn += 1
-        with self.generators:
+        with own_generators(self.game):
             text, reward, over, won = self.game.step(action or "")
         return Observation(text), float(reward), over, self.turn >= self.max_turns, {"success": won}
 

@@ -10,10 +10,9 @@ from PIL import Image, ImageDraw
 
 from .common import scenes
 from .common.files import load_picture
-from .common.task import MARK, Observation, Span, Step, Task, UserError, read_json
+from .common.task import MARK, Observation, Options, Span, Start, Step, Task, UserError, read_json
 from .data import questions
 from .data.answers import same_answer
-from .data.cells import Source
 from .data.choices import LETTERS, lettered, names_choice
 
 Point = tuple[int, int]
@@ -38,14 +37,7 @@ INSIDE = r"(?:(?!</?(?:think|tool_call|answer|observation)>).)*"  # any text wit
 REFERS = r"(?i)\b[a-j]\)? ?(,|&|\+|and|or|nor) ?\(?[a-j]\b(?! \w\w\w)|the above|of these"
 REFERS += r"|\b(option|choice|only|as|not) \(?[a-j]\)?\.?\Z"
 GRAMMAR = re.compile(rf"<think>{INSIDE}</think>\s*<(tool_call|answer)>{INSIDE}</\1>", re.DOTALL)
-
-
-@functools.lru_cache(maxsize=8)  # the episodes of a group start one after another
-def open_recent(path: Source) -> Image.Image:
-    try:
-        return load_picture(path)
-    except UserError as error:  # a file damaged past its header loses its episodes, and not the run
-        raise OSError(error) from None
+open_recent = functools.lru_cache(maxsize=8)(load_picture)  # a group's episodes start in a row
 
 
 def after_thought(reply: str) -> str:
@@ -134,7 +126,7 @@ class VStar(Task):
     def identities(self) -> list[str]:
         return self.rows.identities if self.rows else []
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         rng, options, self.kind = random.Random(seed), options or {}, ""
         if self.rows:
             posed = self.rows[index := self.problem(seed, options)]
@@ -142,7 +134,7 @@ class VStar(Task):
             choices, rng = list(dict.fromkeys(posed.choices)), random.Random(f"options {seed}")
             right = posed.choices[LETTERS.index(posed.answers[0])] if choices else ""
             self.kind = str(self.rows.table[index].get("category") or "").strip()
-            self.picture = source = open_recent(posed.pictures[0])
+            self.picture = source = open_recent(posed.pictures[0], OSError)
         else:
             self.picture, tags = scenes.scene(rng, self.scene)
             source, choices, right = self.picture.reduce(scenes.SHRINK), list(scenes.PRINTS), tags[0].print
@@ -191,19 +183,14 @@ class VStar(Task):
     def look(self, point: Point | None) -> tuple[str, list[Image.Image]]:
         """What comes back from a call: a note, and pictures."""
         side = (self.crop, self.crop)
-        if not self.has_tool:
-            return NOTES[self.ablation], []
+        if not self.has_tool or (point and self.ablation in NOTES):
+            return NOTES[self.ablation], [self.overview] * (self.ablation == "no23_multi_round")
         if point is None:
             return NOTES["malformed"], []
-        match self.ablation:
-            case "no_crop":
-                return "", [self.overview.resize(side)]
-            case "black_image":
-                return "", [Image.new("RGB", side)]
-            case "no2_noviz":
-                return NOTES[self.ablation], []
-            case "no23_multi_round":
-                return NOTES[self.ablation], [self.overview]
+        if self.ablation == "no_crop":
+            return "", [self.overview.resize(side)]
+        if self.ablation == "black_image":
+            return "", [Image.new("RGB", side)]
         inside = all(0 <= at <= limit for at, limit in zip(point, self.overview.size, strict=True))
         return ("", [self.zoom(point)]) if inside else (NOTES["outside"], [])
 

@@ -4,9 +4,8 @@ import functools
 import json
 import random
 from dataclasses import dataclass, replace
-from typing import Any
 
-from .common.task import Observation, Step, Task, UserError
+from .common.task import Observation, Options, Start, Step, Task, UserError
 from .data import catalogue
 from .data.catalogue import Goal, Product
 from .data.retrieval import command
@@ -61,7 +60,7 @@ class WebShop(Task):
     def identities(self) -> list[str]:
         return [product.id for product in self.goals]
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         self.goal = Goal.of(self.goals[self.problem(seed, options)], random.Random(f"goal {seed}"))
         self.page, self.turn = Page(), 0
         return Observation(f"Instruction: {self.goal}\n{self.view(self.page)[0]}"), {}

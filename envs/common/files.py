@@ -41,21 +41,21 @@ def listed(value: Any) -> list:
     return [] if value in (None, "") else value if isinstance(value, list) else [value]
 
 
-def flattened(image: Image.Image) -> Image.Image:
+def flattened(image: Image.Image, name: str = "a picture") -> Image.Image:
     """An RGB copy, with white behind anything transparent."""
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):  # both run to 65,535
         image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
     elif image.mode in ("I", "F"):  # nothing says what is white, so it must plainly be 255
         low, high = np.asarray(image).min(), np.asarray(image).max()
         if not (low >= 0 and (1 < high <= 255 or high == 0)):
-            raise UserError(f"a picture of 32-bit numbers from {low:g} to {high:g} has no clear white; make it 8-bit")
+            raise UserError(f"{name} of 32-bit numbers from {low:g} to {high:g} has no clear white; make it 8-bit")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 @contextlib.contextmanager
-def opened(path: Path | IO[bytes]) -> Iterator[Image.Image]:
+def opened(path: Path | IO[bytes], raising: type[Exception] = UserError) -> Iterator[Image.Image]:
     """A picture whose header has been read."""
     name = f"the picture {path}" if isinstance(path, str | Path) else "an embedded picture"
     try:
@@ -64,11 +64,11 @@ def opened(path: Path | IO[bytes]) -> Iterator[Image.Image]:
                 raise UserError(f"it is {image.width} x {image.height}; the limit is {MAX_PIXELS:,} pixels")
             yield image
     except (OSError, UserError, Image.DecompressionBombError) as error:
-        raise UserError(f"cannot read {name}: {error}") from None
+        raise raising(f"cannot read {name}: {error}") from None
 
 
-def load_picture(path: Path | IO[bytes]) -> Image.Image:
-    """A picture as a viewer shows it."""
-    with opened(path) as image:
+def load_picture(path: Path | IO[bytes], raising: type[Exception] = UserError) -> Image.Image:
+    """A picture as a viewer shows it. A task raises OSError, which loses only the episode."""
+    with opened(path, raising) as image:
         ImageOps.exif_transpose(image, in_place=True)
         return flattened(image)

@@ -1,39 +1,33 @@
 """The global generators of `random` and `np.random`, lent to one episode at a time.
 
-Episodes are stepped side by side. Without this, those of an env that seeds or draws globally would
-disturb each other, and the episodes of a group would differ.
+Episodes are stepped side by side, so those of an env that draws globally would disturb each other.
 """
 
+import contextlib
 import random
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
-class Generators:
-    """Inside its `with`, the global generators are this episode's."""
+def seed_globally(seed: int | None) -> int:
+    """Returns a seed of 32 bits, which is all that NumPy's global generator takes."""
+    small = random.Random(seed).getrandbits(32)
+    random.seed(small)
+    np.random.seed(small)
+    return small
 
-    def __init__(self) -> None:
-        self.python = random.getstate()
-        self.numpy: np.random.BitGenerator = np.random.MT19937()
-        self.seed(0)
 
-    def seed(self, seed: int | None) -> int:
-        """Start an episode. Returns a seed of 32 bits, which is all that NumPy's global one takes."""
-        small = random.Random(seed).getrandbits(32)
-        with self:
-            random.seed(small)
-            np.random.seed(small)
-        return small
-
-    def __enter__(self) -> None:
-        self.swap()
-
-    def __exit__(self, *_: object) -> None:
-        self.swap()
-
-    def swap(self) -> None:
-        outside = random.getstate(), get_bit_generator()
-        random.setstate(self.python)
-        set_bit_generator(self.numpy)
-        self.python, self.numpy = outside
+@contextlib.contextmanager
+def own_generators(owner: object) -> Iterator[None]:
+    """Inside, the global generators go on from where this owner left them."""
+    outside = random.getstate(), np.random.get_bit_generator()  # type: ignore[attr-defined]
+    python, numpy = vars(owner).get("_generators") or (outside[0], np.random.MT19937(0))
+    random.setstate(python)
+    np.random.set_bit_generator(numpy)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        vars(owner)["_generators"] = random.getstate(), numpy
+        random.setstate(outside[0])
+        np.random.set_bit_generator(outside[1])  # type: ignore[attr-defined]

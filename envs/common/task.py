@@ -5,13 +5,15 @@ import itertools
 import json
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from PIL import Image
 
 Span = tuple[int, int]  # characters [start, end) of a reply
+Options = dict[str, Any] | None  # of `reset`
+Start = tuple["Observation", dict[str, Any]]
 Step = tuple["Observation", float, bool, bool, dict[str, Any]]
 MARK = "<image>"  # where a picture goes, in a written prompt
 
@@ -75,6 +77,7 @@ class Task:
     system: str = ""  # the system prompt, if any; the same for all episodes
     conversation: bool = False  # True: turns grow one conversation. False: each observation restates everything
     max_turns: int = 50
+    action_names: Collection[str] = ()  # if the actions are a fixed few, no other parses
     problems: int = 0  # how many there are, if finite: `problem` then tells `reset` which to play
     unread: Sequence[str] = ()  # the columns of its data that the model is not shown, which a command then names
     remark: str = ""  # on how its data was read, which a command then says
@@ -87,7 +90,7 @@ class Task:
     recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
     nano_recipe: ClassVar[dict[str, Any]] = {}  # and those that differ again for the nano model
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         """Start an episode. The seed fixes all of it."""
         raise NotImplementedError
 
@@ -110,9 +113,9 @@ class Task:
 
     def accepts(self, action: str) -> bool:
         """Whether the default `parse` takes a text as an action."""
-        return True
+        return action in self.action_names or not self.action_names
 
-    def problem(self, seed: int | None, options: dict[str, Any] | None) -> int:
+    def problem(self, seed: int | None, options: Options) -> int:
         """Which of a finite task's problems `reset` must play: the one asked for, or else one that the seed draws."""
         return (options or {}).get("problem", random.Random(seed).randrange(self.problems))
 

@@ -1,32 +1,29 @@
-"""The edge between a task and the rest. All that a task returns is checked here, and copied into plain values.
+"""The edge between a task and the rest. All that a task returns is checked here, and copied.
 
-So nothing past this file needs a guard: texts can be encoded, numbers are finite, an info can be written as JSON or
-sent between processes, and a task that goes on changing its own objects changes nothing of ours.
+So nothing past this file needs a guard: texts can be encoded, numbers are finite, an info is JSON,
+and a task that goes on changing its own objects changes nothing of ours.
 """
 
 import enum
 import math
-import numbers
-import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from .files import flattened
-from .generators import Generators
-from .task import Observation, Span, Task, UserError
+from .generators import own_generators, seed_globally
+from .task import Observation, Span, Start, Task, UserError
 from .watchdog import WATCHDOG
 
-DEPTH = 16  # of an info. Anything deeper is cut, so one that holds itself still ends
 TEXTS = ("text", "preface", "prefill", "system")  # of an Observation
+STEP = "(Observation, reward, terminated, truncated, dict)"
 Turns = list[tuple[Observation, str]]  # what an expert saw, and what it replied
 
 
-@dataclass
-class Played:
+class Played(NamedTuple):
     action: str | None
     thought: Span
     checks: dict[str, bool]
@@ -37,136 +34,126 @@ class Played:
     info: dict[str, Any]
 
 
-# Values
-
-
-def refuse(env: Task, member: str, rule: str, value: Any) -> NoReturn:
-    raise UserError(f"{type(env).__name__}.{member}: {rule}, not {text(repr(value)):.100}")
-
-
 def text(value: Any) -> str:
     """Half of a surrogate pair, which JSON can spell but UTF-8 cannot, is spelt out."""
-    return str(value.name if isinstance(value, enum.Enum) else value).encode(errors="backslashreplace").decode()
+    value = value.name if isinstance(value, enum.Enum) else value
+    return str(value).encode(errors="backslashreplace").decode()
 
 
-def jsonable(value: Any, depth: int = DEPTH) -> Any:
-    """A copy that JSON can hold. A number that is not finite becomes None, and an object of any other class a text."""
+def jsonable(value: Any, depth: int = 16) -> Any:
+    """A copy that JSON can hold. What is not finite becomes None, and any other object a text."""
     if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy's and torch's
         value = value.tolist()
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, enum.Enum):
-        return jsonable(value.value if isinstance(value, str | int) else value.name)
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real):
-        return float(value) if math.isfinite(value) else None
-    if isinstance(value, Mapping):
-        return {text(key): jsonable(item, depth - 1) for key, item in value.items()} if depth else "..."
-    if isinstance(value, list | tuple):
-        return [jsonable(item, depth - 1) for item in value] if depth else "..."
+    match value:
+        case None | bool():
+            return value
+        case enum.Enum():
+            return jsonable(value.value if isinstance(value, str | int) else value.name)
+        case Integral():
+            return int(value)
+        case Real():
+            return float(value) if math.isfinite(value) else None
+        case Mapping() if depth:  # so one that holds itself still ends
+            return {text(key): jsonable(item, depth - 1) for key, item in value.items()}
+        case list() | tuple() if depth:
+            return [jsonable(item, depth - 1) for item in value]
     return text(value if isinstance(value, str) else repr(value))
 
 
 def is_number(value: Any) -> bool:
-    """Of a jsonable value. Past this size, its square would not fit in fp32."""
-    return isinstance(value, int | float) and abs(value) < 1e18
+    """Past this size, its square would not fit in fp32."""
+    return isinstance(value := jsonable(value), int | float) and abs(value) < 1e18
 
 
-def named_numbers(env: Task, member: str, what: str, given: Any, optional: bool = False) -> dict[str, Any]:
-    """An `optional` number may be None, and becomes that if it is not finite."""
-    if not isinstance(given, Mapping):
-        refuse(env, member, f"{what} must be a dict", given)
-    for key, value in given.items():
-        if not isinstance(key, str):
-            refuse(env, member, f"a key of {what} must be a text", key)
-        if not (is_number(jsonable(value)) or (optional and isinstance(jsonable(value), int | float | None))):
-            refuse(env, member, f"{key!r} in {what} must be a finite number", value)
-    return {key: value if is_number(value) else None for key, value in jsonable(given).items()}
+class Member:
+    """One of a task's methods or attributes. Its name opens each refusal."""
 
+    def __init__(self, env: Task, name: str) -> None:
+        self.name = f"{type(env).__name__}.{name}"
 
-def shaped(env: Task, method: str, result: Any, form: str, *kinds: Any) -> Any:
-    """A method's result, if it is a tuple of these kinds."""
-    if not (isinstance(result, tuple) and len(result) == len(kinds) and all(map(isinstance, result, kinds))):
-        got = tuple(type(part).__name__ for part in result) if isinstance(result, tuple) else type(result).__name__
-        raise UserError(f"{type(env).__name__}.{method} must return {form}, not {got}")
-    return result
+    def need(self, holds: Any, rule: str, value: Any) -> None:
+        if not holds:
+            raise UserError(f"{self.name}: {rule}, not {text(repr(value)):.100}")
 
+    def unpack(self, result: Any, form: str, *kinds: Any) -> Any:
+        """Its result, if that is a tuple of these kinds."""
+        parts = result if isinstance(result, tuple) else (result,)
+        if len(parts) != len(kinds) or not all(map(isinstance, parts, kinds)):
+            got = ", ".join(type(part).__name__ for part in parts)
+            raise UserError(f"{self.name} must return {form}, not {got}")
+        return result
 
-def observed(env: Task, method: str, seen: Observation) -> Observation:
-    if not (isinstance(seen.pictures, list) and all(isinstance(picture, Image.Image) for picture in seen.pictures)):
-        refuse(env, method, "an Observation's pictures must be a list of PIL images", seen.pictures)
-    for name in TEXTS:
-        if not isinstance(getattr(seen, name), str):
-            refuse(env, method, f"an Observation's {name} must be a text", getattr(seen, name))
-    if not (isinstance(seen.between, list) and len(seen.between) in (0, len(seen.pictures) - 1)):
-        refuse(env, method, "an Observation's between must list a text for each gap between pictures", seen.between)
-    if empty := [picture.size for picture in seen.pictures if 0 in picture.size]:
-        refuse(env, method, "a picture must have pixels", empty[0])
-    try:
-        pictures = [flattened(picture) for picture in seen.pictures]
-    except UserError as error:
-        raise UserError(f"{type(env).__name__}.{method}: {error}") from None
-    texts: dict[str, Any] = {name: text(getattr(seen, name)) for name in TEXTS}
-    between = [text(gap) for gap in seen.between]
-    results = [observed(env, method, result) for result in seen.results]
-    return Observation(**texts, pictures=pictures, between=between, tools=jsonable(seen.tools), results=results)
+    def numbers(self, given: Any, what: str, optional: bool = False) -> dict[str, Any]:
+        """Numbers by name. An `optional` one may be None, and becomes that if it is not finite."""
+        self.need(isinstance(given, Mapping), f"{what} must be a dict", given)
+        for key, value in given.items():
+            self.need(isinstance(key, str), f"a key of {what} must be a text", key)
+            holds = isinstance(jsonable(value), Real | None) if optional else is_number(value)
+            self.need(holds, f"{key!r} in {what} must be a finite number", value)
+        return {key: x if is_number(x) else None for key, x in jsonable(given).items()}
 
+    def observation(self, seen: Observation) -> Observation:
+        pictures, gaps = seen.pictures, seen.between
+        holds = isinstance(pictures, list) and all(isinstance(p, Image.Image) for p in pictures)
+        self.need(holds, "an Observation's pictures must be a list of PIL images", pictures)
+        self.need(all(0 not in p.size for p in pictures), "a picture must have pixels", pictures)
+        holds = isinstance(gaps, list) and len(gaps) in (0, len(pictures) - 1)
+        self.need(holds, "an Observation's between must list a text for each gap", gaps)
 
-def informed(env: Task, info: dict[str, Any], last: bool) -> dict[str, Any]:
-    if last and "success" not in info:
-        raise UserError(f'{type(env).__name__}.step must put "success" in the info of an episode\'s last step')
-    success = info.get("success")
-    if not (success is None or (is_number(jsonable(success)) and 0 <= success <= 1)):
-        refuse(env, "step", '"success" must be True, False, None or a number from 0 to 1', success)
-    if "scores" in info:
-        info = info | {"scores": named_numbers(env, "step", 'the "scores" of an info', info["scores"], optional=True)}
-    return jsonable(info)
+        copy = Observation("", between=list(map(text, gaps)), tools=jsonable(seen.tools))
+        for name in TEXTS:
+            given = getattr(seen, name)
+            self.need(isinstance(given, str), f"an Observation's {name} must be a text", given)
+            setattr(copy, name, text(given))
+        copy.pictures = [flattened(picture, f"{self.name}: a picture") for picture in pictures]
+        copy.results = [self.observation(result) for result in seen.results]
+        return copy
 
-
-# A task's members
+    def info(self, info: dict[str, Any], is_last: bool) -> dict[str, Any]:
+        self.need("success" in info or not is_last, 'it must put "success" in its last info', info)
+        success = info.get("success")
+        holds = success is None or (is_number(success) and 0 <= success <= 1)
+        self.need(holds, '"success" must be True, False, None or a number from 0 to 1', success)
+        if "scores" in info:
+            info = info | {"scores": self.numbers(info["scores"], '"scores"', optional=True)}
+        return jsonable(info)
 
 
 def check_rules(env: Task) -> None:
     """Check what is true of a task before any episode."""
-    for member, least in (("max_turns", 1), ("problems", 0)):
-        value = getattr(env, member) or 0
-        if not (isinstance(value, numbers.Integral) and int(value) >= least):
-            refuse(env, member, f"it must be a whole number of at least {least}", getattr(env, member))
-    if not isinstance(env.system or "", str) or text(env.system or "") != (env.system or ""):
-        refuse(env, "system", "it must be a text", env.system)
+    for name, least in (("max_turns", 1), ("problems", 0)):
+        value = getattr(env, name) or 0
+        holds = isinstance(value, Integral) and int(value) >= least
+        Member(env, name).need(holds, f"it must be a whole number of at least {least}", value)
+    system = env.system or ""
+    Member(env, "system").need(text(system) == system, "it must be a text", system)
 
 
 def phrases(env: Task) -> list[str]:
     given = env.phrases()
-    if isinstance(given, str | None) or not all(isinstance(phrase, str) for phrase in given):
-        refuse(env, "phrases", "it must return a list of texts", given)
+    holds = not isinstance(given, str | None) and all(isinstance(one, str) for one in given)
+    Member(env, "phrases").need(holds, "it must return a list of texts", given)
     return [text(phrase) for phrase in env.phrases()]
 
 
 def identities(env: Task) -> list[Any] | None:
     given = env.identities()
-    if not (given is None or (isinstance(given, list) and len(given) == env.problems)):
-        refuse(env, "identities", "it must return a list with a text for each problem", given)
+    holds = given is None or (isinstance(given, list) and len(given) == env.problems)
+    Member(env, "identities").need(holds, "it must list a text for each problem", given)
     return given
 
 
-def generators_of(env: Task) -> Generators:
-    if "_generators" not in vars(env):
-        vars(env)["_generators"] = Generators()
-    return vars(env)["_generators"]
-
-
-def begin(env: Task, seed: int, options: dict[str, Any]) -> tuple[Observation, dict[str, Any]]:
-    """Reset an env. Returns its first observation and its info, whose `kind` tells where a lost episode counts."""
+def begin(env: Task, seed: int, options: dict[str, Any]) -> Start:
+    """Reset an env. Returns its first observation and its info."""
     promised: dict[str, Any] = {"problem": env.problem(seed, {})} if env.problems else {}
-    options = promised | ({"grid": {}} if env.points else {}) | options
-    generators_of(env).seed(seed)
-    with generators_of(env):
-        result = env.reset(seed=seed, options=options)
-    first, info = shaped(env, "reset", result, "(Observation, dict)", Observation, dict)
+    promised |= {"grid": {}} if env.points else {}
+    with own_generators(env):
+        seed_globally(seed)
+        result = env.reset(seed=seed, options=promised | options)
     WATCHDOG.lap()
-    return observed(env, "reset", first), jsonable(info)
+    reset = Member(env, "reset")
+    first, info = reset.unpack(result, "(Observation, dict)", Observation, dict)
+    return reset.observation(first), jsonable(info)
 
 
 def start(env: Task, seed: int, options: dict[str, Any]) -> Observation:
@@ -174,38 +161,37 @@ def start(env: Task, seed: int, options: dict[str, Any]) -> Observation:
 
 
 def parse(env: Task, reply: str) -> tuple[str | None, Span]:
-    action, thought = shaped(env, "parse", env.parse(reply), "(action or None, (start, end))", str | None, tuple)
-    if not (len(thought) == 2 and all(isinstance(at, numbers.Integral) for at in thought)):
-        refuse(env, "parse", "the thought's span must be two whole numbers", thought)
-    return None if action is None else text(action), (operator.index(thought[0]), operator.index(thought[1]))
+    member, form = Member(env, "parse"), "(action or None, (start, end))"
+    action, span = member.unpack(env.parse(reply), form, str | None, tuple)
+    holds = len(span) == 2 and all(isinstance(at, Integral) for at in span)
+    member.need(holds, "the thought's span must be two whole numbers", span)
+    return None if action is None else text(action), (int(span[0]), int(span[1]))
 
 
 def play(env: Task, reply: str) -> Played:
     """Parse a reply, judge it, and take its step."""
     action, thought = parse(env, reply)
-    checks = named_numbers(env, "judge", "its result", env.judge(reply))
-    form, real = "(Observation, reward, terminated, truncated, dict)", numbers.Real | np.bool_
-    with generators_of(env):
+    checks = Member(env, "judge").numbers(env.judge(reply), "its result")
+    with own_generators(env):
         result = env.step(action)
-    seen, reward, *ends, info = shaped(env, "step", result, form, Observation, real, object, object, dict)
     WATCHDOG.lap()
-    if not is_number(jsonable(reward)):  # a simulator may blow up now and then, so this loses only the episode
-        raise ValueError(f"{type(env).__name__}.step returned the reward {reward}")
-    if not all(isinstance(jsonable(end), int | float | None) for end in ends):
-        refuse(env, "step", "terminated and truncated must be True or False", ends)
-    terminated, truncated = map(bool, ends)
-    info = informed(env, info, last=terminated or truncated)
-    return Played(action, thought, checks, observed(env, "step", seen), float(reward), terminated, truncated, info)
+
+    step, kinds = Member(env, "step"), (Observation, Real | np.bool_, object, object, dict)
+    seen, reward, *ends, info = step.unpack(result, STEP, *kinds)
+    if not is_number(reward):  # a simulator may blow up now and then, which loses only the episode
+        raise ValueError(f"{step.name} returned the reward {reward}")
+    holds = all(isinstance(jsonable(end), Real | None) for end in ends)
+    step.need(holds, "terminated and truncated must be True or False", ends)
+    seen, info = step.observation(seen), step.info(info, is_last=any(ends))
+    return Played(action, thought, checks, seen, float(reward), bool(ends[0]), bool(ends[1]), info)
 
 
 def expert_reply(env: Task) -> str | None:
     """The expert's reply to the observation in hand, if it has one."""
-    with generators_of(env):
+    with own_generators(env):
         reply = env.demonstrate()
-    if not isinstance(reply, str | None):
-        refuse(env, "demonstrate", "it must return a text or None", reply)
-    if reply is not None and parse(env, reply)[0] is None:
-        raise UserError(f"{type(env).__name__}.demonstrate gave a reply that its parse rejects: {reply[:200]!r}")
+    holds = reply is None or (isinstance(reply, str) and parse(env, reply)[0] is not None)
+    Member(env, "demonstrate").need(holds, "it must give None, or a reply that parses", reply)
     return None if reply is None else text(reply)
 
 
@@ -217,9 +203,7 @@ def play_for_expert(env: Task, reply: str) -> Played:
 def expert_episode(env: Task, seed: int, options: dict[str, Any]) -> tuple[Turns, bool]:
     """The turns that the expert plays, of which there may be none, and whether it lost."""
     observation, turns = start(env, seed, options), Turns()
-    if not env.is_taught():
-        return turns, False
-    while (reply := expert_reply(env)) is not None:
+    while (turns or env.is_taught()) and (reply := expert_reply(env)) is not None:
         turns.append((observation, reply))
         played = play(env, reply)
         if played.terminated or played.truncated or len(turns) == env.max_turns:

@@ -88,15 +88,19 @@ def is_picture(value: Any) -> bool:
     return isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
 
 
+def check_marks(prompt: str, pictures: list[Source]) -> int:
+    """How many MARKs a prompt has, which must be one for each picture, or none."""
+    if (marks := prompt.count(MARK)) not in (0, len(pictures)):
+        raise UserError(f"it has {marks} {MARK}, but {len(pictures)} pictures")
+    return marks
+
+
 # Messages
 
 
-def messages_of(messages: Any) -> tuple[str, list[str], list[Any]]:
-    """A conversation's system text, the texts of user and assistant by turns, and any pictures that it holds itself.
-
-    The texts have a MARK for each picture.
-    """
-    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
+def messages_of(messages: list[Any]) -> tuple[str, list[str], list[Any]]:
+    """A system text, the texts of user and assistant by turns, and the pictures at their MARKs."""
+    if not all(isinstance(message, dict) for message in messages):
         raise UserError("its messages must be a list of objects")
     for key in ("tool_calls", "function_call", "reasoning_content", "thinking"):
         if any(message.get(key) for message in messages):
@@ -108,7 +112,8 @@ def messages_of(messages: Any) -> tuple[str, list[str], list[Any]]:
     system = texts.pop(0) if roles[:1] == ["system"] else ""
     speakers = [ROLES.get(role, role) for role in roles[len(roles) - len(texts) :]]
     if not texts or speakers != (["user", "assistant"] * len(texts))[: len(texts)]:
-        raise UserError(f"its messages must go user (or human), assistant (or gpt) and so on by turns, not {roles}")
+        advice = 'a trace has "tool_calls" on its replies, and results under the role "tool"'
+        raise UserError(f"its messages must go user, assistant by turns, not {roles}; {advice}")
     return system, texts, pictures
 
 

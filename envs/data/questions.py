@@ -1,4 +1,4 @@
-"""The questions of visual search: V*Bench in both its forms, or any table with one picture a row."""
+"""The questions of visual search: V*Bench in both its forms, or any table with a picture a row."""
 
 import dataclasses
 import functools
@@ -16,27 +16,26 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
 
 
 def from_hub(row: Record) -> Record:
-    """On Hugging Face, a row has a `text` that lists the choices with their letters, and a `label`."""
-    text, rest = str(row["text"]), {name: x for name, x in row.items() if name not in ("text", "label")}
-    choices = dict(re.findall(r"^\(([A-Z])\) *(.+)", text, flags=re.MULTILINE))
-    return rest | {"question": text.partition("\n(A)")[0], "options": choices, "answer": row["label"]}
+    """On Hugging Face, a row has a `text` that lists the choices with letters, and a `label`."""
+    text, answer = str(row.pop("text")), row.pop("label")
+    choices = dict(re.findall(r"(?m)^\(([A-Z])\) *(.+)", text))
+    return row | {"question": text.partition("\n(A)")[0], "options": choices, "answer": answer}
 
 
 @functools.cache
 def from_folders(root: Path) -> Table | None:
-    """Each JSON file and the picture beside it. Unless it names an answer, its first option is right."""
-    folders = [root / name for name in OFFICIAL] if all((root / n).is_dir() for n in OFFICIAL) else [root]
+    """Each JSON file and the picture beside it. Its first option is right, unless it says."""
+    folders = [root / name for name in OFFICIAL]
+    folders = folders if all(map(Path.is_dir, folders)) else [root]
     files = sorted(path.relative_to(root) for folder in folders for path in folder.rglob("*"))
     files = [path for path in files if not any(part[0] == "." for part in path.parts)]
     pictures = {path.with_suffix(""): path for path in files if path.suffix.lower() in SUFFIXES}
     items = [path for path in files if path.suffix.lower() == ".json"]
 
     def row_of(path: Path) -> Record:
-        row = load_json(root / path)
-        if not (isinstance(row, dict) and isinstance(row.get("options"), list) and row["options"]):
-            raise UserError('it must be an object with a "question" and a list of "options"')
-        if not (picture := pictures.get(path.with_suffix(""))):
-            raise UserError("it has no picture of the same name beside it")
+        row, picture = load_json(root / path), pictures.get(path.with_suffix(""))
+        if not (picture and isinstance(row, dict) and row.get("options")):
+            raise UserError('it must have "options", and a picture of the same name beside it')
         category = (root / path).resolve().parent.name
         return {"answer": "A"} | row | {"images": str(picture), "category": category}
 
@@ -45,25 +44,20 @@ def from_folders(root: Path) -> Table | None:
 
 
 def load(data: str, split: str, train: bool, encoding: str, ignore: str) -> Problems:
-    folders = from_folders(Path(data)) if Path(data).is_dir() else None
-    if folders and split:
-        raise UserError(f"{data} has no split {split!r}; its splits are: none")
+    folders = from_folders(Path(data)) if Path(data).is_dir() and not split else None
     return checked(folders or open_split(data, split, train, encoding, ignore), ignore)
 
 
 @functools.cache
-def checked(table: Table, ignore: str) -> Problems:
-    if {"image", "text", "label"} <= set(table.columns) and "question" not in table.columns:
-        parse = table.parse
-        table = dataclasses.replace(table, parse=lambda row: from_hub(parse(row)), features={})
+def checked(given: Table, ignore: str) -> Problems:
+    table = given
+    if {"image", "text", "label"} <= set(given.columns) and "question" not in given.columns:
+        rows = range(len(given))
+        table = dataclasses.replace(given, rows=rows, parse=lambda i: from_hub(given[i]), features={})
     problems = Problems(table, True, "", f"{ignore},category,target_object")
-    has_choices = bool(problems[0].choices)
     for i in range(len(problems)):
-        problem = problems[i]
-        if len(problem.pictures) != 1:
-            raise UserError(f"{table.place(i)}: it has {len(problem.pictures)} pictures, and vstar needs one")
-        if bool(problem.choices) != has_choices:
+        if len((problem := problems[i]).pictures) != 1 or problem.prefill:
+            raise UserError(f"{table.place(i)}: vstar needs one picture, and no assistant's message")
+        if problems.with_choices and not problem.choices:
             raise UserError(f"{table.place(i)}: vstar needs choices in all rows, or in none")
-        if problem.prefill:
-            raise UserError(f"{table.place(i)}: vstar takes no prompt that ends with an assistant's message")
     return problems

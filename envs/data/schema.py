@@ -6,7 +6,7 @@ from typing import Any
 
 from ..common.task import UserError
 from .cells import is_blank, is_picture, names_in, texts_in, unshown
-from .tables import Record, uncased
+from .tables import Record, Table, uncased
 
 USUAL = {  # as EasyR1, verl, TRL, GSM8K, MMLU, FlashRAG and others name them
     "question": ["problem", "prompt", "question", "messages", "conversations", "instruction"],
@@ -55,9 +55,11 @@ def lost(row: Record, unused: Iterable[str], shown: str) -> Iterator[str]:
 
 
 class Schema:
-    def __init__(self, columns: list[str], named: dict[str, str], ignore: str = "") -> None:
+    def __init__(self, table: Table, named: dict[str, str], ignore: str) -> None:
         """`named` has the options that name a part's columns, with commas between, or `none`."""
-        self.columns, self.named = columns, {part: names for part, names in named.items() if names}
+        self.columns = columns = table.columns
+        self.named = [part for part in named if named[part]]
+        self.has_no_pictures = named.get("pictures") == "none"
         self.usual = {part: usual_columns(columns, part) for part in USUAL}
         ignored = names_in(ignore)
         self.parts = {part: usual_columns([c for c in columns if c not in ignored], part) for part in USUAL}
@@ -65,10 +67,10 @@ class Schema:
             given = [name.strip() for name in named[part].split(",") if name != "none"]
             self.parts[part] = [name if name in columns else name.lower() for name in given]
             ignored += USUAL[part] + self.usual[part]  # naming a part's columns sets aside its usual ones
-            if any({name, name.partition(".")[0]}.isdisjoint(columns) for name in self.parts[part]):
-                raise self.lacks(part)
-        if not self.parts["question"]:
-            raise self.lacks("question")
+        for part in ["question", *self.named]:
+            absent = [n for n in self.parts[part] if {n, n.partition(".")[0]}.isdisjoint(columns)]
+            if absent or not self.parts["question"]:
+                raise UserError(f"{table.name}: {self.lacks(part)}")
 
         taken = self.parts["question"] + self.parts["answer"]
         if "context" not in self.named:
@@ -83,8 +85,8 @@ class Schema:
     def __str__(self) -> str:
         return ", ".join(f"{part}={'+'.join(names)}" for part, names in self.parts.items() if names)
 
-    def lacks(self, part: str) -> UserError:
-        return UserError(
+    def lacks(self, part: str) -> str:
+        return (
             f"it has no {part} under {' or '.join(self.parts[part] or USUAL[part])}. Its columns are: "
             f"{', '.join(map(repr, self.columns))}. Name one with --task-option {part}=COLUMN"
         )
@@ -101,7 +103,7 @@ class Schema:
         """Refuse a row that could lose a part of its question."""
         for column in lost(row, self.undecided, shown):
             part = "pictures" if is_picture(row[column]) else "context"
-            if part == "context" or self.named.get(part) != "none":
+            if part == "context" or not self.has_no_pictures:
                 raise UserError(
                     f"its column {column!r} could be part of the question; show it with "
                     f"--task-option {part}={','.join([*self.parts[part], column])}, "

@@ -1,6 +1,6 @@
 """Tools: plain functions that a model may call before it acts.
 
-A task and its player write a call in one form, whatever the model's own is; gtr_turbo/calls.py translates.
+A task and its player write a call in one form, whatever the model's own is; gtr_turbo/chat.py translates.
 
     <tool_call>
     {"name": "add", "arguments": {"a": 2, "b": 3}}
@@ -23,7 +23,7 @@ from PIL import Image
 
 from .. import imported
 from ..common.files import flattened
-from ..common.task import Observation, Span, Step, Task, UserError
+from ..common.task import Observation, Options, Span, Start, Step, Task, UserError
 
 Call = dict[str, Any]  # its "name" and its "arguments"
 Schema = dict[str, Any]
@@ -56,19 +56,13 @@ def read_calls(reply: str) -> tuple[str, list[Call | None]]:
     """All before a reply's first call, and its calls. One that is malformed is None."""
     before, rest, calls = reply, reply, list[Call | None]()
     while (start := aloud(rest).find(OPEN)) >= 0:
-        before = before if calls else reply[:start]
-        call, rest = read_call(rest[start + len(OPEN) :].lstrip())
-        calls.append(call)
+        before, rest = before if calls else reply[:start], rest[start + len(OPEN) :].lstrip()
+        calls.append(None)
+        with contextlib.suppress(ValueError, RecursionError):
+            given, end = json.JSONDecoder(strict=False).raw_decode(rest)
+            if rest[end:].lstrip().startswith(CLOSE):
+                calls[-1], rest = as_call(given), rest[end:]
     return before, calls
-
-
-def read_call(text: str) -> tuple[Call | None, str]:
-    """The call with which a text begins, and what follows it."""
-    try:
-        given, end = json.JSONDecoder(strict=False).raw_decode(text)
-        return (as_call(given), text[end:]) if text[end:].lstrip().startswith(CLOSE) else (None, text)
-    except (ValueError, RecursionError):
-        return None, text
 
 
 def as_call(given: Any) -> Call:
@@ -79,8 +73,7 @@ def as_call(given: Any) -> Call:
         case {"name": str(name), "parameters": arguments} if "arguments" not in given:  # Llama's
             return as_call({"name": name, "arguments": arguments})
         case {"name": str(name), "arguments": str(arguments)} if arguments:
-            with contextlib.suppress(json.JSONDecodeError):
-                return as_call({"name": name, "arguments": json.loads(arguments)})
+            return as_call({"name": name, "arguments": json.loads(arguments)})
         case {"name": str(name), **rest} if rest.keys() <= {"arguments", "id", "type"}:  # no argument is lost
             if isinstance(arguments := rest.get("arguments") or {}, dict):
                 return {"name": name, "arguments": arguments}
@@ -206,11 +199,10 @@ class Tools:
 
         self.task = task
         self.own: dict[str, Any] = {name: getattr(task, name) for name in ("reset", "parse", "judge", "step")}
-        vars(task).update(
-            {name: getattr(self, name) for name in self.own}, conversation=True, tool_schemas=self.schemas
-        )
+        vars(task).update({name: getattr(self, name) for name in self.own})
+        task.conversation, task.tool_schemas = True, self.schemas
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Start:
         self.messages, self.transcript, self.turns = [], [], 0
         self.counts = {"tool_calls": 0, "tool_failures": 0}
         first, self.info = self.own["reset"](seed=seed, options=options)
@@ -218,13 +210,11 @@ class Tools:
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
         """The action of a reply with calls is all of it. Its thought ends at the first call."""
-        common = reply.common if isinstance(reply, Translated) else reply
-        before, calls = read_calls(common)
+        before, calls = read_calls(common := getattr(reply, "common", reply))
         return (common, (0, len(before))) if calls else self.own["parse"](reply)
 
     def judge(self, reply: str) -> dict[str, bool]:
-        common = reply.common if isinstance(reply, Translated) else reply
-        return {} if read_calls(common)[1] else self.own["judge"](reply)
+        return {} if read_calls(getattr(reply, "common", reply))[1] else self.own["judge"](reply)
 
     def step(self, action: str | None) -> Step:
         """Calls on the last turn reach the task as a reply that did not parse, so never answering has its cost."""

@@ -121,7 +121,7 @@ GOOD = '{"picture": "a b.png", "prompt": "Pull é", "reply": "a"}'
     ("line", "message"),
     [
         ("{", "it is not one JSON object"),
-        ('{"prompt": "p"}', 'it must be an object with the texts "prompt" and "reply"'),
+        ('{"prompt": "p"}', 'it must have the texts "prompt" and "reply"'),
         (GOOD.replace("a b", "gone"), "cannot read the picture"),
         (GOOD.replace('"a"}', '"a", "Image": "b.png"}'), "it has pictures under both"),
         (GOOD.replace("Pull", "p" * 5000), "it takes 50.. tokens, more than --context"),

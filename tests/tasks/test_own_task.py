@@ -36,7 +36,7 @@ def test_the_example_trains(tmp_path):
         ('{"success": right}', "{}", 'must put "success"'),
         ("def step(", "def stop(", "must define step"),
         (", options: dict | None = None", "", "Taller.reset must take"),
-        ('"action": self.answer', '"act": self.answer', "demonstrate gave a reply that its parse rejects"),
+        ('"action": self.answer', '"act": self.answer', "demonstrate: it must give None, or a reply that parses"),
         ("Taller(Task)", "Taller", "no subclass of envs.Task named Taller"),
         ('"sft_steps"', '"sft_stops"', "unknown setting 'sft_stops'"),
         ("left, right = ", "left, right = 1 / 0 + ", "cannot start an episode: ZeroDivisionError"),

@@ -92,7 +92,7 @@ WELL_FORMED = st.recursive(
 )
 
 
-@given(WELL_FORMED | st.lists(st.sampled_from(Points24.actions[:-1]), max_size=9))
+@given(WELL_FORMED | st.lists(st.sampled_from(Points24.action_names[:-1]), max_size=9))
 def test_evaluate_agrees_with_pythons_grammar(symbols):
     assert evaluate(tuple(symbols)) == by_python(symbols)
 

@@ -68,7 +68,7 @@ SAVED = {
     "lines.json": LINES,
     "list.jsonl": json.dumps(RECORDS, indent=1),
     "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": RECORDS}),
-    **{f"{form}.json": FRAME.to_json(orient=form) for form in ("columns", "index", "split", "table", "records")},
+    **{f"{form}.json": FRAME.to_json(orient=form) for form in ("table", "records")},
     "table.parquet": FRAME.to_parquet(),
 }
 
@@ -111,11 +111,13 @@ def test_a_file_means_the_same_in_a_folder_and_to_search(tmp_path, name):
         ("a.jsonl", [*RECORDS, RECORDS[0] | {"facts": ["so he has five more than Ann"]}], "line 3: .*'facts'"),
         ("a.jsonl", [RECORDS[0] | {"原文": "小明今年五岁。"}], "ignore=原文"),
         ("a.csv", "question,answer\nWhat is 6 \xd7 7?,42\n".encode("cp1252"), "encoding=cp1252 .* Windows-1252"),
-        ("a.csv", "question,answer,Split\n1?,1,train\n2?,2,test\n", "both --split and --eval-split.* ignore=split"),
+        ("a.csv", "question,answer,Split\n1?,1,train\n2?,2,test\n", "a file of its own.* ignore=split"),
         ("a.csv", "question,answer,fold\n1?,1,Train\n2?,2,val\n", "'fold' .* has the splits train, val"),
         ("a.jsonl", [{"prompt": "<|im_start|>user\n1?<|im_end|>\n<|im_start|>assistant\n", "answer": 1}], "template"),
         ("a.jsonl", [{"prompt": "User: 1?\nAssistant: Let me see.\n<think>", "answer": 1}], "retemplate=true"),
         ("a.csv", "question,A,B,C,D,answer\n?,w,,y,z,C\n", "one of its choices is empty"),
+        *[("a.json", FRAME.to_json(orient=form), 'orient="records"') for form in ("columns", "index", "split")],
+        ("a.json", json.dumps({"version": "1", "questions": RECORDS}), "must be JSON Lines or a list"),
         ("a.xlsx", b"PK\3\4\x14\0\0\0\x08\0" + bytes(range(256)), "is not text"),
         ("a.jsonl", LINES + "\n{", "line 4: it is not one JSON object"),
         ("a.jsonl", [{"question": "?", "choices": ["x", "y"], "answer": "E"}], "neither a choice"),
@@ -287,10 +289,10 @@ def numbered(*numbers, **more):
     return [{"question": f"{n}?", "answer": str(n)} | more for n in numbers]
 
 
-def test_a_column_of_splits_is_obeyed_or_ignored_as_told(tmp_path):
+def test_a_column_of_splits_is_refused_unless_it_is_ignored(tmp_path):
     data = written(tmp_path / "a.jsonl", numbered(1, split="test") + numbered(2, 3, split="train"))
-    assert read(data, True, split="train") == [("2?", "2"), ("3?", "3")] and read(data, split="test") == [("1?", "1")]
-    assert envs.make("dataset", data=data, split="train").rows.table.place(0).endswith("line 2")
+    with pytest.raises(UserError, match="has the splits test, train"):
+        read(data, True, split="train")
     assert len(read(data, ignore="split")) == 3
 
 

@@ -273,7 +273,7 @@ def trace(calls):
     return {"messages": messages, "tools": [{"type": "function", "function": SCHEMA}]}
 
 
-def test_traces_are_read_as_trl_openai_llama_factory_and_parquet_hold_them(tmp_path):
+def test_traces_are_read_as_trl_openai_and_parquet_hold_them(tmp_path):
     trl = trace([{"type": "function", "function": call} for call in CALLS])
     openai = trace([{"id": "1", "function": call | {"arguments": json.dumps(call["arguments"])}} for call in CALLS])
     said = {"human": "Add.", "function_call": json.dumps(CALLS), "observation": "2"}
@@ -281,12 +281,14 @@ def test_traces_are_read_as_trl_openai_llama_factory_and_parquet_hold_them(tmp_p
     factory = {"conversations": [{"from": role, "value": text} for role, text in said], "tools": json.dumps([SCHEMA])}
     pandas.DataFrame([trl]).to_parquet(tmp_path / "a.parquet")
 
-    for item in (trl, openai, factory, read_table(tmp_path / "a.parquet")[0]):
+    for item in (trl, openai | {"tools": json.dumps([SCHEMA])}, read_table(tmp_path / "a.parquet")[0]):
         (first, calls), (second, answer) = demos.exchanges(item, tmp_path)
         assert (first.text, first.tools) == ("Add.", trl["tools"]) and tools.read_calls(calls) == ("", CALLS)
         assert ([result.text for result in second.results], answer) == (["2", "3"], "5")
     with pytest.raises(UserError, match="it calls 'add', which neither"):
         demos.exchanges(trl | {"tools": None}, tmp_path)
+    with pytest.raises(UserError, match='function_call.*"tool_calls"'):
+        demos.exchanges(factory, tmp_path)
 
 
 def test_the_example_warm_starts_on_traces_and_trains_on_replies_alone(tmp_path):
