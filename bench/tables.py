@@ -87,12 +87,14 @@ TABLES["estimators"] = Table(REPORTED, [ADVANTAGE, *ESTIMATORS], THOUGHTS)
 ROWS["hard-warm"] = f"{TRICKS} --task-option level=hard --iterations 0 --guidance none"
 HARD = f"{TRICKS} --from @hard-warm --iterations 40 --eval-every 40"
 HARD_GRID = {f"hard-ppo-{lr}": f"{HARD} --lr {lr} --guidance none" for lr in ("1e-5", "2.5e-5", "5e-5")}
-for method in ("loss", "static"):
-    flags, low, middle, _ = METHODS[method]
-    for lr, weight in [("2.5e-5", low), ("5e-5", low), ("1e-4", middle)]:
-        HARD_GRID[f"hard-{method}-{lr}-w{weight}"] = f"{HARD} --lr {lr} {flags} {weight}"
+for lr, weight in [("2.5e-5", 1), ("5e-5", 1), ("1e-4", 3)]:
+    HARD_GRID[f"hard-loss-{lr}-w{weight}"] = f"{HARD} --lr {lr} --placement loss --beta {weight}"
 ROWS |= HARD_GRID
 TABLES["hard-tuning"] = Table(TUNING, list(HARD_GRID), THOUGHTS)
+
+LONG = f"{TRICKS} --from @hard-warm --iterations 320 --eval-every 40 --guidance none"
+ROWS |= {f"hard-long-ppo-{lr}": f"{LONG} --lr {lr}" for lr in ("1e-5", "2.5e-5")}
+TABLES["hard-long"] = Table(range(1, 2), ["hard-long-ppo-1e-5", "hard-long-ppo-2.5e-5"], THOUGHTS)
 
 # The other tables
 

@@ -47,6 +47,7 @@ if __name__ == "__main__":
 
     turns = {"PPO alone": first_turn(alone), "with the merged teacher": first_turn(guided)}
     for name, turn in turns.items():
+        position = turn["prompt"].splitlines()[-1]
         verdict = "true" if turn["checks"]["thought_true"] else "false"
-        print(f"\n{name}, given {turn['prompt']!r}, has a {verdict} thought:\n{turn['text']}")
+        print(f"\n{name}, given {position!r}, has a {verdict} thought:\n{turn['text']}")
     print(f"\nsuccess and true thoughts, over both runs: {figure}")
