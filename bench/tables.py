@@ -38,6 +38,12 @@ ROWS["ppo-alone"] = f"{TRICKS} --from @warm --guidance none"
 ROWS["merged-teacher"] = f"{TRICKS} --from @warm"
 TABLES["collapse"] = Table(REPORTED, ["ppo-alone", "merged-teacher", "warm"], THOUGHTS)
 
+PIXELS = f"{TRICKS} --task-option pixels=true --sft-steps 800"
+ROWS["pixels-warm"] = f"{PIXELS} --iterations 0 --guidance none"
+ROWS["pixels-ppo"] = f"{TRICKS} --from @pixels-warm --guidance none"
+ROWS["pixels-default"] = f"{TRICKS} --from @pixels-warm"
+TABLES["pixels"] = Table(range(1, 2), ["pixels-ppo", "pixels-default", "pixels-warm"], THOUGHTS)
+
 COLLAPSING = "4e-4"
 METHODS = {  # each with the flag for the weight of its guidance, and a low, a middle and a high one
     "gtr": ("--guidance corrector --sft-weight", 0.3, 1, 3),

@@ -11,6 +11,7 @@ import random
 import re
 from typing import Any
 
+from .common import cards as art
 from .common.task import Observation, Span, Step, Task, UserError
 
 LEVELS = {"easy": (9, 4, 3), "hard": (40, 5, 3)}  # the highest card, the cards in a hand, the tricks
@@ -86,18 +87,21 @@ class Tricks(Task):
     }
     nano_recipe = {
         "sft_steps": 400, "max_new_tokens": 32, "iterations": 30, "episodes": 32,
-        "eval_episodes": 200, "eval_every": 6,
+        "eval_episodes": 200, "eval_every": 6, "processor_option": art.CENTRED,
         "ppo": {
             "lr": 4e-4, "final_lr": 1.0, "warm_up": 0.1,  # a constant rate, at which PPO alone collapses
             "temperature": 0.2, "epochs": 4, "minibatches": 4, "clip": 0.1,  # the paper's, as are these:
             "thought_weight": 0.5, "gamma": 0.9, "gae_lambda": 0.95,
-            "loss": {"beta": 10.0},
+            "loss": {"beta": 10.0}, "reward": {"beta": 100.0},
         },
     }  # fmt: skip
 
-    def __init__(self, level: str = "easy") -> None:
+    def __init__(self, level: str = "easy", pixels: bool = False) -> None:
         if level not in LEVELS:
             raise UserError(f"the option level={level} must be {' or '.join(LEVELS)}")
+        if pixels and level == "hard":
+            raise UserError("the option pixels=true needs level=easy, since no card face is above 13")
+        self.pixels = pixels
         highest, self.hand_size, self.max_turns = LEVELS[level]
         self.deck = range(1, highest + 1)
 
@@ -120,6 +124,9 @@ class Tricks(Task):
         return [card for card in self.hand if card > self.lead]
 
     def observe(self) -> Observation:
+        if self.pixels:  # the lead and then the hand, as spades, in one image token each
+            row = [(card, 2) for card in [self.lead, *self.hand]]
+            return Observation("", [art.table([row], (140, 28), columns=5)])
         return Observation(f"Lead {self.lead} Hand {' '.join(map(str, self.hand))}")
 
     def step(self, action: str | None) -> Step:

@@ -36,10 +36,12 @@ declare -A FLAGS=(
     # Where its algorithm, and its code, differ from its equation
     [paper-reward]="$paper --guidance kl --placement reward --beta 1"
     [paper-token-clip]="$paper_kl --estimator token-clip"
+    # The beta that this form needed in docs/results.md
+    [paper-strong]="$paper --guidance kl --placement advantage --beta 100"
 )
 case ${ONLY:=ppo kl} in # the first is the baseline
     table) names=(paper-{ppo,kl,sft,gtr}) ;;
-    ablations) names=(paper-{kl,static,linear,ema,reply,raw,abs,k3,forward,reward,token-clip}) ;;
+    ablations) names=(paper-{kl,static,linear,ema,reply,raw,abs,k3,forward,reward,token-clip,strong}) ;;
     *) read -ra names <<<"$ONLY" ;;
 esac
 for name in "${names[@]}"; do

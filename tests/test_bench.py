@@ -58,7 +58,7 @@ def test_every_row_and_ablation_of_the_paper_runs(tmp_path, server):
     small = ["--task", LEVER, *TINY, "--epochs", "1", "--sampler", "transformers"]
     commands = commands_of("table", tmp_path, *small)
     commands = commands_of("ablations", tmp_path, *small) | commands
-    assert len(commands) == 14
+    assert len(commands) == 15
     first = commands.pop("paper-ppo-1")
     for flags in [first, *commands.values()]:
         assert train.main(flags)["iteration"] == 1

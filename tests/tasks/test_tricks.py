@@ -80,6 +80,22 @@ def test_demonstrations_are_true_and_fit_nano_but_do_not_know_the_rule(level):
     assert 20 < won < 100
 
 
-def test_an_unknown_level_is_refused():
+def test_in_pixels_the_position_is_in_the_picture_alone():
+    def seen(hand, lead):
+        env = envs.make("tricks", pixels=True)
+        env.reset(seed=0)
+        env.hand, env.leads = hand, [lead] * 3
+        observation = env.observe()
+        assert not observation.text
+        return [observation.pictures[0].crop((x, 0, x + 28, 28)).tobytes() for x in range(0, 140, 28)]
+
+    first, later = seen([7, 2, 5, 9], 4), seen([4, 5], 7)
+    assert len(set(first)) == 5
+    assert later[:3] == [first[1], first[0], first[3]] and later[3] not in first
+
+
+def test_what_the_game_does_not_have_is_refused():
+    with pytest.raises(envs.UserError, match="needs level=easy"):
+        envs.make("tricks", level="hard", pixels=True)
     with pytest.raises(envs.UserError, match="easy or hard"):
         envs.make("tricks", level="medium")
