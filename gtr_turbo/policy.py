@@ -299,23 +299,14 @@ class Policy:
 
     def write_whole(self, folder: Path | None) -> None:
         """Write a whole model. Deltas are added to the base's files, which are not rounded."""
-        layers = self.lora_layers() | self.delta_layers()
-        by_weight = {canonical(f"{name}.weight"): layer for name, layer in layers.items()}
+        adapters = {canonical(name): layer for name, layer in self.lora_layers().items()}
+        deltas = {canonical(name): delta for name, delta in self.deltas().items()}
 
         def delta(name: str, base: Tensor) -> Any:
-            layer = by_weight.get(canonical(name))
-            if hasattr(layer, "lora_A"):
-                return layer.get_delta_weight("default").detach()  # type: ignore[union-attr]
-            return 0 if layer is None or layer.delta is None else layer.delta
+            layer = canonical(name).removesuffix(".weight")
+            return adapters[layer].get_delta_weight("default") if layer in adapters else deltas.get(layer, 0)
 
-        if not layers:
-            weights.write_shards(self.as_stored(self.dense()), folder)
-            if folder:
-                weights.copy_files(self.chat.files, folder)
-                weights.mark_fp32(folder)
+        if not (adapters or self.delta_layers()):
+            weights.write_model(self.as_stored(self.dense()), self.chat.files, folder)
         elif folder:
-            weights.write_sum(self.base_files, delta, by_weight, self.chat.files, folder)
-
-    def save(self, folder: str | Path) -> None:
-        with parallel.atomic(folder) as scratch:
-            self.write(scratch)
+            weights.write_model(self.base_files.plus(delta), self.chat.files, folder)

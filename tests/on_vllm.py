@@ -4,6 +4,7 @@ import dataclasses
 import json
 import sys
 import tempfile
+from pathlib import Path
 
 from helpers import nudge, settings
 
@@ -40,7 +41,7 @@ measure("update", nudge(agent, 0.05))
 measure("second update", nudge(agent, 0.02, seed=1))
 if lora_rank:
     with tempfile.TemporaryDirectory() as folder:
-        agent.save(f"{folder}/adapter")
+        agent.write(Path(folder, "adapter"))
         teacher = load.frozen_copy(agent, cfg)
         saved = merge.Checkpoints([f"{folder}/adapter"], dataclasses.replace(cfg, density=0.3))
         merge.AdapterHistory(teacher, saved).merged()
