@@ -36,12 +36,11 @@ class Game:
 
     def __init__(self, episode: Episode, slot: int, task: Task, chat: Chat, cfg: Config) -> None:
         self.episode, self.slot, self.task, self.chat, self.cfg = episode, slot, task, chat, cfg
-        self.turns = 0
 
     @property
     def seed(self) -> int:
         """Of the next reply. It does not depend on the episodes that are played beside this one."""
-        return seed_of(self.episode.seed, self.episode.index, self.turns)
+        return seed_of(self.episode.seed, self.episode.index, len(self.episode.turns))
 
     def set_prompt(self, observation: Observation) -> None:
         rows, task = self.episode.rows, self.task
@@ -65,7 +64,6 @@ class Game:
         turn.action, turn.reward, turn.checks = played.action, played.reward, played.checks
         self.episode.rows = records.joined(self.episode.rows, self.prompt)
         self.episode.note(played.info)
-        self.turns += 1
 
     def continue_or_end(self, played: validation.Played, max_turns: int) -> None:
         """Make the env's answer the next prompt, or say how the episode has ended."""
@@ -76,7 +74,7 @@ class Game:
 
         self.set_prompt(played.observation)
         fits = len(self.prompt.ids) + self.cfg.max_new_tokens <= self.chat.context
-        if played.truncated or self.turns == max_turns:
+        if played.truncated or len(episode.turns) == max_turns:
             episode.end = "truncated"
             if fits:  # PPO bootstraps from the value of the unanswered prompt
                 episode.last = Row(self.prompt.ids, self.prompt.pictures)

@@ -46,7 +46,7 @@ PATIENCE = 2048  # an endless task that gives no demonstration in this many epis
 
 
 def expert_episodes(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Any]:
-    """Let the expert play, on seeds of its own. Yields (turns, whether it lost), or a Fault."""
+    """Let the expert play, on seeds of its own. Yields (turns, whether it lost)."""
     task, width = pool.rules, min(32, cfg.live_episodes) * parallel.WORLD
     options: Iterator[dict] = itertools.repeat({})
     if task.problems:
@@ -58,38 +58,31 @@ def expert_episodes(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Any]:
 
     faults, total = list[str](), 0
     while task.has_expert() and (wave := list(itertools.islice(starts, width))):
-        mine = enumerate(parallel.shard(wave))
-        played = parallel.unshard(pool.run([(i, validation.expert_episode, start) for i, start in mine]))
+        mine = enumerate(parallel.contiguous_shard(wave))
+        played = parallel.all_gather(pool.run([(i, validation.expert_episode, start) for i, start in mine]))
         total += len(played)
         if new := [fault.message for fault in played if isinstance(fault, Fault)]:
             faults += new
             say("warning: " + tolerate(faults, total, "demonstrations"))
-        yield from played
+        yield from (one for one in played if not isinstance(one, Fault))
 
 
-def demonstrations(pool: Pool, chat: Chat, cfg: Config, counts: Counter[str] | None = None) -> Iterator[Row]:
-    """The rows of the expert's episodes, but for those that it lost. Finite problems are played once, and reused.
+def demonstrations(pool: Pool, chat: Chat, cfg: Config, counts: Counter[str]) -> Iterator[Row]:
+    """The rows of the episodes that the expert has not lost. A finite set is played only once.
 
     `counts` is filled with how many episodes were used, lost by the expert, or unfit for the model.
     """
-    task, counts = pool.rules, Counter() if counts is None else counts
-    kept, misses, warned = list[Row](), 0, False
-    for played in expert_episodes(pool, chat, cfg):
-        turns, lost = ([], False) if isinstance(played, Fault) else played
-        lost = lost and not task.luck
-        rows = [] if lost else encoded(task, chat, turns, cfg)
-        if turns:
-            counts["lost" if lost else "used" if rows else "unfit"] += 1
-
-        misses = 0 if rows else misses + 1
-        if misses == PATIENCE and not task.problems:
+    task, kept = pool.rules, list[Row]()
+    for number, (turns, lost) in enumerate(expert_episodes(pool, chat, cfg)):
+        if number == PATIENCE and not (counts["used"] or task.problems):
             break
-        tokens = max((turn.tokens for turn in turns_of(rows)), default=0)
-        if tokens > cfg.max_new_tokens and not warned:
-            say(f"warning: a demonstration's reply takes {tokens} tokens; raise --max-new-tokens")
-            warned = True
-        kept += rows if task.problems else []
-        yield from rows
+        if turns and lost and not task.luck:
+            counts["lost"] += 1
+        elif turns:
+            rows = encoded(task, chat, turns, cfg)
+            counts["used" if rows else "unfit"] += 1
+            kept += rows if task.problems else []
+            yield from rows
     if counts["unfit"] and not counts["used"]:
         raise UserError(f"no demonstration fits in {chat.room}")
     yield from itertools.cycle(kept)
@@ -123,8 +116,12 @@ def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: C
 
 def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
     """The items of --demos, in a new order each epoch. All are checked before the first is used."""
-    table, numbers = problems.teachable(cfg)
-    ignore = str(cfg.task_option.get("ignore", ""))
+    table, usable = problems.teachable(cfg)
+    numbers, ignore = list(usable), str(cfg.task_option.get("ignore", ""))
+    if left_out := len(table) - len(numbers):
+        say(f"{left_out} of {len(table)} demonstrations are left out, since evaluation has them")
+    if not numbers:
+        raise UserError(f"{cfg.demos} holds no demonstrations")
 
     def rows_in(number: int) -> list[Row]:
         rows: list[Row] = []
@@ -154,6 +151,8 @@ def batches(rows: Iterator[Row], cfg: Config) -> Iterator[list[Row]]:
         window = list(itertools.islice(rows, min(SHUFFLED_STEPS, cfg.sft_steps - start) * cfg.sft_batch))
         if not window:
             return
+        if (tokens := max(turn.tokens for turn in turns_of(window))) > cfg.max_new_tokens:
+            say(f"warning: a demonstration's reply takes {tokens} tokens; raise --max-new-tokens")
         rng.shuffle(window)
         yield from (window[i : i + cfg.sft_batch] for i in range(0, len(window), cfg.sft_batch))
 
@@ -220,9 +219,7 @@ def set_processor_options(chat: Chat, options: dict[str, str]) -> None:
             pictures, value = chat.processor.image_processor, json.loads(text)
             setattr(pictures, key, type(pictures.size)(**dict(pictures.size) | value) if key == "size" else value)
         except (ValueError, TypeError):
-            raise UserError(
-                f"--processor-option {key}={text}: the value must be JSON, like the setting's own"
-            ) from None
+            raise UserError(f"--processor-option {key} takes JSON, like the setting's own") from None
 
 
 def check_task(pool: Pool, chat: Chat, cfg: Config) -> None:

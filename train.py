@@ -236,8 +236,6 @@ def train(cfg: Config, flags: dict[str, Any]) -> Metrics:
 
 def main(flags: dict[str, Any]) -> Metrics:
     cfg = settings.resolve("train", flags, parallel.GPU)
-    if not cfg.from_ and (kept := settings.kept(flags, parallel.GPU)):
-        say(f"keeping the run's own {', '.join(kept)}")
     if cfg.distils and not cfg.outside_teacher:
         if "teacher" not in flags:
             raise UserError("--algo opd needs --teacher: a stronger model with the same tokenizer")

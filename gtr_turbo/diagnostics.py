@@ -5,15 +5,12 @@ import dataclasses
 import datetime
 import math
 import os
-import resource
 import shutil
 import statistics
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -21,7 +18,7 @@ from envs import UserError
 from envs.common import validation
 from envs.common.pool import Call, Fault, Pool
 from envs.data import tools
-from gtr_turbo import parallel, runs, samplers, weights
+from gtr_turbo import parallel, runs, weights
 from gtr_turbo.cli import say
 from gtr_turbo.config import Config
 from gtr_turbo.metrics import ROUNDING_LIMIT
@@ -95,16 +92,6 @@ def verdict(what: str, found: str, failed: object = False) -> None:
     say(f"preflight | {what:9} ok | {found}")
 
 
-def check_machine(cfg: Config) -> None:
-    if GPU and cfg.sampler != "transformers" and not samplers.why_no_vllm():
-        compiler = shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")
-        has_both = compiler and Path(sysconfig.get_path("include"), "Python.h").is_file()
-        verdict("compiler", "vLLM needs gcc and Python.h (python3-dev)", not has_both)
-    total = parallel.all_reduce(torch.ones(2**22, device=parallel.DEVICE))
-    device = torch.cuda.get_device_name() if GPU else "CPU"
-    verdict("ranks", f"an all-reduce over {WORLD} x {device}", total.ne(WORLD).any().item())
-
-
 def check_sync(trainer: Any) -> None:
     """Change the agent until that shows, and see whether the sampler has the new weights or the old."""
     agent, few = trainer.agent, dataclasses.replace(trainer.cfg, episodes=WORLD, group_size=1)
@@ -163,10 +150,6 @@ def check_room(run: runs.Run, cfg: Config) -> None:
     if GPU:
         peak, total = torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info()[1]
         verdict("GPU", f"torch's peak was {peak / GB:.0f} GB of {total / GB:.0f} GB")
-    ranks_here, host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), psutil.virtual_memory()
-    peak = ranks_here * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    found = f"the ranks took {peak / GB:.1f} GB, and {host.available / GB:.1f} GB are free"
-    verdict("host", found, host.available < 0.05 * host.total)
 
     def size(name: str) -> int:
         return sum(file.stat().st_size for file in (run.folder / name).rglob("*"))
@@ -196,7 +179,6 @@ def projected(cfg: Config, warm_step: float, seconds: dict[str, float]) -> dict[
 
 def preflight(cfg: Config, make_trainer: Callable[[runs.Run], Any]) -> dict[str, Any]:
     """Try eight steps of the warm start and one iteration, and project the whole run's time."""
-    check_machine(cfg)
     disk = next(folder for folder in Path(cfg.out).resolve().parents if folder.is_dir())
     scratch = disk / parallel.all_gather([f".preflight-{os.urandom(4).hex()}"])[0]
     trial = dataclasses.replace(cfg, out=str(scratch), iterations=1, epochs=1, wandb="")

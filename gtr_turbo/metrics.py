@@ -190,7 +190,6 @@ class Dashboards:
 
             name = Path(cfg.out, ".wandb-id")  # kept, so that a resumed run goes on in the same chart
             known = (name.read_text() or None) if name.exists() else None
-            name.touch()  # it also says that the folder wandb/ is ours
             try:
                 self.wandb = wandb.init(project=cfg.wandb, dir=cfg.out, id=known, resume="allow", config=vars(cfg))
             except wandb.Error as error:

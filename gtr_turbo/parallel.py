@@ -51,12 +51,6 @@ def all_gather(mine: list[T]) -> list[T]:
     return [item for part in parts for item in part]
 
 
-def unshard(mine: list[T]) -> list[T]:
-    """The inverse of `shard`: all ranks' results, in the order of the items that they came from."""
-    parts = all_gather([mine])
-    return [parts[i % WORLD][i // WORLD] for i in range(sum(map(len, parts)))]
-
-
 def all_reduce(tensor: torch.Tensor) -> torch.Tensor:
     """Sum a tensor over ranks, in place."""
     if WORLD > 1:

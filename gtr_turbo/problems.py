@@ -119,10 +119,6 @@ def outside(some: Keys, others: Keys) -> list[int]:
     return np.flatnonzero(~np.isin(some, others) & ~np.isin(coarse(some), others)).tolist()
 
 
-def held_out(cfg: Config) -> Keys:
-    return keys(cfg, train=False)[divide(cfg).evaluation] if cfg.hold_out else hashed([])
-
-
 def unseen(task: Task, cfg: Config) -> list[int]:
     """What a script evaluates on: all that its model has not trained on."""
     if cfg.hold_out and not cfg.train and len(seen := trained_on(cfg)):
@@ -209,29 +205,22 @@ def keys_in(pool: Pool) -> Keys:
     return hashed([*source, i] if alike or isinstance(one, Fault) else one for i, one in enumerate(shown))
 
 
-def demos_of(cfg: Config) -> tuple[Table, list[Keys]]:
-    """The items of --demos. Each has the key of its prompt, and then of each problem that it may hold."""
+def teachable(cfg: Config) -> tuple[Table, dict[int, list[int]]]:
+    """The items of --demos, and by number those that hold none of evaluation's problems.
+
+    Each has the key of its prompt, and then of each problem that it may hold.
+    """
     told = {key: str(cfg.task_option.get(key, "")) for key in ("encoding", "ignore")}
     table = open_split(cfg.demos, "", True, told["encoding"], told["ignore"])
-    return table, list(table.each(lambda item: hashed(demos.problems_in(item, table.folder))))
+    held = set(keys(cfg, train=False)[divide(cfg).evaluation].tolist() if cfg.hold_out else [])
+    opened = table.each(lambda item: hashed(demos.problems_in(item, table.folder)).tolist())
+    return table, {i: found for i, found in enumerate(opened) if held.isdisjoint(found)}
 
 
 def taught(cfg: Config) -> Keys:
     """Of the demonstrations that are trained on: their prompts, and the task's problems in them."""
-    held, own = set(held_out(cfg).tolist()), set(keys(cfg, train=True).tolist())
-    used = [found.tolist() for found in demos_of(cfg)[1] if held.isdisjoint(found.tolist())]
+    own, used = set(keys(cfg, train=True).tolist()), teachable(cfg)[1].values()
     return np.array([key for found in used for key in [found[0], *own.intersection(found)]], "<u8")
-
-
-def teachable(cfg: Config) -> tuple[Table, list[int]]:
-    """The items of --demos, and the numbers of those that hold none of evaluation's problems."""
-    (table, opened), held = demos_of(cfg), set(held_out(cfg).tolist())
-    numbers = [i for i, found in enumerate(opened) if held.isdisjoint(found.tolist())]
-    if left_out := len(table) - len(numbers):
-        say(f"{left_out} of {len(table)} demonstrations are left out, since evaluation has them")
-    if not numbers:
-        raise UserError(f"{cfg.demos} holds no demonstrations")
-    return table, numbers
 
 
 # What a model has trained on

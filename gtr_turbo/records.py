@@ -2,17 +2,17 @@
 
 A row is one token sequence with its pictures (images). A turn is a reply's span in a row. An
 episode has a row for each turn or, if its task grows a conversation, as a rule one row in all.
+Files hold every field but those with `repr=False`.
 """
 
 import base64
-import dataclasses
 import hashlib
 import io
 import itertools
 import json
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,7 +70,7 @@ class Turn:
     # from guidance
     kl: float = 0.0  # K, its distance from the teacher
     token_kl: list[float] = field(default_factory=list)  # [tokens]: each one's distance, and 0 if it is not guided
-    teacher_states: Any = field(default=None, repr=False, compare=False)  # a tensor [guided tokens, width], or None
+    teacher_states: Any = field(default=None, repr=False, compare=False)  # [guided tokens, width]
     # from the advantage estimator
     advantage: float = 0.0
     weight: float = 1.0  # in the loss, of each of its ratios
@@ -82,10 +82,6 @@ class Turn:
     @property
     def tokens(self) -> int:
         return self.end - self.start
-
-    def stored(self) -> dict[str, Any]:
-        """The fields that go into files. The teacher's states are too large."""
-        return {name: value for name, value in vars(self).items() if name != "teacher_states"}
 
 
 class Message(NamedTuple):
@@ -100,20 +96,17 @@ class Row:
     ids: list[int]
     pictures: list[Picture] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
-    # What its last prompt was made from, so that the conversation can go on. Files do not hold these.
+    # What its last prompt was made from, so that the conversation can go on.
     messages: tuple[Message, ...] = field(default=(), repr=False, compare=False)
     prefill: str = field(default="", repr=False, compare=False)
-
-    def stored(self) -> dict[str, Any]:
-        return {"ids": self.ids, "pictures": self.pictures, "turns": self.turns}
 
     def prompt(self, turn: Turn) -> "Row":
         """What the model saw before a turn."""
         return Row(self.ids[: turn.start], self.pictures[: turn.pictures])
 
-    def reply(self, ids: list[int], **fields: Any) -> Turn:
+    def reply(self, ids: list[int], **values: Any) -> Turn:
         """Append a reply's ids, exactly as they were sampled."""
-        turn = Turn(len(self.ids), len(self.ids) + len(ids), pictures=len(self.pictures), **fields)
+        turn = Turn(len(self.ids), len(self.ids) + len(ids), pictures=len(self.pictures), **values)
         self.ids = self.ids + ids
         self.turns.append(turn)
         return turn
@@ -203,9 +196,9 @@ def save(folder: Path | None, header: dict[str, Any], episodes: list[Episode], t
             if not (path := folder / "pictures" / f"{record.key}.png").exists():
                 record.image.save(path, compress_level=1)
             return record.key
-        if isinstance(record, Turn | Row):
-            return record.stored()
-        return vars(record) if dataclasses.is_dataclass(record) else validation.jsonable(record)
+        if isinstance(record, Episode | Row | Turn):
+            return {one.name: getattr(record, one.name) for one in fields(record) if one.repr}
+        return validation.jsonable(record)
 
     for name, records in (("episodes", episodes), ("targets", targets)):
         with open(folder / f"{name}.jsonl", "w") as file:

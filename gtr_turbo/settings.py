@@ -193,14 +193,6 @@ def of_model(stage: str, flags: Values) -> Values:
     return stored
 
 
-def kept(flags: Values, gpu: bool) -> list[str]:
-    """The settings that a resumed run inherits, and that the same command would not give a new run."""
-    found = layers("train", flags, gpu)
-    cfg, new = stack(found), stack(found | {"inherited": {}})
-    names = [name for name in found["inherited"] if vars(cfg)[name] != vars(new)[name]]
-    return [f"{dashed(name)} {vars(cfg)[name]}" for name in names if cfg.uses(name)]
-
-
 # What is refused
 
 

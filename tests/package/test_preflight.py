@@ -36,7 +36,7 @@ def flags(folder, **more):
 def test_a_sound_run_passes_and_leaves_nothing(tmp_path, capsys, more):
     found = stage("train", **flags(tmp_path, **more))
     said = capsys.readouterr().err
-    assert all(f"| {check:9} ok" in said for check in ("ranks", "sync", "log-probs", "update", "host", "disk"))
+    assert all(f"| {check:9} ok" in said for check in ("sync", "log-probs", "update", "disk"))
     assert found["projected_seconds"] == sum(found["seconds"].values()) > 0 and not list(tmp_path.iterdir())
 
 

@@ -385,5 +385,5 @@ def test_a_demonstration_of_evaluations_problem_is_left_out_whatever_sentences_i
     shown = written(tmp_path / "demos.jsonl", [{"prompt": form % question, "reply": "1"} for question in questions])
     cfg = config.Config(task="dataset", data=data, demos=shown)
     training = problems.divide(cfg).training
-    assert problems.teachable(cfg)[1] == training and len(training) == 18
+    assert list(problems.teachable(cfg)[1]) == training and len(training) == 18
     assert set(problems.keys(cfg, train=True)[training]) < set(problems.taught(cfg))
