@@ -191,12 +191,12 @@ def corrector_guidance(
     endpoint: Endpoint | None, pool: Pool, chat: Chat, episodes: list[Episode], cfg: Config
 ) -> tuple[list[Row], dict[str, int]]:
     """GTR: an outside model, or the task's solver, rewrites the thoughts that it rejects."""
-    mine = list(parallel.shard(episodes))
+    mine = list(parallel.contiguous_shard(episodes))
     corrections, counts = corrections_of(endpoint, pool, chat, mine)
-    prompts = [(e.index, row.prompt(turn)) for e in mine for row in e.rows for turn in row.turns]
+    prompts = [row.prompt(turn) for row in rows_of(mine) for turn in row.turns]
 
     found = []
-    for (index, prompt), correction in zip(prompts, corrections, strict=True):
+    for prompt, correction in zip(prompts, corrections, strict=True):
         if not correction:
             continue
         reply, thought = correction
@@ -204,11 +204,10 @@ def corrector_guidance(
         if len(ids) > cfg.max_new_tokens:  # the agent could never say it
             counts["corrector_skipped"] += 1
             continue
-        found.append((index, target(prompt, ids, chat.span(ids, reply, thought), "thought")))
+        found.append(target(prompt, ids, chat.span(ids, reply, thought), "thought"))
 
     totals = {name: sum(parallel.all_gather([count])) for name, count in counts.items()}
-    in_order = sorted(parallel.all_gather(found), key=lambda pair: pair[0])
-    return [row for _, row in in_order if row], totals
+    return [row for row in parallel.all_gather(found) if row], totals
 
 
 class Guides(NamedTuple):

@@ -272,10 +272,10 @@ def advantages(learner: Learner, episodes: list[Episode], cfg: Config) -> dict[s
 
     terms_of = functools.partial(loss_terms, learner, cfg=cfg)
     if cfg.guidance == "kl":
-        norms = [math.hypot(*(guided - unguided)), math.hypot(*unguided)]
+        teachers, rewards = math.hypot(*(guided - unguided)), math.hypot(*unguided)
         if cfg.guides_by_loss and learner.teacher:
-            norms = diagnostics.gradient_norms(learner.agent, rows, terms_of, cfg)
-        metrics["teacher_share"] = diagnostics.teacher_share(*norms)
+            teachers, rewards = diagnostics.gradient_norms(learner.agent, rows, terms_of, cfg)
+        metrics["teacher_share"] = teachers / (teachers + rewards) if teachers > 0 else 0.0
     if learner.agent.dtype != torch.float32:
         outside = diagnostics.rounding_clip_fraction(learner.agent, rows, terms_of, cfg)
         metrics["rounding_clip_fraction"] = outside

@@ -66,11 +66,6 @@ def rounding_clip_fraction(agent: Policy, rows: list[Row], terms_of: LossTermsOf
     return mean(parallel.all_gather(outside))
 
 
-def teacher_share(teachers: float, rewards: float) -> float:
-    """Of two norms: 0 if the teacher adds nothing, and one half if it pulls as hard as the reward."""
-    return teachers / (teachers + rewards) if teachers > 0 else 0.0
-
-
 def gradient_norms(agent: Policy, rows: list[Row], terms_of: LossTermsOf, cfg: Config) -> list[float]:
     """Of the teacher's loss and of the policy's, at the last hidden states."""
     squares = torch.zeros(2, device=parallel.DEVICE)

@@ -174,19 +174,6 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def check_gpu() -> None:
-    """Stop if the machine has a GPU that torch cannot use, where a run would quietly train nano on the CPU."""
-    if GPU or not cli.has_gpu():
-        return
-    try:
-        torch.cuda.init()
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(
-            f"this machine has a GPU that torch {torch.__version__} cannot use: {' '.join(str(error).split())}\n"
-            "Install a driver and a torch that match, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
-        ) from None
-
-
 class StopRequest:
     """Notes Ctrl-C, SIGTERM and SIGUSR1, so that a run can stop at a safe point. A second Ctrl-C stops it at once."""
 
@@ -217,8 +204,9 @@ def interrupt(number: int, frame: object) -> None:
 def explained(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]], again: str) -> dict[str, Any]:
     """Run a stage, and turn what a user can act on into one message."""
     try:
-        if stage != "merge":  # it gives the same result on a CPU
-            check_gpu()
+        if not GPU and stage != "merge" and cli.has_gpu():  # a run would quietly train nano on the CPU
+            advice = "install a driver and a torch that match, or set CUDA_VISIBLE_DEVICES=-1"
+            raise UserError(f"this machine has a GPU that torch {torch.__version__} cannot use; {advice}")
         return main(cli.flags(stage))
     except (UserError, OSError) as error:
         fail(f"error: {error}")

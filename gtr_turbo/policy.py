@@ -133,7 +133,7 @@ class Policy:
             self.choose_checkpoints(ids.numel(), inputs["tree"][0].numel() if "tree" in inputs else 0)
         if pictures:
             inputs["pixel_values"] = self.encode_pictures(pictures)
-            inputs |= self.picture_masks(ids)
+            inputs |= dict.fromkeys(self.token_types, (ids == self.chat.config.image_token_id).long())
         # For this call, the body gets features in place of pixels, so a picture is encoded once.
         self.body.get_image_features = lambda pixel_values, *args, **options: pixel_values
         try:
@@ -157,9 +157,6 @@ class Policy:
         if self.scale != 1:
             logits = logits * self.scale
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
-
-    def picture_masks(self, ids: Tensor) -> dict[str, Tensor]:
-        return dict.fromkeys(self.token_types, (ids == self.chat.config.image_token_id).long())
 
     def encode_pictures(self, pictures: list[Picture]) -> SimpleNamespace:
         """Run the vision tower. The result has the form of the model's `get_image_features`."""
