@@ -1,6 +1,7 @@
 """Questions from HotpotQA, MuSiQue, Search-R1 or FlashRAG files, answered by searching passages."""
 
 import functools
+import itertools
 import json
 import re
 import string
@@ -73,15 +74,15 @@ def read_question(record: dict[str, Any], ignore: str = "") -> tuple[Question, l
     unused = [name for name in record if name not in KNOWN.split() + names_in(ignore)]
     for column in lost(record, unused, str(record.get("question"))):
         raise UserError(f"the task search cannot show its column {column!r}; give --task-option ignore={column}")
-    has_passages = "golden_answers" not in record and ("context" in record or "paragraphs" in record)
-    if not has_passages:  # Search-R1 and FlashRAG, whose passages are elsewhere
-        passages, support, kind = list[Passage](), list[Passage](), record.get("data_source") or ""
+    passages, support, kind = list[Passage](), list[Passage](), record.get("data_source") or ""
+    if "golden_answers" in record:  # Search-R1 and FlashRAG, whose passages are elsewhere
+        record = record | {"answer": record["golden_answers"]}
     elif "context" in record:  # HotpotQA
         passages = [(text_of(title), text_of(" ".join(listed(body)))) for title, body in pairs(record, "context")]
         titles = dict.fromkeys(text_of(title) for title, _ in pairs(record, "supporting_facts"))
         support, kind = [p for title in titles for p in passages if p[0] == title], record.get("type") or ""
         support *= titles.keys() <= dict(passages).keys()  # a fullwiki file may lack a hop
-    else:  # MuSiQue
+    elif "paragraphs" in record:  # MuSiQue
         paragraphs = listed(record["paragraphs"])
         passages = [(text_of(p["title"]), text_of(p["paragraph_text"])) for p in paragraphs]
         hops = [hop.get("paragraph_support_idx") for hop in listed(record.get("question_decomposition"))]
@@ -89,7 +90,7 @@ def read_question(record: dict[str, Any], ignore: str = "") -> tuple[Question, l
         hops += [number for number, p in zip(numbers, paragraphs, strict=True) if p.get("is_supporting") is True]
         support = [passages[numbers.index(number)] for number in dict.fromkeys(hops) if number is not None]
         kind = f"{len(support)} hops" if support else ""
-    given = listed(record["golden_answers" if "golden_answers" in record else "answer"])
+    given = listed(record["answer"])
     answers = [text_of(answer) for answer in [*given, *listed(record.get("answer_aliases"))]]
     if not (given and answers[0] and text_of(record["question"])):
         raise ValueError("its question or its answer is empty")
@@ -99,21 +100,17 @@ def read_question(record: dict[str, Any], ignore: str = "") -> tuple[Question, l
 @functools.cache
 def load(table: Table, corpus: Table | None, ignore: str) -> tuple[list[Question], list[Passage]]:
     """The questions, and their pooled passages together with those of any corpus file."""
-    questions, passages = [], []
-    for question, own in table.each(lambda row: read_question(row, ignore)):
-        questions.append(question)
-        passages += own
-    if not questions:
+    if not (read := list(table.each(lambda row: read_question(row, ignore)))):
         raise UserError(f"{table.name} holds no questions")
-    if corpus:
-        passages += corpus.each(passage_of)
-    return questions, list(dict.fromkeys(passages))
+    passages = itertools.chain(*(own for _, own in read), corpus.each(passage_of) if corpus else [])
+    return [question for question, _ in read], list(dict.fromkeys(passages))
 
 
 @functools.cache
 def index(table: Table, corpus: Table | None, ignore: str) -> Index:
     if not (passages := load(table, corpus, ignore)[1]):
-        raise UserError(f"{table.name} holds no passages; give --task-option corpus=FILE, or retriever=URL")
+        advice = "give --task-option corpus=FILE, or retriever=URL"
+        raise UserError(f"{table.name} holds no passages; {advice}")
     return Index([f"{title} {text}" for title, text in passages], "search")
 
 
@@ -145,14 +142,13 @@ class Search(Task):
         train: bool = False,
         data: str = "",
         split: str = "",
-        corpus: str = "",
+        corpus: str = "",  # a file of further passages
         passage_words: int = 200,
         text: bool = True,
-        retriever: str = "",
+        retriever: str = "",  # a server that searches in place of our own index
         encoding: str = "",
         ignore: str = "",
     ) -> None:
-        """`corpus` adds a file of passages, and `retriever` is a server that searches in place of our own index."""
         if passage_words < 1 or not text:
             raise UserError("the task search is text only, and needs passage_words of at least 1")
         if not data:

@@ -50,22 +50,23 @@ def batched_arguments(problems: Problems, index: int, reply: str, tools: Tools |
     row = dict.fromkeys(problems.table.columns) | single["row"]
     if "file_name" in row:  # an ImageFolder's
         row.setdefault("image", row["file_name"])
-    for name, value in row.items():  # `datasets` decodes pictures
-        if is_picture(value) and (name in ("image", "images") or not isinstance(listed(value)[0], str)):
+    for name, value in row.items():  # `datasets` decodes embedded pictures, and those under these
+        if is_picture(value) and (name in ("image", "images") or type(listed(value)[0]) is not str):
             pictures = list(map(load_picture, sources(value, problems.table.folder)))
             row[name] = pictures if isinstance(value, list) else pictures[0]
 
-    prompt, completion = row.pop("prompt", None) or problem.prompt, reply
+    prompt = row.pop("prompt", None) or problem.prompt
     if isinstance(prompt, list) and problem.pictures:  # TRL puts them into the messages, in blocks
         blocks = [{"type": "image", "image": load_picture(source)} for source in problem.pictures]
         for message in prompt:
             if isinstance(text := message.get("content"), str):
                 own = blocks if message["role"] == "user" else []
                 message["content"] = [*own, {"type": "text", "text": text}]
-    row |= {"prompts": prompt, "completions": completion, "reward_inputs": single["reward_input"]}
-    if isinstance(prompt, list) or as_messages:  # TRL's rule
+    elif as_messages and not isinstance(prompt, list):
+        prompt = [{"role": "user", "content": prompt}]
+    row |= {"prompts": prompt, "completions": reply, "reward_inputs": single["reward_input"]}
+    if isinstance(prompt, list):  # TRL's rule
         earlier = copy.deepcopy(tools.messages) if tools else []
-        row["prompts"] = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
         row["completions"] = [*earlier, {"role": "assistant", "content": reply}]
     loggers = dict.fromkeys(["log_metric", "log_extra"], lambda *_, **__: None)
     return {name: [value] for name, value in row.items() if name != "completion"} | loggers
@@ -169,14 +170,12 @@ class Reward:
     def check_names(self, success: str, scores: Scores) -> None:
         """A success that only some replies had would be a mean over those."""
         self.success_keys.add(success)
+        advice = "those of --task-option success=NAME and total=NAME must be there for every reply"
         missing = set(self.total) - {*scores, *(key.partition(".")[2] for key in scores)}
-        missing |= self.success_keys - {"", *scores}
-        if missing or len(self.success_keys) > 1:
-            raise UserError(
-                f"a reply has no score {min(missing, default=success)!r}"
-                + f", only {', '.join(scores)}" * bool(missing)
-                + "; the scores of --task-option success=NAME and total=NAME must always be there"
-            )
+        if missing := missing | (self.success_keys - {"", *scores}):
+            raise UserError(f"a reply has no score {min(missing)!r}, only {', '.join(scores)}; {advice}")
+        if len(self.success_keys) > 1:
+            raise UserError(f"an earlier reply had no score {success!r}; {advice}")
 
     def success_of(self, key: str, score: float | None) -> float | None:
         if score is None:

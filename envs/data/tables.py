@@ -151,7 +151,7 @@ def read_sheet(path: Path, lines: list[str], familiar: set[str]) -> Table:
                 numbers.append(number)
             number = above + 2 + reader.line_num
     except csv.Error:
-        raise UserError(f"{path}, line {number}: a cell opens a quote, but ends without") from None
+        raise UserError(f"{path}, line {number}: a cell opens a quote, and is not closed") from None
 
     def record(cells: tuple[str, ...]) -> Record:
         pairs = zip(header, cells, strict=False)

@@ -287,7 +287,7 @@ def test_traces_are_read_as_trl_openai_and_parquet_hold_them(tmp_path):
         assert ([result.text for result in second.results], answer) == (["2", "3"], "5")
     with pytest.raises(UserError, match="it calls 'add', which neither"):
         demos.exchanges(trl | {"tools": None}, tmp_path)
-    with pytest.raises(UserError, match='function_call.*"tool_calls"'):
+    with pytest.raises(UserError, match=r'function_call.*"tool_calls"'):
         demos.exchanges(factory, tmp_path)
 
 

@@ -6,7 +6,7 @@ from helpers import data
 import envs
 from envs import UserError
 from envs.common import validation
-from envs.data.catalogue import Goal, read_product, reward
+from envs.webshop import Goal, read_product, reward
 
 TITLE = "Harbor Wool Cabin Socks Thick Warm Winter Hiking Boot Crew Gift"  # eleven nouns
 
