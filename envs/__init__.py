@@ -1,4 +1,4 @@
-"""The tasks by name. A new task is one file here and one line in TASKS, or any file, given as path/to/file.py:Class."""
+"""The tasks by name. Any other is given as path/to/file.py:Class."""
 
 import functools
 import importlib.util
@@ -35,7 +35,7 @@ TASKS = {
 
 
 def __getattr__(name: str) -> Any:
-    """`envs.Tools` is imported when it is first asked for, so that a game needs nothing of envs/data."""
+    """`envs.Tools` is imported on demand, so that a game needs nothing of envs/data."""
     if name == "Tools":
         return importlib.import_module(".data.tools", __name__).Tools
     raise AttributeError(name)
@@ -56,8 +56,8 @@ def imported(source: str) -> dict[str, Any]:
 
 @functools.cache
 def run_module(path: Path) -> dict[str, Any]:
-    """A process pool finds a function by its module's name: the file's own, unless that is taken."""
-    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):  # another has imported it
+    """A process pool finds a function by its module's name: the file's own, if that is free."""
+    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):  # already imported
         return vars(sys.modules[path.stem])
     # A process pool ends its children with SIGTERM, so they must not inherit the trainer's handler.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

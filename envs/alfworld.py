@@ -1,4 +1,4 @@
-"""ALFWorld's household tasks: as text on TextWorld, and from pictures on AI2-THOR, as GTR-Turbo plays them.
+"""ALFWorld's household tasks: as text on TextWorld, and in pictures on AI2-THOR.
 
 The AI2-THOR path is written against alfworld 0.4.2's source, and has never met the simulator.
 """
@@ -56,25 +56,25 @@ def games(data: str, split: str, kinds: str, train: bool) -> list[Path]:
 
 
 def as_put(command: str) -> str:
-    """AI2-THOR's controller offers `move X to Y`, but it and its expert understand only `put X in/on Y`."""
+    """AI2-THOR's controller offers `move X to Y`, but understands only `put X in/on Y`."""
     return re.sub(r"^move (.+) to (.+)$", r"put \1 in/on \2", command)
 
 
 def mend_object_names() -> None:
-    """alfworld drops every "a " from a list of objects, and so offers `go to sof1` for "a sofa 1"."""
+    """alfworld drops every "a " from a list, and so offers `go to sof1` for "a sofa 1"."""
     misc = require("alfworld.agents.utils.misc", "alfworld-thor")
     original = getattr(misc.parse_objects, "__wrapped__", misc.parse_objects)
 
     @functools.wraps(original)
     def parse_objects(description: str) -> list[str]:
-        hidden = re.sub(r"(?<=\wa) (?=\d)", "\0", description)  # the space after a name that ends in a
+        hidden = re.sub(r"(?<=\wa) (?=\d)", "\0", description)  # after a name that ends in a
         return [name.replace("\0", " ") for name in original(hidden)]
 
     misc.parse_objects = parse_objects
 
 
 def started(start: Callable[[], Any]) -> Any:
-    """Start a simulator, one at a time on a machine, since the first downloads Unity's build for all.
+    """Start a simulator, one at a time, since the first downloads Unity's build for all.
 
     If Unity fails, AI2-THOR raises that in a thread of its own, and then waits for ever. Here it is raised at once.
     """
@@ -121,7 +121,7 @@ class Household(Task):
         return self.game
 
     def admissible(self, action: str | None) -> str | None:
-        """The whole command that an action names. A substring would let `go to cabinet 10` play `go to cabinet 1`."""
+        """The whole command that an action names: `go to cabinet 10` is not `go to cabinet 1`."""
         command = " ".join((action or "").lower().split())
         return command if command in self.commands else None
 
@@ -184,7 +184,7 @@ class AlfworldText(Household):
         return self.observe(feedback), float(won), won, self.turn >= self.max_turns, info
 
     def demonstrate(self) -> str:
-        """TextWorld's planner, asked only when needed. It knows where things are hidden, so it teaches no search."""
+        """TextWorld's planner. It knows where things are hidden, so it teaches no search."""
         game = self.simulator.unwrapped
         self.plan = self.plan or game._pddl_state.replan(game._entity_infos)
         return self.reply(self.plan[0] if self.plan else "look")
@@ -248,7 +248,7 @@ class Alfworld(Household):
     def step(self, action: str | None) -> Step:
         self.turn += 1
         command = self.admissible(action)
-        if command and not self.won:  # a game may be won at reset, and the simulator then takes no step
+        if command and not self.won:  # a game that is won at reset takes no step
             self.read(self.simulator.step([as_put(command)])[3])
         self.history.append(command or "(not a command)")
         self.actions.append(command or action)

@@ -1,6 +1,6 @@
-"""BabyAI: carry out a mission in a world of tiles, from a picture of what lies ahead. The levels are minigrid's.
+"""BabyAI, on minigrid's levels: carry out a mission, from a picture of the tiles ahead.
 
-Each turn stands alone, with the mission and the view, so levels of many rooms ask for a memory that the agent lacks.
+Each turn stands alone, so levels of many rooms ask for a memory that the agent lacks.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ def place(ahead: int, right: int) -> str:
 
 
 def draw(level: Any, rng: random.Random, train: bool) -> None:
-    """Reset a level until its layout is this side's. Walls and things decide, and not the agent's place or mission."""
+    """Reset a level until its layout is this side's. Only its walls and things decide."""
     for _ in range(1000):
         with contextlib.redirect_stdout(io.StringIO()):  # it prints each layout that it rejects
             level.reset(seed=rng.getrandbits(63))
@@ -75,7 +75,7 @@ class BabyAI(Task):
         id: str = "BabyAI-GoToRedBallGrey-v0",
         tile: int = 28,  # its side, in pixels
         turns: int = 64,
-        progress: float = 0.0,  # in training, the reward for coming one move nearer to a thing that the mission names
+        progress: float = 0.0,  # in training, the reward for a move towards the mission's thing
         wander: bool = False,  # demonstrations say truly what they see, but move at random
     ) -> None:
         gymnasium, self.bots = require("gymnasium", "babyai"), require("minigrid.utils.baby_ai_bot", "babyai")
@@ -103,7 +103,7 @@ class BabyAI(Task):
         return Observation(RULES + self.level.mission, [Image.fromarray(view)])
 
     def step(self, action: str | None) -> Step:
-        """The reward is the level's: at the end, 1 less 0.9 times the share of its steps that were taken."""
+        """The level pays for a success: 1, less 0.9 times the share of its steps taken."""
         self.turn += 1
         if action != self.advised.get(self.turn - 1):
             self.bot = None  # its plan no longer holds
@@ -116,10 +116,10 @@ class BabyAI(Task):
         return self.observe(), float(reward), terminated, truncated, info
 
     def distance(self) -> int:
-        """The fewest moves after which the agent faces a thing that the mission names, or 0 if there is no way."""
+        """The fewest moves until the agent faces a thing of the mission, or 0 if there is no way."""
         grid, things = self.level.grid, named(self.level.instrs)
         x, y = map(int, self.level.agent_pos)
-        front = {(x, y, int(self.level.agent_dir))}  # where the agent can be, and face, after `moves`
+        front = {(x, y, int(self.level.agent_dir))}  # the agent's states after `moves`
         reached, moves = set(front), 0
         while front:
             following = set()
@@ -143,7 +143,7 @@ class BabyAI(Task):
         return "nothing" if thing is None else "wall" if thing.type == "wall" else f"{thing.color} {thing.type}"
 
     def targets(self) -> list[str]:
-        """Where the nearest of the mission's things lie, of those in view. Several may be equally near."""
+        """Where the nearest of the mission's things in view lie. Several may be equally near."""
         view, visible = self.level.gen_obs_grid()
         things, size = named(self.level.instrs), view.width
         seen = [(x, y) for x, y in zip(*visible.nonzero(), strict=True) if any(view.get(x, y) is t for t in things)]
@@ -156,7 +156,7 @@ class BabyAI(Task):
         return {"front_seen": said.get("front") == self.front(), "target_seen": said.get("target") in self.targets()}
 
     def demonstrate(self) -> str | None:
-        """minigrid's bot chooses the action. It remembers what it has seen, for as long as its advice is followed."""
+        """minigrid's bot, which remembers what it has seen for as long as it is followed."""
         if self.turn not in self.advised:
             self.bot = self.bot or self.bots.BabyAIBot(self.level)
             try:

@@ -1,4 +1,4 @@
-"""Blackjack with an infinite deck, by Gymnasium's rules with no bonus for a natural. The dealer stands on every 17."""
+"""Blackjack, by Gymnasium's rules: an infinite deck, and a dealer who stands on every 17."""
 
 import functools
 import json

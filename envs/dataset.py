@@ -53,7 +53,7 @@ class Dataset(Task):
         retemplate: bool = False,  # take a prompt that a chat template wrote as any other text
         # The reward
         reward: str = "",  # path/to/file.py:function, or file.py:first,second
-        completions: str = "",  # "messages" gives TRL's functions messages, though the prompt is a text
+        completions: str = "",  # "messages" gives TRL's functions those, whatever the prompt is
         total: str = "",  # the keys of a dict of scores that add up to the reward
         success: str = "",  # the score that tells whether the answer is right
         solved: float = math.nan,  # and the least that it then is

@@ -1,4 +1,4 @@
-"""Any Gymnasium env with discrete actions and RGB rendering, as a task. It has no demonstrations."""
+"""Any Gymnasium env with discrete actions and RGB rendering, as a task."""
 
 import json
 import math
@@ -21,7 +21,7 @@ class Gym(Task):
         kwargs: str = "{}",  # JSON for gymnasium.make
         actions: str = "",  # their names, with commas between them
         goal: str = "",  # the rules, in words
-        solved: float = math.nan,  # the return that counts as success, if not the env's own threshold
+        solved: float = math.nan,  # the return that is a success, if not the env's threshold
         size: str = "300",
     ) -> None:
         gymnasium = require("gymnasium", "gym")
@@ -60,14 +60,14 @@ class Gym(Task):
         played = self.env.step(self.actions[action]) if action in self.actions else unplayed
         _, reward, terminated, truncated, info = played
         self.earned += reward * (played is not unplayed)
-        finished = terminated or truncated  # by the env itself: idling until our limit solves nothing
+        finished = terminated or truncated  # by the env: idling until our limit solves nothing
         truncated |= self.turn >= self.max_turns
         self.charged |= played is not unplayed and reward < 0 and not finished
         success = finished and bool(info["is_success"] if "is_success" in info else self.succeeded(terminated))
         return self.observe(), float(reward), terminated, truncated, {"success": success}
 
     def succeeded(self, terminated: bool) -> bool:
-        """For an env that does not say. Where steps cost, a return cannot tell if the goal was reached."""
+        """For an env that does not say. Where steps cost, a return cannot tell."""
         if self.ends_at_goal:
             return terminated
         if self.guessing and self.charged:

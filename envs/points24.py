@@ -1,6 +1,6 @@
-"""Points24: write a formula that makes 24 from four cards, one symbol a turn. The rules are RL4VLM's.
+"""Points24, by RL4VLM's rules: write a formula that makes 24 from four cards, a symbol a turn.
 
-Unlike the original, formulas are evaluated in exact fractions, and only with binary + - * / and brackets.
+Unlike the original, formulas are exact fractions, with only binary + - * / and brackets.
 """
 
 import functools
@@ -56,7 +56,7 @@ def evaluate(formula: Formula) -> Fraction | None:
 def formulas(
     values: tuple[int, ...], signs: str, target: int | None = None
 ) -> dict[Fraction, set[tuple[Formula, int]]]:
-    """Every (formula, precedence) over all the sorted values, with no needless bracket, by result."""
+    """Every (formula, precedence) of all the sorted values, with no needless bracket, by result."""
     if len(values) == 1:
         return {Fraction(values[0]): {((str(values[0]),), 3)}}
     found: dict[Fraction, set[tuple[Formula, int]]] = {}
@@ -80,7 +80,7 @@ def formulas(
 
 @functools.cache
 def solve(values: tuple[int, ...], target: int = 24, signs: str = "+-*/") -> list[Formula]:
-    """All solutions of a hand. The shortest come first and, among those, the ones that start with larger numbers."""
+    """A hand's solutions: the shortest first, and then those that start with larger numbers."""
     found = {formula for formula, _ in formulas(tuple(sorted(values)), signs, target).get(Fraction(target), ())}
     return sorted(found, key=lambda f: (len(f), [-int(s) for s in f if s in NUMBERS], f))
 
@@ -92,7 +92,7 @@ def written(formula: Sequence[str]) -> str:
 
 @functools.cache
 def places(size: int) -> dict[tuple[int, ...], float]:
-    """Every hand, as sorted values, with its place from 0 to 1 in an order that looks random and never changes."""
+    """Every hand, as sorted values, with its place from 0 to 1 in a fixed, random order."""
     hands = list(itertools.combinations_with_replacement(range(1, 11), size))
     hands.sort(key=lambda hand: hashlib.sha256(bytes(hand)).digest())
     return {hand: (i + 0.5) / len(hands) for i, hand in enumerate(hands)}
@@ -113,7 +113,7 @@ class Points24(Task):
         },
     }
     recipe = {  # the paper's numbers, where they are not config.py's defaults
-        "task_option": {"taught": "0.1", "held_out": "0.1"},  # ours, so that RL has hands left to solve
+        "task_option": {"taught": "0.1", "held_out": "0.1"},  # ours, to leave RL some hands
         "sft_steps": 782,  # 50,000 rows
         "sft_batch": 64,
         "episodes": 152,  # about 1,024 turns
@@ -162,7 +162,7 @@ class Points24(Task):
         )
 
     def kind_of(self, ranks: Sequence[int]) -> str:
-        """Taught, untaught or held-out. Hands of the same values are one, so a jack cannot stand in for a ten."""
+        """Taught, untaught or held-out, by its values: a jack cannot stand in for a ten."""
         place = places(len(ranks))[tuple(sorted(map(cards.value, ranks)))]
         if place > 1 - self.held_out:
             return "held-out"
@@ -205,7 +205,7 @@ class Points24(Task):
             self.formula.append(action)
         else:
             reward = -1.0
-        terminated |= self.train and reward < 0 and not truncated  # training ends an episode at its first mistake
+        terminated |= self.train and reward < 0 and not truncated  # at the first mistake
         return self.observe(), reward, terminated, truncated, {"success": reward > 0, "kind": self.kind_of(self.ranks)}
 
     def wins(self, formula: Sequence[str]) -> bool:
@@ -238,7 +238,7 @@ class Points24(Task):
             "cards_read": isinstance(seen, list) and sorted(map(str, seen)) == sorted(map(str, self.values)),
             "plan_true": goes_on and self.wins(plan) if plan else bool(fields) and self.plan() is None,
         }
-        if self.turn == 0 and self.plan():  # once a solvable hand, so that long episodes weigh no more
+        if self.turn == 0 and self.plan():  # once a hand, so long episodes weigh no more
             checks["plan_valid"] = checks["plan_true"]
         return checks
 

@@ -198,9 +198,9 @@ class Search(Task):
         return not self.retriever and any(question.support for question in self.questions)
 
     def demonstrate(self) -> str | None:
-        """Search for each supporting passage by its title, and answer only once all have been shown.
+        """Search for each supporting passage by its title, and answer once all have been shown.
 
-        Where passages share a title, the query takes the passage's first words too. One that no query finds is a loss.
+        Where titles repeat, the query adds the first words. A passage that none finds is a loss.
         """
         if not self.question.support:
             return None

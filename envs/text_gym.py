@@ -3,7 +3,7 @@
     python play.py --task text-gym --task-option id=game:GuessTheNumber-v0-easy     GEM's ids have a prefix
     python play.py --task text-gym --task-option id=TowerOfHanoi-v0
 
-Each game states its own rules and form of reply, and reads the whole reply. There are no demonstrations.
+Each game states its own rules, and reads the whole reply. There are no demonstrations.
 """
 
 import inspect
@@ -37,7 +37,7 @@ class Gem:
         self.scorer = getattr(self.env, "ds", self.env)
 
     def reset(self, seed: int) -> str:
-        if self.id.startswith("rg:"):  # GEM would draw from the same 500 problems in training and evaluation
+        if self.id.startswith("rg:"):  # GEM would draw both sides from the same 500 problems
             self.env = self.library.make(self.id)
             generate = require("reasoning_gym", "text-gym").create_dataset
             self.env.ds = generate(self.env.name, size=1, seed=seed, **self.kwargs)
@@ -46,7 +46,7 @@ class Gem:
         return f"{text.rstrip()}\n{info.get('suffix', '')}".rstrip()
 
     def step(self, reply: str) -> tuple[str, float, bool, bool]:
-        """Games pay for progress too, and for coming close, so only their last words tell of a win."""
+        """Games pay for coming close too, so only their last words tell of a win."""
         text, reward, terminated, truncated, info = self.env.step(reply)
         won = reward >= 1 if self.id.startswith("rg:") else text.startswith("Congratulations")
         return f"{text.rstrip()}\n{info.get('suffix', '')}".rstrip(), reward, terminated or truncated, won
@@ -70,7 +70,7 @@ class TextArena:
             self.scorer = self.scorer.env
 
     def reset(self, seed: int) -> str:
-        self.env = self.library.make(self.id, **self.kwargs)  # anew, since its wrappers remember the last game
+        self.env = self.library.make(self.id, **self.kwargs)  # its wrappers remember the last game
         self.env.reset(num_players=1, seed=seed)
         return self.seen()
 
@@ -83,7 +83,7 @@ class TextArena:
     def step(self, reply: str) -> tuple[str, float, bool, bool]:
         over, _ = self.env.step(reply)
         reward = self.env.close()[0][0] if over else 0.0
-        reward = 0.0 if isinstance(reward, str) else reward  # some games pay a forfeit with its message
+        reward = 0.0 if isinstance(reward, str) else reward  # a forfeit may pay its message
         return self.seen(), reward, over, reward >= 1
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Visual search, as in ViGoRL: answer a question about a large picture, with a tool that zooms in on a point."""
+"""Visual search, as in ViGoRL: answer a question about a large picture, by zooming in on points."""
 
 import functools
 import math
@@ -59,7 +59,7 @@ def point_in(reply: str) -> Point | None:
 
 
 def format_reward(well_formed: bool, points: list[Point]) -> float:
-    """0, or 1 + 0.2 (d - 1) for d >= 1 points that are at least 10 pixels from each one counted before."""
+    """0, or 1 + 0.2 (d - 1) for d >= 1 points at least 10 pixels from each one counted before."""
     counted: list[Point] = []
     for x, y in points:
         if all((x - a) ** 2 + (y - b) ** 2 >= 100 for a, b in counted):
@@ -68,7 +68,7 @@ def format_reward(well_formed: bool, points: list[Point]) -> float:
 
 
 def overview_size(size: tuple[int, int], pixels: int, grid: dict[str, int]) -> tuple[int, int]:
-    """A size of about this shape and at most `pixels`, which the model's processor will not change."""
+    """A size of about this shape and at most `pixels`, which the processor will not change."""
     step, least, most = grid.get("step", 1), grid.get("least", 1), min(pixels, grid.get("most", pixels))
     scale = min(1, math.sqrt(most / math.prod(size)))
     sides = [max(step, int(side * scale + 1e-6) // step * step) for side in size]
@@ -150,9 +150,9 @@ class VStar(Task):
         return Observation(size + question + lettered(self.options), [self.overview]), self.about
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
-        """The action is the whole reply, if it holds a call or an answer: its order is scored too."""
+        """The action is the whole reply, if it holds a call or an answer: its order counts too."""
         prefill = self.prefill
-        if prefill is None:  # a teacher's reply. It was forced if it closes an answer that it did not open
+        if prefill is None:  # a teacher's reply: forced, if it closes an answer never opened
             prefill = FORCED if re.match(f"{INSIDE}</answer>", reply, re.DOTALL) else ""
         whole = (prefill + reply).strip()
         usable = answer_in(whole) or (self.has_tool and point_in(whole))
@@ -195,7 +195,7 @@ class VStar(Task):
         return ("", [self.zoom(point)]) if inside else (NOTES["outside"], [])
 
     def zoom(self, point: Point) -> Image.Image:
-        """The square of the full picture around a point of the overview, clipped to the picture and stretched."""
+        """The full picture's square around a point of the overview, clipped and stretched."""
         width, height = self.picture.size
         x, y = round(point[0] * width / self.overview.width), round(point[1] * height / self.overview.height)
         left, top = max(0, x - self.offset), max(0, y - self.offset)
@@ -210,9 +210,9 @@ class VStar(Task):
         return not self.problems
 
     def demonstrate(self) -> str | None:
-        """Generated scenes have an expert. It shows every depth: the right tag, and then perhaps others.
+        """Generated scenes have an expert. It looks at the right tag, and perhaps at others.
 
-        It is always right, but sees the full scene, and so mostly answers with no call. An imitator can only guess
+        It sees the full scene, and so mostly answers with no call. An imitator can only guess
         then, and it is left to RL to find that zooming pays.
         """
         if self.problems:

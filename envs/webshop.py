@@ -1,4 +1,4 @@
-"""WebShop's text shop, in process: search, read, choose options and buy what an instruction asks for."""
+"""WebShop's text shop: search, read, choose options and buy what an instruction asks for."""
 
 import functools
 import json
@@ -137,12 +137,12 @@ def alike(wanted: str, offered: list[str]) -> bool:
 
 
 def same_option(a: str, b: str) -> bool:
-    """Being alike is not enough: `small` is much like `x-small`. Words may come in any order, but numbers may not."""
+    """The same words, since `small` is much like `x-small`. Only numbers must keep their order."""
     return a == b or (sorted(words(a)) == sorted(words(b)) != [] and not re.search(r"\d", a))
 
 
 def reward(goal: Goal, bought: Product, chosen: list[str]) -> float:
-    """type x (attributes met + options met + [price within the limit]) / (attributes + options + 1)."""
+    """type x (attributes met + options met + [price within limit]) / (attributes + options + 1)."""
     page = [field.lower() for field in (bought.title, bought.features, bought.description)]
     met = [alike(wish, bought.attributes) or any(wish in field for field in page) for wish in goal.product.wanted]
     met += [any(same_option(value, one) for one in chosen) for value in goal.options.values()]
@@ -152,7 +152,7 @@ def reward(goal: Goal, bought: Product, chosen: list[str]) -> float:
 
 @dataclass(frozen=True)
 class Page:
-    """Where the shopper is: the search page, results, an item with the options chosen, or a section of the item."""
+    """The search page, results, an item with the options chosen, or a section of the item."""
 
     query: str = ""
     number: int = 0
@@ -163,7 +163,7 @@ class Page:
 
 @functools.cache
 def goals(data: str, split: str) -> list[Product]:
-    """The products that have an instruction. In a fixed shuffle, the first fifth are the test split, at most 500."""
+    """The products with an instruction. A fixed fifth of them, at most 500, is the test split."""
     products = sorted((product for product in load(data)[0] if product.instruction), key=lambda p: p.id)
     random.Random(0).shuffle(products)
     held_out = min(500, len(products) // 5)
@@ -243,9 +243,9 @@ class WebShop(Task):
         return Observation(seen), paid, bool(bought), self.turn >= self.max_turns, {"success": paid == 1}
 
     def demonstrate(self) -> str:
-        """Search with the instruction's words, page on to the goal's product, and choose its options.
+        """Search with the instruction's words, page on to the product, and choose its options.
 
-        The expert knows which product is meant. Where those words do not find it, it searches for the title.
+        The expert knows the product. Where those words do not find it, it searches for the title.
         """
         page, wanted = self.page, self.goal.product
         found = self.search(page.query)

@@ -28,7 +28,7 @@ def picture_size(size: str) -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=512)
 def face(card: Card, width: int, height: int) -> Image.Image:
-    """One card on felt: its rank above its suit. Drawn on a 120 x 120 grid, then fitted to the cell."""
+    """One card on felt, drawn on a 120 x 120 grid and then fitted to the cell."""
     rank, suit = card
     image = Image.new("RGB", (120, 120), FELT)
     draw = ImageDraw.Draw(image)

@@ -37,7 +37,7 @@ def load_lines(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def listed(value: Any) -> list:
-    """A field that should be a list. One item may stand for a list of it, and nothing for an empty one."""
+    """A field that should be a list. One item stands for a list of it, and nothing for none."""
     return [] if value in (None, "") else value if isinstance(value, list) else [value]
 
 

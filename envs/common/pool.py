@@ -1,7 +1,7 @@
 """Many envs of one task, stepped together: in this process or, for slow envs, in worker processes.
 
-An env that raises, exits or stalls gives a Fault, and is made anew. One that breaks the interface is a UserError,
-which validation.py raises.
+An env that raises, exits or stalls gives a Fault, and is made anew. One that breaks the
+interface is a UserError, which validation.py raises.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from . import validation, watchdog
 from .task import Task, UserError
 from .watchdog import WATCHDOG, Stalled
 
-Call = tuple[int, Callable[..., Any], tuple]  # a slot, a function of its env, and that function's other arguments
+Call = tuple[int, Callable[..., Any], tuple]  # a slot, a function of its env, and other arguments
 TIMED_OUT = "TimeoutError: no answer within --env-timeout"
 FIRST_STALLS, STALLS = 3, 12  # in a row, which stop a run: before any answer, and after one
 SHOWN: set[str] = set()  # the tracebacks that this process has warned of
@@ -61,7 +61,7 @@ def tolerate(errors: list[str], total: int, what: str) -> str:
 
 
 class Pool:
-    """Envs by slot. They are kept from one episode to the next, since making one may be slow or leak."""
+    """Envs by slot. They outlive their episodes, since making one may be slow or leak."""
 
     def __init__(self, task: str, options: dict[str, Any], timeout: float, workers: int = 0) -> None:
         self.task, self.options, self.timeout = task, options, timeout
@@ -103,7 +103,7 @@ class Pool:
 
 
 class Worker:
-    """A process with a Pool of its own. It is a fresh Python that imports no torch, and starts when first needed."""
+    """A process with a Pool of its own: a fresh Python with no torch, started when needed."""
 
     def __init__(self, pool: Pool) -> None:
         self.settings = (pool.task, pool.options, pool.timeout)
@@ -128,7 +128,7 @@ class Worker:
         if not (self.waiting and self.pipe):
             return []
         with contextlib.suppress(EOFError, OSError):
-            while not self.pipe.poll(1) and self.process.poll() is None:  # one that hangs ends itself
+            while not self.pipe.poll(1) and self.process.poll() is None:  # a hung one ends itself
                 pass
             if self.pipe.poll():
                 if isinstance(results := self.pipe.recv(), UserError):
@@ -147,7 +147,7 @@ def end(process: subprocess.Popen) -> None:
 
 
 def serve(descriptor: int) -> None:
-    for stop in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler signals every process, but the trainer must save first
+    for stop in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler signals all; the trainer must save
         signal.signal(stop, lambda *_: None)
     pipe = Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):  # the trainer has gone

@@ -1,6 +1,6 @@
 """Generated scenes for visual search: coloured tags, each with a print too fine for the overview.
 
-A print repeats every SHRINK pixels and is half black, so all prints shrink to exactly the same grey.
+A print repeats every SHRINK pixels and is half black, so all shrink to exactly the same grey.
 """
 
 import functools

@@ -29,12 +29,12 @@ class Observation:
     text: str
     pictures: list[Image.Image] = field(default_factory=list)
     preface: str = ""
-    prefill: str = ""  # the start of the reply, written for the model. It is never trained on, nor part of `reply`
+    prefill: str = ""  # starts the reply. It is never trained on, nor part of `reply`
     system: str = ""  # takes the place of the task's system prompt
-    between: list[str] = field(default_factory=list)  # any texts between the pictures, one for each gap
+    between: list[str] = field(default_factory=list)  # any texts between pictures, one a gap
     # These two are filled in by Tools, and the model's template may have its own way to write them.
-    tools: list[dict[str, Any]] = field(default_factory=list)  # in the first observation: their schemas
-    results: list["Observation"] = field(default_factory=list)  # of the last reply's calls, one by one
+    tools: list[dict[str, Any]] = field(default_factory=list)  # their schemas, in the first one
+    results: list["Observation"] = field(default_factory=list)  # of the last reply's calls
 
     @staticmethod
     def of(parts: Sequence[str | Image.Image]) -> "Observation":
@@ -53,7 +53,7 @@ class Observation:
         """From a prompt with a MARK for each picture, or with none: then they come first."""
         if not (pictures and MARK in prompt):
             return Observation(prompt, pictures, system=system)
-        preface, *between, text = re.split(f"\n?{MARK}\n?", prompt)  # LLaVA's newline beside a mark is part of it
+        preface, *between, text = re.split(f"\n?{MARK}\n?", prompt)  # with LLaVA's newlines
         return Observation(text, pictures, preface, system=system, between=between)
 
     def parts(self) -> list[str | Image.Image]:
@@ -71,22 +71,22 @@ class Observation:
 class Task:
     """An environment with Gymnasium's `reset` and `step`, whose actions are strings.
 
-    The keyword arguments of `__init__` are the task's options; `train`, if it is one, selects the training rules.
+    The keyword arguments of `__init__` are its options; `train` selects the training rules.
     """
 
     system: str = ""  # the system prompt, if any; the same for all episodes
-    conversation: bool = False  # True: turns grow one conversation. False: each observation restates everything
+    conversation: bool = False  # True: turns grow one conversation. False: each starts anew
     max_turns: int = 50
     action_names: Collection[str] = ()  # if the actions are a fixed few, no other parses
     problems: int = 0  # how many there are, if finite: `problem` then tells `reset` which to play
-    unread: Sequence[str] = ()  # the columns of its data that the model is not shown, which a command then names
+    unread: Sequence[str] = ()  # the columns of its data that the model is not shown
     remark: str = ""  # on how its data was read, which a command then says
-    points: bool = False  # True: replies name pixels, so reset's options["grid"] tells which sizes are not resized
-    luck: bool = False  # True: even the best play can lose, so the warm start imitates the expert's losses too
-    tool_schemas: Sequence[dict[str, Any]] = ()  # of the functions that it offers the agent, filled in by Tools
-    tool: ClassVar[dict[str, Any]] = {}  # a function that a corrector may call, in the OpenAI API's form
+    points: bool = False  # True: replies name pixels, and `reset` gets options["grid"]
+    luck: bool = False  # True: the best play can lose, so the expert's losses are imitated too
+    tool_schemas: Sequence[dict[str, Any]] = ()  # of the agent's tools, filled in by Tools
+    tool: ClassVar[dict[str, Any]] = {}  # a function for a corrector, in the OpenAI API's form
     split_options: ClassVar[tuple[str, ...]] = ()  # those that tell seen problems from unseen ones
-    reading_options: ClassVar[tuple[str, ...]] = ()  # those that only tell how its files and rewards are read
+    reading_options: ClassVar[tuple[str, ...]] = ()  # those that only tell how files are read
     recipe: ClassVar[dict[str, Any]] = {}  # settings that differ from the defaults in config.py
     nano_recipe: ClassVar[dict[str, Any]] = {}  # and those that differ again for the nano model
 
@@ -95,11 +95,11 @@ class Task:
         raise NotImplementedError
 
     def step(self, action: str | None) -> Step:
-        """Play an action, or None for a reply that did not parse. The last info holds `success`, which may be None."""
+        """Play an action, or None if the reply did not parse. The last info holds `success`."""
         raise NotImplementedError
 
     def parse(self, reply: str) -> tuple[str | None, Span]:
-        """The reply's action, or None, and the span of its thought. By default: a JSON object that ends in `action`.
+        """The action, or None, and the thought's span. By default: JSON that ends in `action`.
 
         It must also work before `reset`, since a teacher's replies are parsed outside any episode.
         """
@@ -107,7 +107,7 @@ class Task:
         if not keys:
             return None, (0, len(reply))
         thought = (0, keys[-1].start())
-        key, action = [("", ""), *read_json(reply).items()][-1]  # thoughts after the action would escape guidance
+        key, action = [("", ""), *read_json(reply).items()][-1]  # no thought may follow it
         action = str(action).strip() if key == "action" and type(action) in (str, int) else ""
         return (action if action and self.accepts(action) else None), thought
 
@@ -116,13 +116,13 @@ class Task:
         return action in self.action_names or not self.action_names
 
     def problem(self, seed: int | None, options: Options) -> int:
-        """Which of a finite task's problems `reset` must play: the one asked for, or else one that the seed draws."""
+        """Which problem `reset` must play: the one asked for, or else one that the seed draws."""
         return (options or {}).get("problem", random.Random(seed).randrange(self.problems))
 
     def identities(self) -> list[str] | None:
-        """A text for each of a finite task's problems, equal where two are the same problem, in any split.
+        """A text for each problem, equal where two are the same problem, in any split.
 
-        Training and evaluation are kept apart by these. By default they are the first observations, at a reset each.
+        These keep training and evaluation apart. By default they are the first observations.
         """
         return None
 
@@ -131,7 +131,7 @@ class Task:
         return None
 
     def has_expert(self) -> bool:
-        """Whether `demonstrate` can ever answer. If not, the warm start does not search the problems for one."""
+        """Whether `demonstrate` can ever answer. If not, the warm start does not search for one."""
         return getattr(self.demonstrate, "__func__", None) is not Task.demonstrate
 
     def is_taught(self) -> bool:
@@ -139,11 +139,11 @@ class Task:
         return True
 
     def judge(self, reply: str) -> dict[str, bool]:
-        """Named checks of a reply's thought against the true state. They are logged, and steer the solver corrector."""
+        """Named checks of a reply's thought. They are logged, and steer the solver corrector."""
         return {}
 
     def explain(self) -> list[str]:
-        """How the reward of the episode that has just ended came about. play.py shows these lines."""
+        """How the last episode's reward came about. play.py shows these lines."""
         return []
 
     def use_tool(self, arguments: dict[str, Any]) -> Any:
@@ -169,7 +169,7 @@ def require(module: str, extra: str) -> Any:
 
 
 def read_json(reply: str) -> dict[str, Any]:
-    """The JSON object in a reply, with any code fence or chatter around it dropped; empty if there is none."""
+    """The JSON object in a reply, without any fence or chatter around it; empty if none."""
     try:
         return json.loads(reply[reply.index("{") : reply.rindex("}") + 1], strict=False)
     except (ValueError, RecursionError):

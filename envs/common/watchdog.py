@@ -1,7 +1,7 @@
 """The clock of --env-timeout. It raises Stalled inside an env whose step has taken too long.
 
 It leaves SIGALRM alone, since libraries such as math_verify set and cancel that for themselves.
-A thread notices an env that waits. A timer of CPU time notices one that computes and lets no thread run.
+A thread notices an env that waits, and a timer of CPU time one that lets no thread run.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ class Watchdog:
     def __init__(self) -> None:
         self.timeout = self.deadline = math.inf
         self.barked = False  # in this step. A bare `except` may have swallowed that
-        self.fatal = False  # True in a worker, which ends itself if it is stuck where no signal reaches
+        self.fatal = False  # True in a worker, which ends itself if no signal reaches it
 
     @contextlib.contextmanager
     def on_duty(self) -> Iterator[None]:
@@ -40,7 +40,7 @@ class Watchdog:
 
     def bark(self, *_: object) -> None:
         if time.monotonic() > self.deadline:
-            self.barked, self.deadline = True, time.monotonic() + self.timeout  # closing the env may stall too
+            self.barked, self.deadline = True, time.monotonic() + self.timeout  # `close` may stall
             raise Stalled
 
     def start(self, timeout: float) -> None:

@@ -1,4 +1,4 @@
-r"""Finding the answer in a reply, and whether it is the right one. RL finds whatever is paid, so in doubt it is not.
+r"""Whether a reply has the right answer. RL finds whatever is paid, so in doubt it is not.
 
 Dress does not count: case, spacing, bold, \text{}, $...$, a closing full stop, or a leading "x =".
 Beyond that, the right answer's own kind decides what is the same:
@@ -23,7 +23,7 @@ DRESS = {  # each pattern, and what takes its place
     r"\\(?:left|right|displaystyle)(?![a-z])|\\!|\\[()\[\]]|`": "",  # sizes and delimiters
     r"(?<!\\)\\[,;: ]|\\q?quad|~": " ",  # TeX's spaces
     r"\\[dt]frac": r"\\frac",
-    r"(?<![\\$])(\$\$?)([^$]*[^$\\])\1(?!\d)": r"\2",  # the dollars around a formula, but not those before a price
+    r"(?<![\\$])(\$\$?)([^$]*[^$\\])\1(?!\d)": r"\2",  # a formula's dollars, but not a price's
     r"(?<!\w)\*\*(.+?)\*\*(?!\w)": r"\1",  # Markdown's bold
     r"\\([$%])|\{(,)\}": r"\1\2",  # \$, \% and 1{,}000
     r"\^ ?(?:\\circ|\{\\circ\})|\\degree": "°",
@@ -37,7 +37,7 @@ DRESS = {  # each pattern, and what takes its place
 NAME = r"\\?[a-zA-Z]+(?:_\{?\w+\}?)?"  # x, \theta or a_1
 ARITHMETIC = r"[\d.,()$ ]+(?:(?:[-+*/x^÷]|\\times|\\cdot|\\div)[($ -]*\d[\d.,()$ ]*)+"  # 12 + 34
 FORMULA = r"[\\^=+(<>]|[a-z] ?[-*/]|\d(?: ?[-*/] ?)?[a-z]|\A\d+/\d+\Z"  # mathematics, and no date, time or word
-COMMA = r",? and |[,;](?![^()\[\]{}]*[)\]}])"  # between a list's items, and not inside their brackets
+COMMA = r",? and |[,;](?![^()\[\]{}]*[)\]}])"  # between a list's items, outside their brackets
 ANNOUNCED = r"(?i)\A(?:the )?(?:final |correct )?answer(?: is\b:?|:) ?"
 NOTATION = {  # what does not change a formula's form
     rf"(?:\A|,|\bor\b|\band\b) ?{NAME} ?(?:=|\\in\b)|\bor\b|\band\b": " ",  # the names of solutions
@@ -52,7 +52,7 @@ NOTATION = {  # what does not change a formula's form
 
 
 def final_answer(text: str) -> tuple[str, int]:
-    """The answer in a text, and where its marking starts. That is the last <answer>, \\boxed{} or GSM8K's ####.
+    """A text's answer, and where its marking starts: the last <answer>, \\boxed{} or ####.
 
     A text with none of them is its own answer, and its marking starts at its end.
     """
@@ -66,7 +66,7 @@ def final_answer(text: str) -> tuple[str, int]:
             depth += {"{": 1, "}": -1}.get(character, 0)
             if depth == 0:
                 return after[:end].strip(), box.start()
-    if hashed := list(re.finditer(r"(?m)####(.+?)(?:(?<=\d)\. .*)?$", text)):  # to its sentence's end
+    if hashed := list(re.finditer(r"(?m)####(.+?)(?:(?<=\d)\. .*)?$", text)):  # one sentence
         return hashed[-1][1].strip(), hashed[-1].start()
     return text.strip(), len(text)
 
@@ -107,13 +107,13 @@ def same_answer(said: str, gold: str, question: str = "") -> bool:
         return bool(said) or not gold
     if re.fullmatch(r"[a-zA-Z]", gold):
         return same_letter(said, gold, question)
-    if len(items(gold)[1]) > 1 and not re.search(r"=|\\\{", gold):  # solutions and sets have no order
+    if len(items(gold)[1]) > 1 and not re.search(r"=|\\\{", gold):  # these have no order
         return same_list(said, gold)
     return same_formula(said, gold)
 
 
 def is_copied(number: str, gold: str, question: str) -> bool:
-    """Whether a number is written as in the question and not as the answer, as 0.75 may be for 3/4."""
+    """Whether a number is written as in the question and not the answer, as 0.75 may be for 3/4."""
 
     def spellings(text: str) -> list[list[Decimal]]:
         text = re.sub(r" ?(?:/|÷|\\div) ?", "/", slashed(re.sub(r",(?=\d{3})", "", text)))
@@ -124,7 +124,7 @@ def is_copied(number: str, gold: str, question: str) -> bool:
 
 
 def same_letter(said: str, gold: str, question: str) -> bool:
-    """Any text after the letter must be that of its choice, which ends with its line or at the next letter."""
+    """Any text after the letter must be its choice's, up to the line's end or the next letter."""
     chosen = re.fullmatch(rf"(?i)(?:option |choice )?[(\[]? ?{gold} ?(?:[\]).:] ?(.*))?", said)
     following = re.escape(chr(ord(gold) + 1))
     listed = rf"(?<!\S)\(?{gold}[.):] ?(.+?)(?=,? \(?{following}[.):] |\Z)"
@@ -144,7 +144,7 @@ def same_list(said: str, gold: str) -> bool:
 
 
 def same_formula(said: str, gold: str) -> bool:
-    """math-verify decides, once it is sure that both are mathematics, in the same unit and the same form."""
+    """math-verify decides, once both are mathematics, in the same unit and the same form."""
     (said, unit), (gold, its_unit) = with_unit(said), with_unit(gold)
     if is_worded(said) or is_worded(gold) or not re.search(FORMULA, gold) or (unit and its_unit and unit != its_unit):
         return False
@@ -160,7 +160,7 @@ def same_formula(said: str, gold: str) -> bool:
 
 
 def is_worded(text: str) -> bool:
-    """math-verify would drop some words, and read others as products of letters, where "dog" equals "god"."""
+    """math-verify would drop some words, and read others as products: "dog" equals "god"."""
     commands = r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|sqrt|\band\b"
     return bool(re.search(r"\b[^\W\d_]{3,}\b", re.sub(commands, " ", text)))
 
@@ -168,7 +168,7 @@ def is_worded(text: str) -> bool:
 def form(formula: str) -> list[list[str]]:
     """The numbers, letters and operations on each side of a formula, in any order.
 
-    A copy of the question is equal to its answer, but has another form, and padding only adds to it.
+    A copy of the question equals its answer, but has another form; padding only adds to it.
     """
     formula = re.sub(r"\d{0,99}\.\d{1,99}", lambda decimal: str(Fraction(decimal[0])), formula.lower())
     for pattern, replacement in NOTATION.items():

@@ -30,7 +30,7 @@ def names_in(option: str) -> list[str]:
 
 
 def tidy(text: str) -> str:
-    """As it would be typed: with plain spaces, none at its ends, and each accent joined to its letter."""
+    """As typed: with plain spaces, none at its ends, and each accent joined to its letter."""
     return unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " ").strip())
 
 
@@ -62,7 +62,7 @@ def unshown(value: Any, prompt: str) -> list[str]:
 
 
 def sources(given: Any, folder: Path) -> list[Source]:
-    """Where some pictures are: at a path, relative to the folder, or embedded as bytes or in base64."""
+    """Where pictures are: at a path from the folder, or embedded as bytes or in base64."""
     match given:
         case _ if is_blank(given):
             return []
@@ -118,7 +118,7 @@ def messages_of(messages: list[Any]) -> tuple[str, list[str], list[Any]]:
 
 
 def text_of(content: Any, pictures: list[Any]) -> str:
-    """A message's content: a text, or a list of parts. A picture that a part holds is added to `pictures`."""
+    """A message's content: a text, or a list of parts, whose pictures join `pictures`."""
     match content:
         case str():
             return content

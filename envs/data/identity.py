@@ -65,7 +65,7 @@ def of_row(row: Record, schema: Schema, folder: Path) -> str:
 
 
 def within(prompt: str, pictures: list[Source]) -> list[str]:
-    """The identity of a prompt, and then of each problem that it could hold among added sentences."""
+    """The identity of a prompt, then of each problem that it could hold among added sentences."""
     cuts = [start.start() for start in SENTENCE_START.finditer(prompt)]
     spans = itertools.product([0, *cuts[:ADDED]], [len(prompt), *cuts[-ADDED:]])
     return identities([prompt[start:end] for start, end in spans if start < end] or [prompt], pictures)

@@ -47,7 +47,7 @@ class Quantity(NamedTuple):
 
 
 def unit_of(text: str) -> list[str] | None:
-    """The words after a number, or None if they could change its value, as those of "2 x" or "18 or more" do."""
+    """The words after a number, or None if they could change its value, as in "18 or more"."""
     for pattern, replacement in POWERS.items():
         text = re.sub(pattern, replacement, text)
     words = re.findall(r"[^\W\d]+|\^\d|\S", text.casefold())
@@ -84,7 +84,7 @@ def asked_units(question: str) -> set[str]:
 
 
 def quantity(text: str) -> Quantity | None:
-    """The one number that a text is: a decimal, in scientific notation, a fraction, a mixed number or a short word."""
+    """The one number that a text is: a decimal, a power of ten, a fraction or a short word."""
     first, space, others = text.partition(" ")
     if first.lower() in COUNTS.split():
         text = f"{COUNTS.split().index(first.lower())}{space}{others}"
@@ -106,7 +106,7 @@ def quantity(text: str) -> Quantity | None:
 
 
 def same_quantity(given: Quantity, wanted: Quantity, question: str) -> bool:
-    """The values are equal, and so are the units if both have one. Words may follow the unit, as in "5 m long"."""
+    """Equal values, and equal units if both have one. Words may follow, as in "5 m long"."""
     if given.unit and wanted.unit and given.unit[: len(wanted.unit)] != wanted.unit:
         return False
     asked = asked_units(question) if given.unit and not wanted.unit else set()
@@ -118,6 +118,6 @@ def same_quantity(given: Quantity, wanted: Quantity, question: str) -> bool:
             return bare.value * 100 == percent.value
         return bare is given and bare.value == percent.value  # 25 is 25%, but 25% is not 25
     recurs = any(10**400 % number.value.denominator for number in (given, wanted))  # it has no exact decimal
-    if recurs and "." in given.written + wanted.written:  # six digits will do, as in 0.333333 for a third
+    if recurs and "." in given.written + wanted.written:  # six digits will do, as in 0.333333
         return abs(given.value - wanted.value) <= abs(wanted.value) * Fraction(5, 10**6)
     return given.value == wanted.value

@@ -1,4 +1,4 @@
-"""For the search task and the shop: BM25, Search-R1's retrieval server, and actions of the form verb[text]."""
+"""For search and the shop: BM25, Search-R1's server, and actions of the form verb[text]."""
 
 import functools
 import json
@@ -24,7 +24,7 @@ class Index:
         ids = [[vocabulary.setdefault(word, len(vocabulary)) for word in words(text)] for text in texts]
         self.bm25 = bm25s.BM25(k1=0.9, b=0.4)
         self.bm25.index((ids, vocabulary), show_progress=False)
-        self.top = functools.lru_cache(maxsize=4096)(self._top)  # a shopper pages through one search
+        self.top = functools.lru_cache(maxsize=4096)(self._top)  # a shopper pages through it
 
     def _top(self, query: str, count: int) -> list[int]:
         """The best texts that share a word with the query. Among equals, the earlier come first."""
@@ -35,7 +35,7 @@ class Index:
 
 
 def retrieve(url: str, query: str, count: int) -> list[dict[str, Any]]:
-    """The best documents for a query, from a server that speaks Search-R1's protocol. The URL may omit /retrieve."""
+    """The best documents for a query, from a Search-R1 server. The URL may omit /retrieve."""
     if not url.startswith(("http://", "https://")):
         raise UserError("a retriever's URL starts with http:// or https://")
     body = json.dumps({"queries": [query], "topk": count, "return_scores": True}).encode()

@@ -66,7 +66,7 @@ class Schema:
         for part in self.named:
             given = [name.strip() for name in named[part].split(",") if name != "none"]
             self.parts[part] = [name if name in columns else name.lower() for name in given]
-            ignored += USUAL[part] + self.usual[part]  # naming a part's columns sets aside its usual ones
+            ignored += USUAL[part] + self.usual[part]  # its usual columns are then set aside
         for part in ["question", *self.named]:
             absent = [n for n in self.parts[part] if {n, n.partition(".")[0]}.isdisjoint(columns)]
             if absent or not self.parts["question"]:

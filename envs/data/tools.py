@@ -1,12 +1,12 @@
 """Tools: plain functions that a model may call before it acts.
 
-A task and its player write a call in one form, whatever the model's own is; gtr_turbo/chat.py translates.
+Tasks write a call in one form, whatever the model's own is; gtr_turbo/chat.py translates.
 
     <tool_call>
     {"name": "add", "arguments": {"a": 2, "b": 3}}
     </tool_call>
 
-A call is JSON, and picks one of the offered functions by its name. Nothing that a model wrote is evaluated.
+A call is JSON, and names one of the offered functions. Nothing that a model wrote is evaluated.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call> 
 
 
 class Translated(str):
-    """A reply as its model wrote it, with calls in the model's own form. In `common`, they are in ours."""
+    """A reply with calls in its model's own form. In `common`, they are in ours."""
 
     common: str
 
@@ -48,7 +48,7 @@ class Translated(str):
 
 
 def aloud(reply: str) -> str:
-    """A reply with its thinking blanked out, since a call that a model drafts inside <think> is not made."""
+    """A reply with its thinking blanked out, since a call drafted inside <think> is not made."""
     return re.sub(r"(?s)<think>.*?(</think>|\Z)", lambda thinking: " " * len(thinking[0]), reply)
 
 
@@ -66,7 +66,7 @@ def read_calls(reply: str) -> tuple[str, list[Call | None]]:
 
 
 def as_call(given: Any) -> Call:
-    """From the forms in which transformers and OpenAI hold one. The second has its arguments as a text of JSON."""
+    """From transformers' form, or OpenAI's, whose arguments are a text of JSON."""
     match given:
         case {"function": dict(inner)}:
             return as_call(inner)
@@ -88,7 +88,7 @@ def write_calls(calls: Sequence[Call]) -> str:
 
 
 def schema_of(function: Callable[..., Any]) -> Schema:
-    from transformers.utils import chat_template_utils as schemas  # it takes seconds, so only when needed
+    from transformers.utils import chat_template_utils as schemas  # it takes seconds to import
 
     try:
         return schemas.get_json_schema(function)
@@ -112,7 +112,7 @@ def answered(results: list[Observation]) -> Observation:
 
 
 def parts_of(value: Any) -> list[Part]:
-    """What a function returned. Pictures may come alone, in a list or a dict beside texts, or in TRL's blocks."""
+    """What a function returned: pictures come alone, in a list or a dict, or in TRL's blocks."""
     match value:
         case Image.Image() if 0 in value.size:
             raise ValueError("the picture is empty")
@@ -171,7 +171,7 @@ def awaited(result: Any) -> Any:
 
 
 def cast(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
-    """Some models write every argument as a text. Where the function takes no text, that is read as JSON."""
+    """Some models write every argument as a text. One that must not be a text is read as JSON."""
     typed = dict(arguments)
     for name, about in schema["function"]["parameters"]["properties"].items():
         if isinstance(typed.get(name), str) and "string" not in about.get("type", "string"):
@@ -181,9 +181,9 @@ def cast(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
 
 
 class Tools:
-    """Offers functions in a task, which makes it a conversation. Create it in the task's `__init__`.
+    """Offers functions in a task, which becomes a conversation. Create it in `__init__`.
 
-    It then stands before the task's own methods: a reply with calls gets their results, and any other reaches the task.
+    A reply with calls then gets their results, and any other reaches the task's own methods.
     """
 
     def __init__(self, task: Task, functions: Sequence[Callable[..., Any]], result_length: int = RESULT_LENGTH) -> None:
@@ -194,7 +194,7 @@ class Tools:
         if result_length < 1:
             raise UserError(f"result_length={result_length} must be at least 1")
         self.result_length = result_length
-        self.messages: list[dict[str, Any]] = []  # this episode's calls and results, as transformers holds them
+        self.messages: list[dict[str, Any]] = []  # the episode's calls and results, as messages
         self.transcript: list[str] = []  # and as they were written, a turn each
 
         self.task = task
@@ -217,7 +217,7 @@ class Tools:
         return {} if read_calls(getattr(reply, "common", reply))[1] else self.own["judge"](reply)
 
     def step(self, action: str | None) -> Step:
-        """Calls on the last turn reach the task as a reply that did not parse, so never answering has its cost."""
+        """Calls on the last turn reach the task as no action, so never answering has its cost."""
         self.turns += 1
         (before, calls), last = read_calls(action or ""), self.turns >= self.task.max_turns
         if last or not calls:
