@@ -26,16 +26,17 @@ def filled(value: Any) -> Any:
 
 def without_tools(messages: list[Record]) -> tuple[list[Record], Results]:
     """Make a trace go by turns: calls join their reply's text, and their results one message."""
-    plain, results = list[Record](), Results()
+    plain, results, turn = list[Record](), Results(), 0
     for message in filled(messages):
-        content = message.get("content", "")
+        content = message.get("content", message.get("value", ""))
         if calls := message.pop("tool_calls", None):
             written = tools.write_calls(list(map(tools.as_call, calls)))
             message["content"] = f"{text_of(content, []).rstrip()}\n{written}".lstrip()
         if message.get("role") != "tool":
             plain.append(message)
+            turn += message.get("role", message.get("from")) in ("assistant", "gpt")
             continue
-        if (turn := sum(one.get("role") == "assistant" for one in plain)) not in results:
+        if turn not in results:
             plain.append({"role": "user", "content": []})
         plain[-1]["content"].append(content if isinstance(content, list) else str(content))
         results.setdefault(turn, []).append(text_of(plain[-1]["content"][-1], []))

@@ -118,6 +118,8 @@ def test_a_file_means_the_same_in_a_folder_and_to_search(tmp_path, name):
         ("a.csv", "question,A,B,C,D,answer\n?,w,,y,z,C\n", "one of its choices is empty"),
         *[("a.json", FRAME.to_json(orient=form), 'orient="records"') for form in ("columns", "index", "split")],
         ("a.json", json.dumps({"version": "1", "questions": RECORDS}), "must be JSON Lines or a list"),
+        ("a.csv", "problem,solution\nWhere?,In Rome\n", "marks no answer.* answer=solution"),
+        ("a.jsonl", [{"question": "?", "choices": ["A", "B"], "answer": "A"}], "answer_is=letter or =text"),
         ("a.xlsx", b"PK\3\4\x14\0\0\0\x08\0" + bytes(range(256)), "is not text"),
         ("a.jsonl", LINES + "\n{", "line 4: it is not one JSON object"),
         ("a.jsonl", [{"question": "?", "choices": ["x", "y"], "answer": "E"}], "neither a choice"),
@@ -338,6 +340,12 @@ def test_what_pandas_and_datasets_do_to_values_is_undone(tmp_path):
     rows = datasets.Dataset.from_list(numbered(1, answer=1))
     rows.cast_column("answer", datasets.ClassLabel(names=["cat", "dog"])).to_parquet(tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == [("1?", "dog")]
+
+
+def test_a_column_that_datasets_stores_as_json_is_decoded(tmp_path):
+    kinds = datasets.Features({"prompt": datasets.List(datasets.Json()), "answer": datasets.Value("string")})
+    datasets.Dataset.from_list([{"prompt": chat(), "answer": "red"}], kinds).save_to_disk(tmp_path / "saved")
+    assert read(tmp_path / "saved") == [("Colour?", "red")]
 
 
 def test_a_prompts_last_message_from_the_assistant_starts_the_reply(tmp_path):

@@ -285,6 +285,10 @@ def test_traces_are_read_as_trl_openai_and_parquet_hold_them(tmp_path):
         (first, calls), (second, answer) = demos.exchanges(item, tmp_path)
         assert (first.text, first.tools) == ("Add.", trl["tools"]) and tools.read_calls(calls) == ("", CALLS)
         assert ([result.text for result in second.results], answer) == (["2", "3"], "5")
+    asked, _, *rest = trl["messages"]
+    mixed = [asked, {"from": "gpt", "value": "So.", "tool_calls": CALLS}, *rest]
+    (_, calls), (second, _) = demos.exchanges(trl | {"messages": mixed}, tmp_path)
+    assert tools.read_calls(calls) == ("So.\n", CALLS) and len(second.results) == 2
     with pytest.raises(UserError, match="it calls 'add', which neither"):
         demos.exchanges(trl | {"tools": None}, tmp_path)
     with pytest.raises(UserError, match=r'function_call.*"tool_calls"'):
