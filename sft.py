@@ -14,6 +14,7 @@ if __name__ == "__main__":
     cli.flags("sft", __doc__)
 
 import dataclasses
+import glob
 import itertools
 import json
 import math
@@ -29,6 +30,7 @@ from typing import Any
 
 import torch
 
+import envs
 from envs import Observation, Task, UserError
 from envs.common import validation
 from envs.common.pool import Fault, Pool, tolerate
@@ -202,12 +204,13 @@ def fit(policy: Policy, rows: Iterator[Row], cfg: Config, saved: Path) -> dict[s
     return {"steps": int(steps), "loss": mean_loss, "seconds_a_step": statistics.median(seconds or [0.0])}
 
 
-def place_to_save(cfg: Config, out: Path) -> Path:
+def place_to_save(policy: Policy, cfg: Config, out: Path) -> Path:
     """Beside `out`, and named for all that decides the warm start, so that no other resumes from it."""
-    decisive = {name: vars(cfg)[name] for name in sorted(settings.BEFORE_RL)}
-    demos = runs.digest(Path(cfg.demos)) if Path(cfg.demos).is_file() else ""
-    code = runs.code_version(cfg)
-    key = runs.sha256([decisive, demos, code["task_sha256"], code["inputs"]])[:16]
+    decisive = {name: vars(cfg)[name] for name in settings.BEFORE_RL}
+    decisive["files"] = [runs.digest(envs.file_of(cfg.task)), policy.base_files.fingerprint, runs.inputs(cfg)]
+    if cfg.demos and Path(cfg.demos).exists():
+        decisive["demos"] = runs.inputs(Config(data=cfg.demos))
+    key = runs.sha256(json.dumps(decisive, sort_keys=True))[:16]
     return out.resolve().with_name(f".{out.name}.warm-start-{key}")
 
 
@@ -261,7 +264,7 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
 
         chat = policy.chat
         rows = user_demos(pool.rules, chat, cfg) if cfg.demos else demonstrations(pool, chat, cfg, counts)
-        summary = fit(policy, rows, cfg, saved := place_to_save(cfg, out))
+        summary = fit(policy, rows, cfg, place_to_save(policy, cfg, out))
         account_for(counts)
         if cfg.sft_steps and not summary["steps"]:
             say(f"the task {cfg.task} has no demonstrations, so the warm start is skipped")
@@ -274,7 +277,8 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
             if folder and cfg.processor_option:
                 (folder / "preprocessor_config.json").unlink(missing_ok=True)
                 chat.processor.save_pretrained(folder)
-    shutil.rmtree(saved, ignore_errors=True)
+    for saved in out.resolve().parent.glob(f".{glob.escape(out.name)}.warm-start-*"):
+        shutil.rmtree(saved, ignore_errors=True)
     return {"out": str(out), **summary, "demonstrations": dict(counts)}
 
 

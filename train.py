@@ -62,7 +62,7 @@ class Trainer:
         say(f"{cfg.task} with {cfg.model} on {parallel.WORLD} x {parallel.DEVICE.type}, in {cfg.out}")
 
         # The warm start makes the base, which is the first agent and the first teacher.
-        self.warm_start = {} if run.base.is_dir() else make_base(run)
+        self.warm_start = make_base(run) if parallel.any_rank(not run.base.is_dir()) else {}
         self.agent = agent = load.trainable(run.base, cfg)
         self.sampler = make_sampler(agent, cfg)
         self.learner = Learner(agent, cfg)
@@ -236,6 +236,8 @@ def train(cfg: Config, flags: dict[str, Any]) -> Metrics:
 
 def main(flags: dict[str, Any]) -> Metrics:
     cfg = settings.resolve("train", flags, parallel.GPU)
+    if not cfg.from_ and (kept := settings.kept(flags, parallel.GPU)):
+        say(f"keeping the run's own {', '.join(kept)}")
     if cfg.distils and not cfg.outside_teacher:
         if "teacher" not in flags:
             raise UserError("--algo opd needs --teacher: a stronger model with the same tokenizer")

@@ -45,7 +45,8 @@ def relative(value: Any, start: str | Path) -> Any:
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and "settings" in load_json(folder / "config.json")
+    path = folder / "config.json"
+    return path.is_file() and {"format", "settings"} <= set(load_json(path))
 
 
 def started(folder: Path) -> bool:

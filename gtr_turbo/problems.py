@@ -147,7 +147,8 @@ def announce(task: Task, cfg: Config, trains: bool, evaluates: bool) -> None:
     if evaluates and not evaluation and len(keys(cfg, train=False)):
         raise UserError(
             "no problem is left for evaluation: the model or its teacher has trained on them all, "
-            "or they are all the same. Give --eval-data, or --no-hold-out to evaluate on them anyway"
+            "or their questions are all the same (see --task-option question=A,B). "
+            "Give --eval-data, or --no-hold-out to evaluate on them anyway"
         )
     say(counts if cfg.hold_out else f"{counts}; under --no-hold-out, they may be the same")
 

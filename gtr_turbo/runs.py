@@ -180,7 +180,7 @@ def claim(cfg: Config, flags: dict[str, Any]) -> Iterator["Run"]:
 
 def discard_if_unstarted(folder: Path, made: list[Path]) -> None:
     """A run that is refused before its warm start leaves nothing behind."""
-    if not folders.started(folder):
+    if not (folders.started(folder) or any(folder.glob(".base.warm-start-*"))):
         shutil.rmtree(folder / "wandb", ignore_errors=True)
         for name in ("config.json", ".lock", ".wandb-id", folders.TRAINED_ON):
             (folder / name).unlink(missing_ok=True)
@@ -227,6 +227,7 @@ class Run:
             before = migrate.description(self.folder)
             check_settings(self.folder, before, cfg)
             self.check_whole()
+            self.check_from(before["settings"]["from_"])
         now = description(cfg, flags)
         if before:
             check_data(self.folder, before, now, cfg)
@@ -253,6 +254,15 @@ class Run:
         if missing := [path for path in needed if not path.is_dir()]:
             raise UserError(f"the run cannot resume without {missing[0]}, which is missing")
         weights.check_link(self.base)
+
+    def check_from(self, stored: str) -> None:
+        """--from must name this run's warm start. If that folder is gone, its name has to do."""
+        named = Path(self.cfg.from_, "base")
+        same = self.cfg.from_ in ("", stored)
+        if self.cfg.from_ and named.is_dir():
+            same = weights.Checkpoint(named).fingerprint == weights.Checkpoint(self.base).fingerprint
+        if not same:
+            raise UserError(f"the run in {self.folder} has another warm start than --from; give a new --out")
 
     def rewind(self) -> None:
         """Forget the iterations after the last save. They are played again, with the same seeds."""

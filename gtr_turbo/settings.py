@@ -106,7 +106,8 @@ def to_evaluate(stage: str, cfg: Config, flags: Values, inherited: Values) -> Va
         return values | {"episodes": 3, "temperature": 0.0, "group_size": 1}
 
     # Unless it repeats a run's evaluation, rollout.py plays a finite split whole.
-    repeats = inherited.get("eval_episodes") and "eval_split" in inherited and "split" not in flags
+    repeats = inherited.get("eval_episodes") and "eval_split" in inherited
+    repeats = repeats and not flags.keys() & {"split", "eval_split", "group_size"}
     if cfg.task and not (cfg.train or repeats or "episodes" in flags):
         problems = Config(**vars(cfg) | values).make_env(train=False).problems
         values["episodes"] = flags.get("group_size", 1) * (problems or values["episodes"])
@@ -148,7 +149,7 @@ def of_run(folder: Path, flags: Values) -> Values:
     # Otherwise one that was meant as a new run would resume another.
     about = migrate.description(folder)
     stored = without(about["settings"], *marked("local"))
-    to_repeat = {"model", *about["given"]} - {"eval_data", "eval_split"}
+    to_repeat = {"model", *about["given"]} - {"eval_data", "eval_split", "eval_seed", "eval_temperature"}
     if "from_" in flags:
         to_repeat -= {*WARM_START, *PROBLEMS}
     stored["task_option"] = {
@@ -181,16 +182,27 @@ def of_model(stage: str, flags: Values) -> Values:
     stored = without(inheritable(migrate.description(run)["settings"], flags), "hold_out", "dtype")
     if flags.get("task", stored["task"]) != stored["task"]:
         return {}
+    if flags.get("algo", stored["algo"]) != stored["algo"]:  # it has constants of its own
+        stored = without(stored, *FIELDS.keys() - BEFORE_RL - {"max_new_tokens"})
     if "data" in flags and stored.get("eval_data") and not flags.get("train"):
         stored = without(stored, "eval_data", "eval_split")  # it evaluates on the data that it is given
 
     # A run may come from a stranger, so code that lies in it must be named.
     unnamed = without(stored["task_option"], *flags.get("task_option", {}))
-    for value in [*unnamed.values(), "" if "task" in flags else stored["task"]]:
-        file, is_code, _ = str(value).partition(".py:")
+    unnamed["task"] = "" if "task" in flags else stored["task"]
+    for value in ",".join(map(str, unnamed.values())).split(","):
+        file, is_code, _ = value.partition(".py:")
         if is_code and Path(file).resolve().is_relative_to(run) and not flags.get("trust_remote_code"):
             raise UserError(f"the run's task runs code that came with it; to allow that, name {value} in a flag")
     return stored
+
+
+def kept(flags: Values, gpu: bool) -> list[str]:
+    """What a resumed run inherits, and the same command would not give a new run."""
+    found = layers("train", flags, gpu)
+    cfg, new = stack(found), stack(found | {"inherited": {}})
+    names = [name for name in found["inherited"] if vars(cfg)[name] != vars(new)[name]]
+    return [f"{dashed(name)} {vars(cfg)[name]}" for name in names if cfg.uses(name)]
 
 
 # What is refused
@@ -262,14 +274,13 @@ def check(cfg: Config, stage: str, flags: Values) -> None:
     for message, applies in refusals.items():
         if applies:
             raise UserError(message)
-    check_split(cfg)
+    for model in (cfg.model, cfg.teacher, cfg.from_ and f"{cfg.from_}/base"):
+        if cfg.task and not cfg.rollouts and (run := folders.run_of(Path(model))):
+            check_split(cfg, run)
 
 
-def check_split(cfg: Config) -> None:
+def check_split(cfg: Config, run: Path) -> None:
     """A run's model keeps the options by which its task told seen problems from unseen ones."""
-    run = Path(cfg.from_) if cfg.from_ else folders.run_of(Path(cfg.model))
-    if not (run and folders.is_run(run) and cfg.task and not cfg.rollouts):
-        return
     before = Config(**migrate.description(run)["settings"])
     for name in envs.find(cfg.task).split_options if before.task == cfg.task else ():
         old, new = (getattr(one.make_env(train=False), name) for one in (before, cfg))

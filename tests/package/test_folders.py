@@ -26,6 +26,13 @@ def test_a_file_that_appears_in_out_survives_and_so_does_the_work(base, tmp_path
     assert os.listdir(out) == ["notes.txt"] and records.read_header(str(error.value).split()[-1])
 
 
+def test_a_users_own_config_is_no_run(tmp_path):
+    (tmp_path / "config.json").write_text(mine := '{"settings": {}}')
+    with pytest.raises(UserError, match="holds no run"):
+        stage("train", task=LEVER, out=tmp_path)
+    assert (tmp_path / "config.json").read_text() == mine
+
+
 def test_two_stages_with_one_out_both_keep_their_work(tmp_path):
     with pytest.raises(UserError, match="the result is in"), parallel.atomic(tmp_path / "out", new=True) as first:
         (first / "work").write_text("first")

@@ -42,6 +42,13 @@ def test_what_would_change_the_warm_start_is_refused(first, tmp_path):
     assert not (tmp_path / "second").exists()
 
 
+def test_from_is_not_ignored_where_out_holds_another_run(first, tmp_path):
+    stage("train", **SMALL | WARM | {"iterations": 0, "seed": 6}, out=tmp_path / "other")
+    for source in (first, tmp_path / "absent"):
+        with pytest.raises(UserError, match="another warm start than --from"):
+            stage("train", **SMALL, from_=source, out=tmp_path / "other")
+
+
 def test_eval_seed_deals_the_same_problems_to_runs_of_any_seed(base, tmp_path, monkeypatch):
     dealt, summarise = [], train.metrics.summarise
     monkeypatch.setattr(train.metrics, "summarise", lambda es: dealt.append([e.seed for e in es]) or summarise(es))

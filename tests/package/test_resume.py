@@ -113,18 +113,20 @@ def test_a_warm_start_that_is_stopped_resumes_bit_for_bit(tmp_path, monkeypatch,
     monkeypatch.setattr(sft, "cross_entropy", signalled_in_step_4)
     with pytest.raises(KeyboardInterrupt):
         stage("train", **flags, out=tmp_path / "run")
+    (tmp_path / "run/notes.txt").touch()
     shutil.copytree(tmp_path / "run", tmp_path / "other")
     stage("train", **flags, out=tmp_path / "run")
     assert len(steps) == 6 and not list(tmp_path.glob("run/.base*"))
     torch.testing.assert_close(tensors(tmp_path / "run/base"), tensors(tmp_path / "calm/base"), atol=0, rtol=0)
     stage("train", **flags, sft_lr=1e-3, out=tmp_path / "other")  # another warm start begins afresh
-    assert len(steps) == 12
+    assert len(steps) == 12 and not list(tmp_path.glob("other/.base*"))
 
 
 def test_a_run_cut_short_by_a_flag_takes_its_recipes_length_without_it(base, tmp_path):
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "episodes": 2, "out": tmp_path}
-    stage("train", **flags, iterations=0)
+    stage("train", **flags, iterations=0, eval_seed=7)
     assert stage("train", **flags)["iteration"] == 2
+    assert json.loads((tmp_path / "config.json").read_text())["settings"]["eval_seed"] == 7
 
 
 def test_a_command_that_lacks_a_flag_of_the_run_is_refused(base, tmp_path):

@@ -149,6 +149,16 @@ def test_no_default_overrides_a_recipe(algo, model, monkeypatch):
     assert (cfg.temperature, cfg.context) == (0.5, 999)
 
 
+def test_another_algorithm_on_a_runs_model_has_its_own_constants_and_a_named_split_is_played_whole(tmp_path):
+    stored = resolve("train", {"task": QUIZ, "model": "nano", "algo": "ppo", "eval_episodes": 2, "seed": 4})
+    (tmp_path / "config.json").write_text(json.dumps({"format": 2, "settings": vars(stored)}))
+    model = {"model": str(tmp_path / "base")}
+    cfg = resolve("rollout", model | {"algo": "grpo", "train": True})
+    assert (cfg.reference_weight, cfg.guidance, cfg.seed) == (0.01, "none", 4)
+    assert resolve("rollout", model | {"algo": "opd", "train": True}).estimator == "topk"
+    assert [resolve("rollout", model | more).episodes for more in ({}, {"group_size": 2})] == [2, 10]
+
+
 def test_numberline_takes_an_adapter(capsys):
     assert printed("train", capsys, task="numberline", lora_rank=4)["lora-rank"] == ("4", "flag")
 
@@ -179,6 +189,10 @@ def test_a_runs_model_keeps_the_split_of_its_hands(tmp_path, option):
     stored = config.Config(task="points24", model="nano", task_option={"taught": "0.5", "held_out": "0.5"})
     (tmp_path / "config.json").write_text(json.dumps({"format": 2, "settings": vars(stored)}))
     (tmp_path / "base").mkdir()
+    teacher = {"teacher": str(tmp_path / "base"), "task_option": stored.task_option}
+    resolve("train", teacher | {"task": "points24"})
+    with pytest.raises(UserError, match="was trained with another"):
+        resolve("train", teacher | {"task": "points24", "task_option": stored.task_option | {option: "0.2"}})
     for name, source in (("train", {"from_": str(tmp_path)}), ("rollout", {"model": str(tmp_path / "base")})):
         resolve(name, source | {"task": "points24", "task_option": {option: "0.50", "size": "56"}})
         with pytest.raises(UserError, match=f"give --task-option {option}=0.5"):
