@@ -81,7 +81,7 @@ class Trainer:
         self.teacher_line: Metrics = {}  # of its last evaluation
 
         # The tensors that a save writes, and that resuming fills in.
-        self.state = {f"agent.{name}": param for name, param in agent.trainable().items()}
+        self.state: dict[str, Any] = {f"agent.{name}": p for name, p in agent.trainable().items()}
         self.state |= self.learner.state() | (self.history.state() if self.history else {})
         if run.iteration > 0:
             weights.restore(self.state, run.path("state", run.iteration))
