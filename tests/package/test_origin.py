@@ -46,7 +46,7 @@ def test_from_is_not_ignored_where_out_holds_another_run(first, tmp_path):
     stage("train", **SMALL | WARM | {"iterations": 0, "seed": 6}, out=tmp_path / "other")
     for source in (first, tmp_path / "absent"):
         with pytest.raises(UserError, match="another warm start than --from"):
-            stage("train", **SMALL, from_=source, out=tmp_path / "other")
+            stage("train", **SMALL, task_option=WARM["task_option"], from_=source, out=tmp_path / "other")
 
 
 def test_eval_seed_deals_the_same_problems_to_runs_of_any_seed(base, tmp_path, monkeypatch):
