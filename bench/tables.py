@@ -97,10 +97,11 @@ for lr, weight in [("2.5e-5", 1), ("5e-5", 1), ("1e-4", 3)]:
     HARD_GRID[f"hard-loss-{lr}-w{weight}"] = f"{HARD} --lr {lr} --placement loss --beta {weight}"
 ROWS |= HARD_GRID
 TABLES["hard-tuning"] = Table(TUNING, list(HARD_GRID), THOUGHTS)
+TABLES["hard"] = Table(REPORTED, ["hard-ppo-2.5e-5", "hard-loss-5e-5-w1", "hard-warm"], THOUGHTS)
 
-LONG = f"{TRICKS} --from @hard-warm --iterations 320 --eval-every 40 --guidance none"
-ROWS |= {f"hard-long-ppo-{lr}": f"{LONG} --lr {lr}" for lr in ("1e-5", "2.5e-5")}
-TABLES["hard-long"] = Table(range(1, 2), ["hard-long-ppo-1e-5", "hard-long-ppo-2.5e-5"], THOUGHTS)
+ROWS["hard-long"] = f"{TRICKS} --from @hard-warm --iterations 320 --eval-every 40"
+ROWS["hard-long"] += " --lr 2.5e-5 --guidance none"
+TABLES["hard-long"] = Table(range(1, 2), ["hard-long"], THOUGHTS)
 
 # The other tables
 

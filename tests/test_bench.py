@@ -128,6 +128,7 @@ def test_the_reported_settings_are_those_that_won_on_the_tuning_seeds():
     methods = ["ppo", *tables.METHODS]
     assert winners(tables.GRID, methods) == tables.BEST
     assert winners([row for row in tables.GRID if tables.COLLAPSING in row], methods) == tables.HIGH
+    assert winners(tables.HARD_GRID, ["hard-ppo", "hard-loss"]) == tables.TABLES["hard"].rows[:2]
     assert not set(tables.TUNING) & set(tables.REPORTED)
 
 
