@@ -236,7 +236,8 @@ def train(cfg: Config, flags: dict[str, Any]) -> Metrics:
 
 def main(flags: dict[str, Any]) -> Metrics:
     cfg = settings.resolve("train", flags, parallel.GPU)
-    if not cfg.from_ and (kept := settings.kept(flags, parallel.GPU)):
+    kept = settings.kept(flags, parallel.GPU)
+    if kept and not cfg.from_:
         say(f"keeping the run's own {', '.join(kept)}")
     if cfg.distils and not cfg.outside_teacher:
         if "teacher" not in flags:

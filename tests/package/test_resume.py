@@ -149,7 +149,7 @@ def test_a_run_resumes_when_its_whole_project_has_moved(base, tmp_path, monkeypa
     assert stage("train", **flags, iterations=2)["iteration"] == 2
 
 
-def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch):
+def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch, capsys):
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "episodes": 4, "final_lr": 1.0}
     stage("train", **flags, out=tmp_path / "calm")
     stage("train", **flags, iterations=1, out=tmp_path / "run")
@@ -160,6 +160,7 @@ def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch
     monkeypatch.setitem(config.NANO, "cosine_share", 0.5)
     stage("train", **flags, iterations=2, out=tmp_path / "run")
     assert_same_run(tmp_path / "calm", tmp_path / "run")
+    assert "keeping the run's own --cosine-share 1.0, --gamma 1.0\n" in capsys.readouterr().err
 
 
 def test_a_run_does_not_keep_the_settings_that_concern_its_machine(base, tmp_path, monkeypatch):
