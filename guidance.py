@@ -247,7 +247,7 @@ def main(flags: dict[str, Any]) -> dict[str, Any]:
     endpoint, agent = connect(cfg), load.frozen(cfg.model, cfg)
     episodes, targets = records.load(cfg.rollouts, agent.chat.fingerprint)
     teacher: Any = load.teacher(agent, cfg) if by_teacher else None
-    sampler = samplers.choose(cfg, bool(teacher.lora))(teacher, cfg) if cfg.guidance == "sft" else None
+    sampler = samplers.for_policy(teacher, cfg) if cfg.guidance == "sft" else None
     pool = None if cfg.guidance == "kl" else cfg.make_pool(train=True)
 
     summary: dict[str, Any] = {"turns": len(turns_of(rows_of(episodes)))}

@@ -31,6 +31,29 @@ if TYPE_CHECKING:  # merging files needs no transformers, whose import takes sec
 BLOCK = 2**16  # entries that a CPU works on at a time, so that the sums' passes stay in its cache
 
 
+def ties(deltas: torch.Tensor, weights: torch.Tensor, density: float) -> torch.Tensor:
+    """TIES as the paper states it: deltas [checkpoints, entries], weights [checkpoints].
+
+    A delta is a checkpoint minus the base. The merged model is base + --merge-scale x the result.
+    """
+    # 1. Trim each delta to its largest entries.
+    keep = max(1, int(density * deltas.shape[1]))
+    threshold = deltas.abs().topk(keep).values[:, -1:]  # [checkpoints, 1]
+    trimmed = torch.where(deltas.abs() >= threshold, deltas, 0)  # [checkpoints, entries]
+
+    # 2. Elect a sign for each entry: that of the weighted sum.
+    sign = torch.where(weights @ trimmed >= 0, 1, -1)  # [entries]
+
+    # 3. Take the weighted mean of the entries that agree with it.
+    agrees = (trimmed * sign > 0).to(deltas.dtype)  # [checkpoints, entries]
+    total = weights @ agrees  # [entries]
+    return weights @ (agrees * trimmed) / torch.where(total > 0, total, 1)
+
+
+# That form holds every checkpoint in memory at once. What runs is `Sums`, which takes them one at
+# a time, and which the tests hold to the same result.
+
+
 def trim_threshold(delta: torch.Tensor, cfg: Config) -> float:
     """The least magnitude that TIES keeps: the max(1, floor(density x size))-th largest."""
     dropped = delta.numel() - max(1, int(cfg.density * delta.numel()))
@@ -46,12 +69,7 @@ def trim_threshold(delta: torch.Tensor, cfg: Config) -> float:
 
 
 class Sums:
-    """The merge of one tensor, built up one checkpoint at a time. With deltas d_i = checkpoint_i -
-    base and weights w_i, the merged tensor is base + --merge-scale x the result of TIES:
-
-    1. Trim each delta to its largest entries.
-    2. Elect a sign for each entry: that of sum(w_i d_i).
-    3. Take the weighted mean of the entries that agree with it.
+    """The merge of one tensor, built up one checkpoint at a time.
 
     Each delta is trimmed by itself, so four running sums are enough: the weighted sums of the
     positive and of the negative entries, and the weight behind each. The election can wait.
@@ -86,7 +104,7 @@ class Sums:
                 positive_weight.add_(1)
 
     def merged(self) -> torch.Tensor:
-        """Elect the signs, of which zero is positive, and take the mean of what agrees."""
+        """The weighted mean of the entries with the sign of sum(w_i d_i). Zero is positive."""
         result = torch.empty_like(self.parts[0])
         for out, positive, negative, positive_weight, negative_weight in self.blocks(result):
             total, weight = positive, positive_weight
@@ -162,6 +180,7 @@ class AdapterHistory(History):
 
     def add(self, agent: "Policy", checkpoint: Path) -> None:
         self.checkpoints.files.append(Checkpoint(checkpoint))
+        self.teacher.version = agent.version
 
     def merged(self) -> "Policy":
         teacher = super().merged()
@@ -204,6 +223,7 @@ class FullHistory(History):
                 self.sums[name].add(parallel.placed_like(flat.view(delta.shape), delta), 0.0)
             else:
                 self.sums[name].add(delta, trim_threshold(delta, self.cfg))
+        self.teacher.version = agent.version
 
     def merged(self) -> "Policy":
         teacher = super().merged()
@@ -227,8 +247,8 @@ def start_history(agent: "Policy", teacher: "Policy", saved: list[Path], cfg: Co
     return FullHistory(teacher, agent.trainable(), cfg)
 
 
-def main(flags: dict[str, Any]) -> dict[str, Any]:
-    cfg = settings.resolve("merge", flags)
+def merge(cfg: Config) -> int:
+    """Write the merge of cfg.checkpoints to cfg.out. Returns the number of tensors."""
     folders.check_new(cfg.out)
     base = Checkpoint(cfg.base)
     if base.lora is not None:
@@ -240,12 +260,17 @@ def main(flags: dict[str, Any]) -> dict[str, Any]:
         if newest.vocabulary and not checkpoint.vocabulary.items() <= newest.vocabulary.items():
             raise UserError(f"{checkpoint.folder} has tokens that {newest.folder} lacks, or numbers otherwise")
 
+    adapted = [name for one in checkpoints.files if one.lora for name in one.names]
     side = weights.own_files(base.folder, newest.folder)
     with runs.output(cfg, cfg.out) as folder:
-        if folder:
-            weights.write_model(base.plus(checkpoints.merged_delta), side, folder)
-    counts = {"checkpoints": len(cfg.checkpoints), "tensors": len(base.files)}
-    return {"out": cfg.out, "method": cfg.method, **counts}
+        count = weights.write_sum(base, checkpoints.merged_delta, adapted, side, folder) if folder else 0
+    return count
+
+
+def main(flags: dict[str, Any]) -> dict[str, Any]:
+    cfg = settings.resolve("merge", flags)
+    tensors = merge(cfg)
+    return {"out": cfg.out, "method": cfg.method, "checkpoints": len(cfg.checkpoints), "tensors": tensors}
 
 
 if __name__ == "__main__":

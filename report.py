@@ -200,9 +200,11 @@ def page(experiments: list[Experiment]) -> str:
             shown = episodes_html(run.samples.get(which, []))
             body.append(details(f"Training episodes of {run.folder.name}, {which} iteration", shown))
     others = [name for name in changing if name not in leading]
+    of_turns = {name: 0 for run in runs for x in run.by_turn for name in x if name != "turn"}
     timed = ["eval_success"] * ("eval_success" in changing and "minutes" in values)
     body.append(details("Other charts", charts(experiments, others)))
     body.append(details("Success by minutes of training", charts(experiments, timed, "minutes")))
+    body.append(details("Distillation, by turn", charts(experiments, list(of_turns), "turn")))
     return validation.text(HEAD + "\n".join(body) + "</html>")
 
 

@@ -165,7 +165,7 @@ def main(flags: dict[str, Any]) -> dict[str, Any]:
     episodes = problems.for_script(pool.rules, cfg)
 
     policy = load.frozen(cfg.model, cfg)
-    sampler = samplers.choose(cfg, bool(policy.lora))(policy, cfg)
+    sampler = samplers.for_policy(policy, cfg)
     with sampler.serving(policy):
         episodes = rollout(sampler, policy.chat, pool, episodes, cfg)
     with runs.output(cfg, cfg.out, training=cfg.train) as folder:

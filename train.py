@@ -78,7 +78,7 @@ class Trainer:
             self.learner.teacher = teacher
             self.history = merge.start_history(agent, teacher, run.paths("checkpoints"), cfg)
             self.history.free()
-        self.teacher_line: Metrics = {}  # of its last evaluation
+        self.teacher_success: dict[int, float] = {}  # by the teacher's version
 
         # The tensors that a save writes, and that resuming fills in.
         self.state: dict[str, Any] = {f"agent.{name}": p for name, p in agent.trainable().items()}
@@ -158,14 +158,20 @@ class Trainer:
             episodes = rollout.rollout(sampler, policy.chat, self.eval_pool, episodes, cfg)
         if policy is self.agent:
             self.run.save_evaluation(policy, episodes)
-        return metrics.summarise(episodes)
+        served = {"teacher_serving_error": sampler.error} if sampler.error else {}
+        return metrics.summarise(episodes) | served
 
     def evaluate_teacher(self, history: merge.History) -> Metrics:
-        with self.run.timed("merge"):
-            teacher = history.merged()
-        line = {"teacher_success": self.evaluate(teacher)["success"]}
-        history.free()
-        return line | ({"teacher_serving_error": self.sampler.error} if self.sampler.error else {})
+        """The teacher's success. It plays only if it has changed."""
+        line, version = {}, history.teacher.version
+        if version not in self.teacher_success:
+            with self.run.timed("merge"):
+                teacher = history.merged()
+            played = self.evaluate(teacher)
+            history.free()
+            self.teacher_success[version] = played["success"]
+            line = {name: played[name] for name in played.keys() & {"teacher_serving_error"}}
+        return line | {"teacher_success": self.teacher_success[version]}
 
     def step(self, iteration: int) -> None:
         """Iterate, evaluate and save as they are due, and log. Iteration 0 only evaluates the base."""
@@ -179,11 +185,10 @@ class Trainer:
             if iteration == 0:
                 line |= played
             line |= {f"eval_{name}": played[name] for name in EVALUATED}
-            if self.history and iteration == 0 and not cfg.outside_teacher:  # it is still the agent
-                self.teacher_line = {"teacher_success": played["success"]}
-            elif self.history and (cfg.teacher == "merged" or not self.teacher_line):
-                self.teacher_line = self.evaluate_teacher(self.history)  # a fixed one plays once
-            line |= self.teacher_line
+            if self.history:
+                if iteration == 0 and not cfg.outside_teacher:  # the teacher is still the agent
+                    self.teacher_success[self.history.teacher.version] = played["success"]
+                line |= self.evaluate_teacher(self.history)
 
         if run.save_is_due(iteration):
             run.save_state(self.agent, self.state)

@@ -74,7 +74,7 @@ def one_iteration(cfg: Config, folder: Path) -> list[Episode]:
     played = play(learner.agent, cfg, 1)
     score_rollouts(learner.agent, learner.value_head, played, cfg)
     ppo.update(learner, played, [], cfg)
-    learner.agent.write(folder / "agent")
+    learner.agent.save(folder / "agent")
     return play(learner.agent, cfg, 2)
 
 

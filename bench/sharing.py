@@ -66,7 +66,7 @@ def passes(**given: Any) -> tuple[float, int]:
     agent, tokens = load.trainable(cfg.model, cfg), []
     learner, teacher = Learner(agent, cfg), load.frozen_copy(agent, cfg)
     learner.teacher, episodes = teacher, expert_episodes(agent.chat, cfg)
-    agent.write(adapter := new_folder() / "adapter")
+    agent.save(adapter := new_folder() / "adapter")
     merge.AdapterHistory(teacher, merge.Checkpoints([adapter], cfg)).merged()
     for policy in (agent, teacher):
         policy.net.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
@@ -153,9 +153,9 @@ def bench_lora_merge(base: str) -> Figures:
 def time_merges() -> dict[str, float]:
     """On every rank: the seconds to merge 10 adapters afresh, and to add the 2nd and the 20th to kept sums."""
     cfg, folder = config.Config(lora_rank=16), tempfile.TemporaryDirectory()
-    agent = load.trainable(SMOLLM, cfg)
+    agent = load.from_files(SMOLLM, cfg)
     del agent.net.get_decoder().layers[8:]
-    teacher = load.frozen_copy(agent, cfg)
+    teacher = load.frozen_copy(load.make_trainable(agent, cfg), cfg)
     for param in agent.trainable().values():
         torch.nn.init.normal_(param, std=0.01)
     agent.save_adapter(adapter := Path(folder.name))

@@ -60,6 +60,20 @@ class Run:
         """Whether it was evaluated after its last iteration."""
         return self.evaluation.get("iteration") == self.settings.get("iterations", 0)
 
+    @property
+    def by_turn(self) -> list[Line]:
+        """A distillation's figures, with a line for each turn: their means in each half-run."""
+        profiles = [line["by_turn"] for line in self.lines if "by_turn" in line]
+        found = defaultdict(list)
+        for i, profile in enumerate(profiles):
+            half = "first" if i < len(profiles) / 2 else "second"
+            for name, values in profile.items():
+                if name in ("survivors", "loss_share"):  # a turn that nobody reached has 0 of these
+                    values = values + [0] * (max(len(p[name]) for p in profiles) - len(values))
+                for turn, value in enumerate(values):
+                    found[turn].append((f"{name}, {half} half of the run", value))
+        return [{"turn": turn} | means(pairs) for turn, pairs in found.items()]
+
 
 @dataclass
 class Difference:
@@ -126,8 +140,8 @@ def read_run(folder: Path) -> Run:
         minutes += sum(seconds.values()) / 60
         if line["iteration"] == 0:  # the rest follows the evaluation rules, and would not compare
             line = {k: x for k, x in line.items() if k.startswith(AT_THE_START)}
-        more = {"warnings": line.get("warnings", []), "minutes": minutes}
-        lines.append(dict(metrics.scalars(line)) | more)
+        lists = {name: line[name] for name in ("warnings", "by_turn") if name in line}
+        lines.append(dict(metrics.scalars(line)) | lists | {"minutes": minutes})
     if not lines:
         raise UserError(f"{folder}/metrics.jsonl is empty")
 
@@ -270,7 +284,7 @@ def curve(experiment: Experiment, metric: str, x: str = "iteration") -> list[lis
     runs, steps = experiment.counted, defaultdict(list)
     reached = min(len(run.lines) for run in runs)  # by all, if they are still running
     for run in runs:
-        for step, line in enumerate(run.lines[:reached]):
+        for step, line in enumerate(run.by_turn if x == "turn" else run.lines[:reached]):
             if metric in line and x in line:
                 steps[step].append(line)
     if len(runs) == 1 and metric in ("success", "eval_success"):

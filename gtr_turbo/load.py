@@ -1,5 +1,6 @@
 """Loading a policy, to play, train or teach, and checking it against plain transformers."""
 
+import contextlib
 import copy
 import math
 import re
@@ -15,13 +16,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from envs import Observation, UserError
 from gtr_turbo import parallel, score, weights
 from gtr_turbo.chat import Chat
+from gtr_turbo.cli import say
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.parallel import DEVICE
 from gtr_turbo.policy import DeltaLinear, Policy, compute_dtype, decoder_linears, wide
 from gtr_turbo.records import Message, Row
 from gtr_turbo.weights import Checkpoint, canonical
 
-REPLIES = ["Red, then blue.", "Blue.", "It is dark on the left."]
+REPLIES = ["Red, then blue.", "Blue.", "It is dark on the left.", "I cannot tell."]
+PASSED: dict[tuple, bool] = {}  # the kinds of model checked so far, and whether they share prefixes
 
 
 def rounded(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
@@ -46,6 +49,7 @@ def from_files(model: str | Path, cfg: Config, dtype: torch.dtype | None = None)
     """Load a frozen policy from a model folder, a hub name or an adapter, onto the CPU."""
     files, base = weights.verified(model)
     chat = Chat(base.folder, cfg, files.folder)
+    check_tokens(chat, files.folder)
     computes_in = compute_dtype(cfg, chat.config.model_type)
     options = {"attn_implementation": "sdpa", "trust_remote_code": cfg.trust_remote_code}
     net = base.from_pretrained(dtype=dtype or computes_in, **options)
@@ -75,14 +79,14 @@ def add_adapter(policy: Policy, **settings: Any) -> None:
 
 def load_adapter(policy: Policy, files: Checkpoint) -> None:
     """transformers' own `load_adapter` would round the factors to the base's 16 bits."""
+    if whole := [name for name in files.files if ".lora_" not in name]:
+        raise UserError(f"the adapter {files.folder} replaces {whole[0]}; merge.py makes a whole model of it")
     layers = [name for name, _ in policy.net.named_modules() if files.factors(f"{name}.weight")]
     scaling = {key: files.lora[key] for key in ("r", "lora_alpha", "use_rslora") if key in files.lora}
     add_adapter(policy, target_modules=layers, **scaling)
     for name, layer in policy.lora_layers().items():
         a, b = (files[factor].float().clone() for factor in files.factors(f"{name}.weight"))
         layer.lora_A.default.weight.data, layer.lora_B.default.weight.data = a, b
-    if any(param.requires_grad for param in policy.vision()):  # vLLM would ignore those layers
-        raise UserError(f"{files.folder} adapts the vision tower; merge.py makes a whole model of it")
 
 
 def frozen(model: str | Path, cfg: Config) -> Policy:
@@ -104,6 +108,12 @@ def teacher(agent: Policy, cfg: Config) -> Policy:
 def trainable(model: str | Path, cfg: Config) -> Policy:
     """Load a policy to train. Its trainable weights are fp32: an adapter's, or else its own."""
     policy = from_files(model, cfg, None if cfg.lora_rank else torch.float32)
+    check_logits(make_trainable(policy, cfg))
+    return policy
+
+
+def make_trainable(policy: Policy, cfg: Config) -> Policy:
+    """Add an adapter if --lora-rank asks for one, and choose which weights train."""
     net = policy.net
     if cfg.lora_rank and not policy.lora:
         patterns = {re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(x)) for x in decoder_linears(net)}
@@ -126,8 +136,7 @@ def trainable(model: str | Path, cfg: Config) -> Policy:
         net.gradient_checkpointing_enable({"use_reentrant": False})
         net.disable_input_require_grads()
         policy.checkpointed = [x for x in net.modules() if isinstance(x, GradientCheckpointingLayer)]
-    check_logits(place(policy, cfg))
-    return policy
+    return place(policy, cfg)
 
 
 def place(policy: Policy, cfg: Config) -> Policy:
@@ -178,51 +187,83 @@ def check_teacher(cfg: Config, chat: Chat, pictures: bool = False) -> None:
         raise UserError(f"{name} processes pictures differently from the model")
 
 
-def check_tokens(chat: Chat, folder: Path) -> tuple[Row, Any]:
-    """Refuse a model if a conversation, as we build it, differs from its template's.
-
-    Returns its last prompt in both forms: as our row, and as the processor's inputs.
-    """
-    picture = Image.linear_gradient("L").rotate(90).resize((168, 56)).convert("RGB")
+def plain_inputs(chat: Chat, messages: tuple[Message, ...], picture: Image.Image) -> Any:
+    """A conversation as any user of transformers would encode it."""
+    dicts = chat.as_dicts(messages, image=picture)
     options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    return chat.processor.apply_chat_template(dicts, add_generation_prompt=True, **options)
+
+
+def check_tokens(chat: Chat, folder: Path) -> None:
+    """Refuse a model if a conversation, as we build it, differs from its template's."""
     system = "Be brief." if chat.takes_system else ""
-    messages, row = [Message("system", (system,))] if system else [], None
-    for turn, reply in enumerate(REPLIES):
-        asked = Observation("What do you see?", [picture] if chat.sees and turn == 1 else [])
-        row = chat.encode_prompt(system, asked, row)
-        messages.append(chat.message("user", asked))
-        dicts = chat.as_dicts(tuple(messages), image=picture)
-        inputs = chat.processor.apply_chat_template(dicts, add_generation_prompt=True, **options)
-        if row.ids != inputs["input_ids"][0].tolist():
-            raise UserError(f"{folder} is not supported: our ids differ from those of its chat template")
-        prompt = row.prompt(row.reply(chat.encode_reply(reply)))
+    messages = [Message("system", (system,))] if system else []
+    picture, row = Image.new("RGB", (56, 56)), None
+    for turn, reply in enumerate(REPLIES[:3]):
+        pictures = [picture] if chat.sees and turn == 1 else []
+        row = chat.encode_prompt(system, Observation("What do you see?", pictures), row)
+        messages.append(Message("user", (*[None] * len(pictures), "What do you see?")))
+        if row.ids != plain_inputs(chat, tuple(messages), picture)["input_ids"][0].tolist():
+            raise UserError(f"the model in {folder} is not supported: our ids differ from those of its chat template")
+        row.reply(chat.encode_reply(reply))
         messages.append(chat.last_reply(row))
-    return prompt, inputs
+
+
+def plain_logits(policy: Policy, row: Row, picture: Image.Image) -> Tensor:
+    """[reply tokens, vocab], by the model's own processor and forward pass."""
+    ids = torch.tensor([row.ids])
+    inputs = {"input_ids": ids}
+    if row.pictures:
+        made = plain_inputs(policy.chat, row.messages, picture)
+        inputs |= {name: x for name, x in made.items() if x.shape != made["input_ids"].shape}
+        inputs |= policy.picture_masks(ids)
+    with policy.autocast(wide(policy.dtype)):
+        out = policy.net(**{name: x.to(DEVICE) for name, x in inputs.items()}, use_cache=False)
+    return out.logits[0, row.turns[0].start - 1 : -1, : policy.chat.vocab].float()
+
+
+def logit_error(policy: Policy, rows: list[Row], plain: Tensor) -> float:
+    """How far our logits for the last row are from the plain ones, relative to their spread."""
+    ours = policy.logits(score.ForwardPass(policy, rows, score.Sampling()).hidden[-len(plain) :])
+    ours, plain = (logits - logits.mean(-1, keepdim=True) for logits in (ours, plain))
+    return ((ours - plain).norm() / plain.norm().clamp(min=1e-12)).item()
+
+
+def probe(policy: Policy, with_picture: bool) -> None:
+    """Score rows with one prompt. If only prefix sharing gets them wrong, it is turned off."""
+    picture = Image.linear_gradient("L").rotate(90).resize((168, 56)).convert("RGB")
+    asked = Observation("Tell me in a few words what you see.", [picture] * with_picture)
+    rows = [policy.chat.encode_prompt("", asked) for _ in REPLIES]
+    for row, reply in zip(rows, REPLIES, strict=True):
+        row.reply(policy.chat.encode_reply(reply)[:4])
+    plain = plain_logits(policy, rows[-1], picture)
+    limit = 1e-3 if policy.dtype == torch.float32 else 0.2
+
+    if policy.shares_prefixes:
+        with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):
+            if logit_error(policy, rows, plain) <= limit:
+                return
+        policy.shares_prefixes = False
+        say("this model cannot share prefixes, so its rows are computed one by one")
+    error = logit_error(policy, rows, plain)
+    if error > limit:  # NaN is left to check_range, which gives advice
+        raise ValueError(f"our logits differ from those of its own forward pass, by {error:.1%}")
 
 
 @torch.no_grad()
 def check_logits(policy: Policy) -> None:
-    """Refuse a model that our short cuts get wrong. We run body and head apart, share prefixes, and
-    hand in pictures' features and positions, so a forward pass that does more would go unnoticed."""
-    prompt, inputs = check_tokens(policy.chat, policy.base)
-    decoy, row = (Row(prompt.ids[:-8], prompt.pictures) for _ in range(2))  # they share a prefix
-    decoy.reply([0] * 8)
-    row.reply(prompt.ids[-8:])
-
-    refusal = f"{type(policy.net).__name__}, in {policy.base}, is not supported"
-    refusal += " (try --no-share-prefixes)" * policy.shares_prefixes
-    try:
-        ours = policy.logits(score.ForwardPass(policy, [decoy, row], score.Sampling()).hidden[8:])
-        with policy.autocast(wide(policy.dtype)):
-            out = policy.net(**inputs.to(DEVICE), use_cache=False)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        raise UserError(f"{refusal}: {weights.first_line(error)}") from None
+    """Refuse a model that our short cuts get wrong. We run body and head apart, and hand in
+    pictures' features and positions, so a forward pass that does more would go unnoticed."""
+    family = type(policy.net).__name__
+    kind = (family, policy.chat.config.to_json_string(), policy.dtype, policy.shares_prefixes)
+    if kind not in PASSED:
+        try:
+            for with_picture in sorted({False, policy.chat.sees}):
+                probe(policy, with_picture)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            cause = weights.first_line(error)
+            raise UserError(f"{family}, in {policy.base}, is not supported: {cause}") from None
+    policy.shares_prefixes = PASSED.setdefault(kind, policy.shares_prefixes)
     policy.features.clear()
-
-    plain = out.logits[0, -9:-1, : policy.chat.vocab].float()  # [8, vocab]
-    ours, plain = (logits - logits.mean(-1, keepdim=True) for logits in (ours, plain))
-    gap = (ours - plain).norm() / plain.norm()
-    if gap > (1e-3 if policy.dtype == torch.float32 else 0.2):  # NaN is left to check_range
-        raise UserError(f"{refusal}: our logits differ from those of its own forward pass, by {gap:.1%}")

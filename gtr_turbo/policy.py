@@ -133,7 +133,7 @@ class Policy:
             self.choose_checkpoints(ids.numel(), inputs["tree"][0].numel() if "tree" in inputs else 0)
         if pictures:
             inputs["pixel_values"] = self.encode_pictures(pictures)
-            inputs |= dict.fromkeys(self.token_types, (ids == self.chat.config.image_token_id).long())
+            inputs |= self.picture_masks(ids)
         # For this call, the body gets features in place of pixels, so a picture is encoded once.
         self.body.get_image_features = lambda pixel_values, *args, **options: pixel_values
         try:
@@ -157,6 +157,9 @@ class Policy:
         if self.scale != 1:
             logits = logits * self.scale
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
+
+    def picture_masks(self, ids: Tensor) -> dict[str, Tensor]:
+        return dict.fromkeys(self.token_types, (ids == self.chat.config.image_token_id).long())
 
     def encode_pictures(self, pictures: list[Picture]) -> SimpleNamespace:
         """Run the vision tower. The result has the form of the model's `get_image_features`."""
@@ -296,14 +299,23 @@ class Policy:
 
     def write_whole(self, folder: Path | None) -> None:
         """Write a whole model. Deltas are added to the base's files, which are not rounded."""
-        adapters = {canonical(name): layer for name, layer in self.lora_layers().items()}
-        deltas = {canonical(name): delta for name, delta in self.deltas().items()}
+        layers = self.lora_layers() | self.delta_layers()
+        by_weight = {canonical(f"{name}.weight"): layer for name, layer in layers.items()}
 
         def delta(name: str, base: Tensor) -> Any:
-            layer = canonical(name).removesuffix(".weight")
-            return adapters[layer].get_delta_weight("default") if layer in adapters else deltas.get(layer, 0)
+            layer = by_weight.get(canonical(name))
+            if hasattr(layer, "lora_A"):
+                return layer.get_delta_weight("default").detach()  # type: ignore[union-attr]
+            return 0 if layer is None or layer.delta is None else layer.delta
 
-        if not (adapters or self.delta_layers()):
-            weights.write_model(self.as_stored(self.dense()), self.chat.files, folder)
+        if not layers:
+            weights.write_shards(self.as_stored(self.dense()), folder)
+            if folder:
+                weights.copy_files(self.chat.files, folder)
+                weights.mark_fp32(folder)
         elif folder:
-            weights.write_model(self.base_files.plus(delta), self.chat.files, folder)
+            weights.write_sum(self.base_files, delta, by_weight, self.chat.files, folder)
+
+    def save(self, folder: str | Path) -> None:
+        with parallel.atomic(folder) as scratch:
+            self.write(scratch)

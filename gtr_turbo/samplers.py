@@ -279,9 +279,15 @@ def save_low_rank(deltas: dict[str, Tensor], rank: int, folder: Path) -> float:
     return math.sqrt(error / whole) if whole else 0.0
 
 
+def adapts_vision(policy: Policy) -> bool:
+    """Whether an adapter has layers on the vision tower, which vLLM ignores. Ours never do."""
+    tower = policy.vision()
+    return any(layer.base_layer.weight in tower for layer in policy.lora_layers().values())
+
+
 def fits_engine(agent: Policy, other: Policy) -> bool:
     """Whether an engine built for the agent can serve another policy whole."""
-    if other.lora and (not agent.lora or other.lora.r > agent.lora.r):
+    if other.lora and (adapts_vision(other) or not agent.lora or other.lora.r > agent.lora.r):
         return False
     irrelevant = r'.*"(dtype|torch_dtype|use_cache|_name_or_path|transformers_version)".*'
     configs = [re.sub(irrelevant, "", p.chat.config.to_json_string()).split() for p in (agent, other)]
@@ -300,13 +306,19 @@ def why_no_vllm(fp32_adapter: bool = False) -> str:
     return ""
 
 
-def choose(cfg: Config, lora: bool = False) -> type[Sampler]:
+def choose(cfg: Config, lora: bool = False, obstacle: str = "") -> type[Sampler]:
     """Decide on a sampler, and say which. Asking for vLLM never falls back."""
     if cfg.sampler == "transformers":
         say("sampler: transformers")
         return Transformers
-    obstacle = why_no_vllm(lora and cfg.dtype == "float32")
+    obstacle = why_no_vllm(lora and cfg.dtype == "float32") or obstacle
     if obstacle and cfg.sampler == "vllm":
         raise UserError(f"--sampler vllm cannot start: {obstacle}")
     say(f"sampler: transformers ({obstacle})" if obstacle else "sampler: vllm")
     return Transformers if obstacle else VLLM
+
+
+def for_policy(policy: Policy, cfg: Config) -> Sampler:
+    """Start a sampler that serves a policy from a folder just as it is."""
+    obstacle = "vLLM ignores this adapter's layers on the vision tower" if adapts_vision(policy) else ""
+    return choose(cfg, bool(policy.lora), obstacle)(policy, cfg)

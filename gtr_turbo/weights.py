@@ -35,7 +35,7 @@ SIDE_FILES = [place + pattern for place in ("", "*_tokenizer/") for pattern in N
 # The settings of an adapter that may differ from PEFT's defaults.
 PLAIN_LORA = """task_type auto_mapping peft_version base_model_name_or_path revision inference_mode
 r lora_alpha use_rslora lora_dropout target_modules exclude_modules layers_to_transform
-layers_pattern eva_config init_lora_weights ensure_weight_tying"""
+layers_pattern modules_to_save eva_config init_lora_weights ensure_weight_tying"""
 PLAIN_INITS = (True, False, "gaussian", "orthogonal", "eva")
 
 
@@ -197,14 +197,11 @@ class Checkpoint:
 
             defaults = peft.LoraConfig().to_dict()
             changed = {key for key in defaults if lora.get(key) and lora[key] != defaults[key]}
-            changed -= set(PLAIN_LORA.split())
+            odd = sorted(changed - set(PLAIN_LORA.split()))
             if lora.get("init_lora_weights", True) not in PLAIN_INITS:
-                changed.add("init_lora_weights")  # such as PiSSA's, which changes the base
-            odd = [f"{key} {lora[key]!r}" for key in sorted(changed)]
-            odd += [name for name in self.files if ".lora_" not in name or "lm_head" in name]
+                odd.append("init_lora_weights")  # such as PiSSA's, which changes the base
             if odd:
-                advice = "PEFT's merge_and_unload makes a whole model of it"
-                raise UserError(f"{adapter} has {odd[0]}, but only plain LoRA on layers works; {advice}")
+                raise UserError(f"{adapter} has {odd[0]} {lora[odd[0]]!r}, but only plain LoRA works")
 
         named = Path(lora.get("base_model_name_or_path") or "")
         is_local = (named / "config.json").is_file()
@@ -222,22 +219,13 @@ class Checkpoint:
         key = canonical(name)
         if self.lora is None and key not in self.names:
             key = self.tied.get(key, key)
-        if key in self.names:
+        if key in self.names:  # an adapter stores whole tensors too, for its modules_to_save
             return self.finite(self.names[key]).to(base.device, torch.float32) - base
         if not self.factors(key):
             return torch.zeros_like(base, dtype=torch.float32)
         a, b = (self.finite(factor).to(base.device, torch.float32) for factor in self.factors(key))
         rank = math.sqrt(self.lora["r"]) if self.lora.get("use_rslora") else self.lora["r"]
         return (self.lora["lora_alpha"] / rank * b) @ a
-
-    def plus(self, delta: Callable[[str, Tensor], Tensor]) -> Tensors:
-        """Each tensor plus delta(name, tensor). In fp32, since a short run's deltas vanish in bf16."""
-        for name in progress("merge", self.files):
-            tensor = self.finite(name)
-            if tensor.is_floating_point():
-                tensor = tensor.to(parallel.DEVICE, torch.float32)
-                tensor = tensor + delta(name, tensor)
-            yield name, tensor
 
 
 def verified(model: str | Path) -> tuple[Checkpoint, Checkpoint]:
@@ -252,7 +240,6 @@ def verified(model: str | Path) -> tuple[Checkpoint, Checkpoint]:
 
 
 def write(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
-    path.parent.mkdir(exist_ok=True)
     try:
         path.touch()
         mode = path.stat().st_mode  # the umask's. safetensors would let only the owner read it
@@ -264,33 +251,68 @@ def write(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
 
 def write_shards(tensors: Tensors, folder: Path | None) -> None:
     """Write tensors as they come, a file at a time. A rank with no folder only helps to gather."""
-    where: dict[str, str] = {}  # the file of each tensor that has been written
+    gathered = ((name, parallel.full_tensor(tensor.detach())) for name, tensor in tensors)
+    if folder is None:
+        for _ in gathered:
+            pass
+        return
+    folder.mkdir(exist_ok=True)
+    where: dict[str, str] = {}
     shard: dict[str, Tensor] = {}
-    for name, tensor in tensors:
-        whole = parallel.full_tensor(tensor.detach())
-        if folder is None:
-            continue
-        if sum(x.nbytes for x in shard.values()) > SHARD_BYTES:
-            write(shard, folder / (file := f"model-{len(set(where.values())) + 1:05}.safetensors"))
-            where, shard = where | dict.fromkeys(shard, file), {}
-        shard[name] = whole.to("cpu").contiguous()
-
-    if folder:
-        write(shard, folder / (file := "model-last.safetensors" if where else "model.safetensors"))
-    if folder and where:
+    size, file = 0, "model.safetensors"
+    for name, tensor in gathered:
+        if size > SHARD_BYTES:
+            file = f"model-{len(set(where.values())) + 1:05}.safetensors"
+            write(shard, folder / file)
+            where |= dict.fromkeys(shard, file)
+            shard, size, file = {}, 0, "model-last.safetensors"
+        shard[name] = tensor.to("cpu").contiguous()
+        size += tensor.nbytes
+    write(shard, folder / file)
+    if where:
         index = {"metadata": {}, "weight_map": where | dict.fromkeys(shard, file)}
         (folder / INDEX).write_text(json.dumps(index, indent=1))
 
 
-def write_model(tensors: Tensors, side: dict[str, Path], folder: Path | None) -> None:
-    """Write a whole model, with a config by which from_pretrained leaves its weights in fp32."""
-    write_shards(tensors, folder)
-    if folder:
-        copy_files(side, folder)
-        config = load_json(side["config.json"]) | {"dtype": "float32"}
-        for part in [config, *(part for part in config.values() if isinstance(part, dict))]:
-            part.update({key: "float32" for key in ("dtype", "torch_dtype") if key in part})
-        (folder / "config.json").write_text(json.dumps(config, indent=2))
+def write_sum(
+    base: Checkpoint,
+    delta: Callable[[str, Tensor], Tensor],
+    adapted: Iterable[str],
+    side: dict[str, Path],
+    folder: Path,
+) -> int:
+    """Write base + delta(name, tensor) as a whole model, and return the number of its tensors.
+
+    It is in fp32, since a short run's deltas are below bf16's rounding step. `adapted` names the
+    tensors that adapters change: if the head or the embeddings are among them, the two are untied.
+    """
+    layers = {canonical(name).partition(".")[0] for name in adapted}
+    untied = base.tied if layers & {"lm_head", "embed_tokens"} else {}
+    sources = {name: name for name in base.files}
+    sources |= {head: base.names[key] for head, key in untied.items() if head not in base.names}
+
+    def tensors() -> Tensors:
+        for name, source in progress("merge", sources.items()):
+            tensor = base.finite(source)
+            if tensor.is_floating_point():
+                tensor = tensor.to(parallel.DEVICE, torch.float32)
+                tensor = tensor + delta(name, tensor)
+            yield name, tensor
+
+    copy_files(side, folder)
+    mark_fp32(folder, untie=bool(untied))
+    write_shards(tensors(), folder)
+    return len(sources)
+
+
+def mark_fp32(folder: Path, untie: bool = False) -> None:
+    """Edit a model's config, so that from_pretrained does not round its weights."""
+    config = load_json(folder / "config.json") | {"dtype": "float32"}
+    for part in [config, *(part for part in config.values() if isinstance(part, dict))]:
+        part.update({key: "float32" for key in ("dtype", "torch_dtype") if key in part})
+    for part in [config, config.get("text_config") or {}] if untie else []:
+        part["tie_word_embeddings"] = False
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def restore(tensors: dict[str, Tensor], folder: Path) -> None:
@@ -348,7 +370,11 @@ def link(source: Path, folder: Path) -> None:
 
 
 def check_link(folder: Path) -> None:
-    """Refuse linked weights whose source has been written over."""
+    """Refuse linked weights whose source is gone, or has been written over."""
+    for path in folder.glob("*.safetensors"):
+        if not path.exists():  # a symbolic link
+            advice = f"if the model has moved, run: cp --remove-destination NEW_FOLDER/*.safetensors {folder}"
+            raise UserError(f"{path} is a link to {path.readlink()}, which is gone; {advice}")
     note = folder / ".linked"
     if note.exists() and Checkpoint(folder).fingerprint != note.read_text():
         raise UserError(f"{folder} links to the weights of a model that has changed since")

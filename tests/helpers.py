@@ -71,7 +71,7 @@ def nudge(policy, scale=0.02, only="", seed=0):
 
 
 def nudged_copy(base, out, **changes):
-    nudge(load.trainable(base, settings(base, **changes)), seed=sum(Path(out).name.encode())).write(Path(out))
+    nudge(load.trainable(base, settings(base, **changes)), seed=sum(Path(out).name.encode())).save(out)
     return out
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import sys
 import tempfile
-from pathlib import Path
 
 from helpers import nudge, settings
 
@@ -41,7 +40,7 @@ measure("update", nudge(agent, 0.05))
 measure("second update", nudge(agent, 0.02, seed=1))
 if lora_rank:
     with tempfile.TemporaryDirectory() as folder:
-        agent.write(Path(folder, "adapter"))
+        agent.save(f"{folder}/adapter")
         teacher = load.frozen_copy(agent, cfg)
         saved = merge.Checkpoints([f"{folder}/adapter"], dataclasses.replace(cfg, density=0.3))
         merge.AdapterHistory(teacher, saved).merged()

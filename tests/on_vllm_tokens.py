@@ -23,7 +23,7 @@ transformers.LlamaForCausalLM(shapes).save_pretrained(folder)
 task = {"task": f"{ROOT}/tests/toy.py:Caller", "episodes": 12, "max_new_tokens": 12, "context": 2048}
 cfg = Config(**task, temperature=1.0, sampler="vllm", dtype="float32")
 policy, pool = load.frozen(folder, cfg), cfg.make_pool(train=True)
-engine, found = samplers.choose(cfg)(policy, cfg), {}
+engine, found = samplers.for_policy(policy, cfg), {}
 for sampler in (engine, samplers.Transformers(policy, cfg)):
     with sampler.serving(policy):
         episodes = rollout.rollout(sampler, policy.chat, pool, problems.for_training(pool.rules, cfg, 1), cfg)

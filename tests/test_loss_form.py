@@ -83,8 +83,7 @@ def test_a_run_passes_the_teacher_once_an_iteration_and_is_drawn_to_it(base, tmp
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 4, "epochs": 3, "episodes": 6, "lr": 2e-4}
     stage("train", **flags, teacher=teacher, placement="loss", beta=100, out=tmp_path / "run")
     lines = metrics(tmp_path / "run")
-    assert sum(passes) == 1 + 4  # the first checks the teacher as it loads
-    assert lines[4]["thought_kl"] < lines[1]["thought_kl"] / 2
+    assert sum(passes) == 4 and lines[4]["thought_kl"] < lines[1]["thought_kl"] / 2
 
 
 def test_by_hand_the_teacher_is_the_one_given_or_the_one_that_guided(base, tmp_path):

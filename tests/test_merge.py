@@ -67,13 +67,15 @@ def naive_ties(deltas, density, decay):
     st.sampled_from([0.01, 0.3, 0.8, 1.0]),
     st.sampled_from(["sma", "ema"]),
 )
-def test_the_running_sums_equal_a_naive_loop(deltas, density, weighting):
+def test_the_running_sums_equal_the_papers_form_and_that_a_naive_loop(deltas, density, weighting):
     cfg = config.Config(density=density, weighting=weighting)
     sums = merge.Sums(torch.zeros(7), cfg)
     for delta in torch.tensor(deltas).float():
         sums.add(delta, merge.trim_threshold(delta, cfg))
     decay = 0.5 if weighting == "ema" else 1.0
-    assert sums.merged().tolist() == pytest.approx(naive_ties(deltas, density, decay), abs=1e-6)
+    stated = merge.ties(torch.tensor(deltas).float(), decay ** torch.arange(len(deltas)).flip(0), density)
+    assert_close(sums.merged(), stated)
+    assert stated.tolist() == pytest.approx(naive_ties(deltas, density, decay), abs=1e-6)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
@@ -110,23 +112,21 @@ def test_copies_of_one_checkpoint_at_density_1_return_it(base, tmp_path):
     assert_close(tensors(tmp_path / "out"), tensors(one))
 
 
-@pytest.mark.parametrize("layers", [["q_proj"], ["q_proj", "qkv"]])  # qkv is the vision tower's
-def test_an_adapter_merges_as_peft_merges_it(base, tmp_path, layers):
+def test_an_adapter_merges_as_peft_merges_it(base, tmp_path):
     import peft
 
     net = transformers.AutoModelForImageTextToText.from_pretrained(base)
-    lora = peft.LoraConfig(r=4, lora_alpha=6, use_rslora=True, target_modules=layers, init_lora_weights=False)
+    lora = peft.LoraConfig(
+        r=4, lora_alpha=6, use_rslora=True, target_modules=["q_proj", "qkv"], init_lora_weights=False
+    )
     wrapped = peft.get_peft_model(net, lora)
     wrapped.save_pretrained(tmp_path / "adapter")
     stage("merge", base=base, checkpoints=[tmp_path / "adapter"], density=1, out=tmp_path / "out")
     wanted = wrapped.merge_and_unload().state_dict()
     assert_close(transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "out").state_dict(), wanted)
-    if "qkv" in layers:
-        with pytest.raises(UserError, match=r"adapts the vision tower; merge\.py"):
-            load.frozen(tmp_path / "adapter", settings(base))
-    else:
-        load.frozen(tmp_path / "adapter", settings(base)).write_whole(tmp_path / "whole")
-        assert_close(tensors(tmp_path / "whole"), tensors(tmp_path / "out"))
+    (tmp_path / "whole").mkdir()
+    load.from_files(tmp_path / "adapter", settings(base)).write_whole(tmp_path / "whole")
+    assert_close(tensors(tmp_path / "whole"), tensors(tmp_path / "out"))
 
 
 def test_scaling_a_up_and_b_down_changes_nothing(base, tmp_path):

@@ -336,7 +336,7 @@ def test_wandb_offline_gets_every_number(base, tmp_path, monkeypatch):
     assert all(name.encode() in logged for name, _ in scalars(line)) and repr(line["entropy"]).encode() in logged
 
 
-def test_a_distillations_cap_and_time_without_evaluations(tmp_path):
+def test_a_distillations_curves_by_turn_and_time_without_evaluations(tmp_path):
     profiles = [([0.4, 0.2, 0.6], [4, 4, 2]), ([0.2], [4]), ([0.1, 0.3], [4, 1])]
     lines = [{"iteration": 0, "eval_success": 0.1, "seconds": {"sft": 60, "evaluate": 600}}]
     for i, (kl, survivors) in enumerate(profiles, start=1):
@@ -346,5 +346,12 @@ def test_a_distillations_cap_and_time_without_evaluations(tmp_path):
     (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
     (tmp_path / "config.json").write_text('{"format": 1, "settings": {"task": "t"}}')
     (one,) = compared(tmp_path)
+
+    def by_turn(name, half):
+        return [point[2] for point in curve(one, f"{name}, {half} half of the run", "turn")]
+
+    assert by_turn("kl", "first") == pytest.approx([0.3, 0.2, 0.6])
+    assert (by_turn("survivors", "first"), by_turn("survivors", "second")) == ([4, 2, 1], [4, 1, 0])
     assert [(point[0], point[2]) for point in curve(one, "eval_success", "minutes")] == [(0, 0.1), (1.5, 0.9)]
-    assert ">cap" in report.page([one])
+    page = report.page([one])
+    assert all(f">{title}" in page for title in ("cap", "kl, first", "survivors, second", "loss_share, first"))

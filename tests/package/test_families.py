@@ -73,7 +73,7 @@ def test_play_update_and_merge_equal_plain_transformers(family, lora_rank, tmp_p
         episode.turns[0].reward, episode.turns[0].cut = episode.index, False
     score.score_rollouts(agent, None, episodes, cfg)
     ppo.update(Learner(agent, cfg), episodes, [], cfg)
-    agent.write(tmp_path / "agent")
+    agent.save(tmp_path / "agent")
     after = ours()
     assert (after - before).abs().max() > 0.01
     saved = peft.PeftModel.from_pretrained(net, tmp_path / "agent") if lora_rank else opened(tmp_path / "agent")
@@ -100,12 +100,10 @@ def test_a_model_that_our_short_cuts_get_wrong_is_refused_before_the_warm_start(
     assert not (tmp_path / "run").exists()
 
 
-def test_a_model_that_only_shared_prefixes_get_wrong_is_refused_with_them(tmp_path, monkeypatch):
+def test_a_model_that_only_shared_prefixes_get_wrong_keeps_flat_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(score, "has_plain_attention", lambda net: True)
     base = families.build("Mistral", tmp_path, sliding_window=3)
-    with pytest.raises(UserError, match="try --no-share-prefixes"):
-        load.frozen(base, settings(base))
-    assert not load.frozen(base, settings(base, share_prefixes=False)).shares_prefixes
+    assert not load.frozen(base, settings(base)).shares_prefixes
 
 
 @pytest.mark.parametrize("reaction", ["{{ raise_exception('no system role') }}", "{% continue %}"])
@@ -151,12 +149,15 @@ def adapted(base, out, **options):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("option", [{"modules_to_save": ["lm_head"]}, {"target_modules": ["lm_head"]}])
-def test_an_adapter_that_changes_the_head_is_refused(tmp_path, option):
-    base = families.build("Llama", tmp_path / "base")
-    adapted(base, tmp_path / "adapter", **option)
-    with pytest.raises(UserError, match=r"lm_head.*merge_and_unload"):
-        stage("merge", base=base, checkpoints=[tmp_path / "adapter"], out=tmp_path / "out")
+@pytest.mark.parametrize("family", ["Llama", "Qwen2"])  # with a tied head, and without
+@pytest.mark.parametrize("whole", [["lm_head"], ["embed_tokens"], ["embed_tokens", "lm_head", "norm"]])
+def test_an_adapter_with_modules_to_save_is_merged(tmp_path, family, whole):
+    base = families.build(family, tmp_path / "base")
+    wanted = logits(adapted(base, tmp_path / "adapter", modules_to_save=whole))
+    stage("merge", base=base, checkpoints=[tmp_path / "adapter"], density=1, out=tmp_path / "out")
+    assert_close(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")), wanted)
+    with pytest.raises(UserError, match=r"merge\.py makes a whole model of it"):
+        load.from_files(tmp_path / "adapter", settings(base))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -149,7 +149,8 @@ def test_a_run_outlives_its_model_on_another_file_system(base, tmp_path, monkeyp
 
     (run / "base/model.safetensors").unlink()
     (run / "base/model.safetensors").symlink_to(model / "model.safetensors")  # as an earlier release did
-    with pytest.raises(UserError, match=r"base/model\.safetensors does not exist"):
+    with pytest.raises(UserError, match="which is gone") as refusal:
         stage("train", **flags, iterations=3)
-    (tmp_path / "moved").rename(model)
+    advice = str(refusal.value).partition("run: ")[2].replace("NEW_FOLDER", str(tmp_path / "moved"))
+    subprocess.run(advice, shell=True, check=True)
     assert stage("train", **flags, iterations=3)["iteration"] == 3

@@ -96,7 +96,7 @@ def adapter(tmp_path):
 
 def test_an_adapters_own_template_and_tokens_count_when_it_plays_is_trained_or_is_merged(adapter, tmp_path):
     stage("merge", base=tmp_path / "base", checkpoints=[adapter], out=tmp_path / "merged")
-    load.trainable(adapter, CFG).write(tmp_path / "trained")
+    load.trainable(adapter, CFG).save(tmp_path / "trained")
     stage("sft", task=TASK, model=adapter, sft_steps=0, lora_rank=0, out=tmp_path / "whole")
     for name in ("adapter", "merged", "trained", "whole"):
         chat = load.frozen(tmp_path / name, CFG).chat
@@ -222,6 +222,16 @@ def test_the_manuals_line_opens_a_lora_run_that_was_renamed(tmp_path, monkeypatc
     wanted = transformers.AutoModelForImageTextToText.from_pretrained("whole").state_dict()
     torch.testing.assert_close(found["model"].merge_and_unload().state_dict(), wanted)
     assert any(not torch.equal(x, tensors(base)[name]) for name, x in tensors("whole").items())
+
+
+def test_an_adapter_on_the_vision_tower_is_not_left_to_vllm(tmp_path, monkeypatch):
+    monkeypatch.setattr(samplers, "why_no_vllm", lambda fp32_adapter: "")
+    net = transformers.AutoModelForImageTextToText.from_pretrained(families.build("Qwen2_5_VL", tmp_path / "base"))
+    peft.get_peft_model(net, peft.LoraConfig(r=2, target_modules=["qkv"])).save_pretrained(tmp_path / "adapter")
+    flags = {"task": TASK, "model": tmp_path / "adapter", "episodes": 1}
+    assert stage("rollout", **flags, sampler="auto", out=tmp_path / "played")["sampler"] == "transformers"
+    with pytest.raises(UserError, match="layers on the vision tower"):
+        stage("rollout", **flags, sampler="vllm", out=tmp_path / "refused")
 
 
 @pytest.mark.slow

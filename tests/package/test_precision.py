@@ -175,7 +175,7 @@ def test_a_lora_warm_start_is_kept(bf16_base, tmp_path, monkeypatch, lr, steps):
 
 def test_an_exported_merge_is_kept(bf16_base, tmp_path):
     agent = load.trainable(bf16_base, settings(bf16_base, lora_rank=4, dtype="bfloat16"))
-    nudge(agent, 1e-4, only="lora_B").write(adapter := tmp_path / "adapter")
+    nudge(agent, 1e-4, only="lora_B").save(adapter := tmp_path / "adapter")
     stage("merge", base=bf16_base, checkpoints=[adapter], method="linear", out=tmp_path / "merged")
     assert json.loads((tmp_path / "merged/config.json").read_text())["dtype"] == "float32"
     assert assert_kept_everywhere(tmp_path / "merged", *by_peft(bf16_base, adapter)) < 0.9
