@@ -70,10 +70,11 @@ HIGH = ["ppo-4e-4", "gtr-4e-4-w1", "sft-4e-4-w1", "reward-4e-4-w100", "advantage
 HIGH += ["loss-4e-4-w3", "static-4e-4-w1"]
 BEST = ["ppo-2.5e-5", "gtr-2.5e-5-w0.3", "sft-2.5e-5-w0.3", "reward-2.5e-5-w1"]
 BEST += ["advantage-2.5e-5-w1", "loss-1e-4-w3", "static-2.5e-5-w0.3"]
-_, _, SFT, _, ADVANTAGE, LOSS, STATIC = HIGH
+_, GTR, SFT, _, ADVANTAGE, LOSS, STATIC = HIGH
 TABLES["high-rate"] = Table(REPORTED, HIGH, f"{THOUGHTS} minutes")
 TABLES["best-rate"] = Table(REPORTED, BEST, f"{THOUGHTS} minutes")
 TABLES["against-static"] = Table(REPORTED, [STATIC, LOSS], THOUGHTS)
+TABLES["against-gtr"] = Table(REPORTED, [GTR, SFT], THOUGHTS)
 TABLES["against-sft"] = Table(REPORTED, [SFT, ADVANTAGE, LOSS], THOUGHTS)
 
 ABLATIONS = {
