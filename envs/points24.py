@@ -117,7 +117,8 @@ class Points24(Task):
         "sft_steps": 782,  # 50,000 rows
         "sft_batch": 64,
         "episodes": 152,  # about 1,024 turns
-        "ppo": {"placement": "loss", "loss": {"beta": 30.0}},  # ours, from docs/results.md
+        # These are ours, from docs/results.md.
+        "ppo": {"placement": "loss", "loss": {"beta": 30.0}, "advantage": {"beta": 100.0}},
         "opd": {"episodes": 64},
     }
     nano_recipe = {
@@ -129,9 +130,10 @@ class Points24(Task):
         "episodes": 384,
         "whole_episodes": True,
         "max_new_tokens": 48,
-        "ppo": {  # docs/results.md says how these were chosen
+        "ppo": {
             "temperature": 1.0, "epochs": 3, "minibatches": 3, "lr": 1.5e-4, "final_lr": 3e-5, "warm_up": 0.2,
-            "placement": "loss", "loss": {"beta": 3.0}, "weighting": "ema", "ema_alpha": 0.3,
+            "placement": "loss", "loss": {"beta": 3.0}, "advantage": {"beta": 10.0},
+            "weighting": "ema", "ema_alpha": 0.3,
         },
     }  # fmt: skip
 

@@ -130,7 +130,7 @@ class Tricks(Task):
         return Observation(f"Lead {self.lead} Hand {' '.join(map(str, self.hand))}")
 
     def step(self, action: str | None) -> Step:
-        beaten = action in map(str, self.winners)
+        beaten = action in [str(card) for card in self.winners]
         if beaten:
             self.hand.remove(int(str(action)))
             self.taken += 1
@@ -166,7 +166,7 @@ class Tricks(Task):
         _, (_, end) = self.parse(reply)
         said = claims(reply[:end])
         trick = ORDINALS[min(self.taken, self.max_turns - 1)]
-        facts = {"trick": [trick], "hand": self.hand, "lead": [self.lead], "winners": self.winners}
+        facts: dict[str, Any] = {"trick": [trick], "hand": self.hand, "lead": [self.lead], "winners": self.winners}
         checks = {}
         for fact, truth in facts.items():
             right = sorted(map(str, truth))

@@ -110,7 +110,7 @@ def test_no_flag_changes_another_setting(task, algo, model, tmp_path, monkeypatc
     ("model", "placement", "beta"),
     [
         ("a/b", "loss", 30),
-        ("a/b", "advantage", 1),
+        ("a/b", "advantage", 100),
         ("a/b", "reward", 1),
         ("nano", "loss", 3),
         ("nano", "advantage", 10),
