@@ -18,7 +18,7 @@ class Table:
 ROWS: dict[str, str] = {}
 TABLES: dict[str, Table] = {}
 
-# The study on Tricks. Its plan was fixed before any reported seed ran:
+# The study on Tricks. Its plan was fixed before the reported runs:
 #
 # - Each method gets the five settings of GRID, on the tuning seeds.
 # - Its best is the one with the highest mean final success. It has one over all five, and one at the

@@ -16,17 +16,19 @@ ROOT = Path(__file__).resolve().parent.parent
 QUICK = ["--sampler", "transformers"]  # vLLM would take longer to start than nano takes to play
 
 
-def python(script: str, *flags: object) -> None:
-    done = subprocess.run([sys.executable, ROOT / script, *map(str, flags)], stdout=subprocess.DEVNULL)
-    if done.returncode:  # the script has said why
-        sys.exit(done.returncode)
+def python(script: str, *flags: object, quiet: bool = False) -> None:
+    command = [sys.executable, ROOT / script, *map(str, flags)]
+    progress = subprocess.PIPE if quiet else None
+    done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=progress, text=True)
+    if done.returncode:
+        sys.exit(done.stderr or done.returncode)
 
 
 def first_turn(run: Path) -> dict:
     """The first position of the run's evaluation, with its agent's reply."""
     played = run / "first-position"
     if not played.exists():
-        python("rollout.py", "--model", run / "agent", "--episodes", 1, "--out", played, *QUICK)
+        python("rollout.py", "--model", run / "agent", "--episodes", 1, "--out", played, *QUICK, quiet=True)
     return json.loads((played / "episodes.jsonl").read_text())["rows"][0]["turns"][0]
 
 
