@@ -33,7 +33,7 @@ from gtr_turbo.corrector import Correction, Endpoint, by_solver, connect
 from gtr_turbo.policy import Policy
 from gtr_turbo.records import Episode, Row, Turn, mean, rows_of, turns_of
 from gtr_turbo.samplers import Sampler
-from gtr_turbo.score import ForwardPass, Sampling, floats, micro_batches, reverse_kl
+from gtr_turbo.score import ForwardPass, Sampling, micro_batches, reverse_kl
 
 TEACHER_TEMPERATURES = [0.2 * 1.1**retry for retry in range(4)]  # a malformed reply is tried again
 
@@ -79,7 +79,7 @@ def kl_guidance(agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Co
         elif cfg.estimator == "forward":
             x = teacher_pass.against(ForwardPass(agent, batch, sampling), reverse_kl)
         else:
-            agent_logprobs = floats(logprob for turn in turns for logprob in turn.logprobs)
+            agent_logprobs = teacher_pass.old_logprobs()  # as stored on the turns
             x = agent_logprobs - teacher_pass.logprobs()  # [tokens]
 
         guided = guided_tokens(teacher_pass, cfg)  # [tokens]

@@ -61,7 +61,6 @@ def description(run: Path) -> dict[str, Any]:
         about["code"][-1]["task_sha256"] = None  # the built-in tasks' files have changed, but not their rules
     if stored["format"] == 1 and about["settings"]["task"] in ("dataset", "vstar"):
         keep_rewards_meaning(run, about)
-    about["given"] = [name for name in about["given"] if name != "ablation"]
     return about
 
 
@@ -88,7 +87,7 @@ def keep_rewards_meaning(run: Path, about: dict[str, Any]) -> None:
 
 def unlisted_data(run: Path, task: str, only_base: bool) -> dict[str, Any] | None:
     """The data and split that a run from before the hold-out trained on, whole, without listing it."""
-    if not folders.is_run(run) or (run / folders.TRAINED_ON).exists():
+    if (run / folders.TRAINED_ON).exists():
         return None
     stored = description(run)["settings"]
     if stored["hold_out"] or stored["task"] != task or (only_base and not stored["sft_steps"]):

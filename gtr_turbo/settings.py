@@ -53,10 +53,11 @@ def layers(stage: str, flags: Values, gpu: bool) -> dict[str, Values]:
     # play.py shows nano's form of a task only if asked to.
     default_model = task.recipe.get("model", config.PAPER_MODEL) if gpu or stage == "play" else "nano"
     model = told.get("model") or default_model
-    recipes = [task.recipe, task.nano_recipe] if is_nano(model) else [task.recipe]
+    nano = is_nano(model)
+    recipes = [task.recipe, task.nano_recipe] if nano else [task.recipe]
     algo = (flatten(recipes) | told).get("algo", "ppo")
     defaults = ALGORITHMS[algo]
-    if is_nano(model):
+    if nano:
         defaults = config.NANO | defaults | (config.NANO_PPO if algo == "ppo" else {})
     defaults = defaults | {"model": model, "out": out if stage == "train" else ""}
     placement = (defaults | flatten(recipes, algo) | told).get("placement", Config().placement)
