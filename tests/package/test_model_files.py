@@ -210,14 +210,29 @@ def test_a_mixture_of_experts_is_tuned_in_full_on_two_ranks_as_on_one(tmp_path):
         assert error.norm() < 0.05 * change.norm() and change.norm() > 0
 
 
+def run_the_manuals_block(marked_by):
+    blocks = (ROOT / "docs/runs.md").read_text().split("```")
+    (code,) = [block.removeprefix("python") for block in blocks if marked_by in block]
+    exec(code, found := {})
+    return found
+
+
+def test_the_manuals_five_lines_ask_a_trained_agent_about_a_picture(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    task = f"{ROOT}/examples/taller.py:Taller"
+    stage("train", task=task, model="nano", sampler="transformers", iterations=1, eval_episodes=0)
+    stage("play", task=task, episodes=1, out="runs/bars")
+    (expert,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("reply")]
+    run_the_manuals_block("pipeline(")
+    assert json.loads(capsys.readouterr().out) == json.loads(expert.removeprefix("reply"))
+
+
 def test_the_manuals_line_opens_a_lora_run_that_was_renamed(tmp_path, monkeypatch):
     base = families.build("Qwen2_5_VL", tmp_path / "base")
     stage("train", task=TASK, model=base, sft_steps=0, lora_rank=2, lr=0.01, out=tmp_path / "runs/old")
     (tmp_path / "runs/old").rename(tmp_path / "runs/mine")
     monkeypatch.chdir(tmp_path)
-    blocks = (ROOT / "docs/runs.md").read_text().split("```")
-    (code,) = [block.removeprefix("python") for block in blocks if "PeftModel.from_pretrained" in block]
-    exec(code, found := {})
+    found = run_the_manuals_block("PeftModel.from_pretrained")
     stage("merge", base="runs/mine/base", checkpoints=["runs/mine/agent"], method="linear", out="whole")
     wanted = transformers.AutoModelForImageTextToText.from_pretrained("whole").state_dict()
     torch.testing.assert_close(found["model"].merge_and_unload().state_dict(), wanted)
