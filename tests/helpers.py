@@ -13,7 +13,7 @@ from PIL import Image
 
 import rollout
 from envs import Observation
-from gtr_turbo import cli, config, load, problems, samplers
+from gtr_turbo import cli, config, load, parallel, problems, samplers
 from gtr_turbo.settings import layers, stack
 from gtr_turbo.weights import Checkpoint
 
@@ -70,8 +70,13 @@ def nudge(policy, scale=0.02, only="", seed=0):
     return policy
 
 
+def save(policy, folder):
+    with parallel.atomic(folder) as scratch:
+        policy.write(scratch)
+
+
 def nudged_copy(base, out, **changes):
-    nudge(load.trainable(base, settings(base, **changes)), seed=sum(Path(out).name.encode())).save(out)
+    save(nudge(load.trainable(base, settings(base, **changes)), seed=sum(Path(out).name.encode())), out)
     return out
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from helpers import LEVER, argv, metrics, nudge, play, python, settings, stage, tensors
+from helpers import LEVER, argv, metrics, nudge, play, python, save, settings, stage, tensors
 
 import merge
 import train
@@ -77,7 +77,7 @@ def test_the_bf16_base_stays_bit_identical_as_agent_and_teacher_take_turns_and_a
     cfg = settings(base, lora_rank=4, dtype="bfloat16", episodes=1, max_new_tokens=1)
     agent = nudge(load.trainable(base, cfg), 1e-4, only="lora_B")
     before = {name: tensor.clone() for name, tensor in agent.dense()}
-    agent.save(tmp_path / "adapter")
+    save(agent, tmp_path / "adapter")
     teacher = load.frozen_copy(agent, cfg)
     history = merge.AdapterHistory(teacher, merge.Checkpoints([tmp_path / "adapter"], cfg))
     for _ in range(10):
@@ -94,7 +94,7 @@ def test_the_bf16_base_stays_bit_identical_as_agent_and_teacher_take_turns_and_a
     assert teacher.net.lm_head.weight is agent.net.lm_head.weight
 
     history.merged()
-    teacher.save(tmp_path / "teacher")
+    save(teacher, tmp_path / "teacher")
     stored = name.replace(".language_model", "")
     written, delta = tensors(tmp_path / "teacher")[stored] - tensors(base)[stored], merged[name] - before[name]
     assert (written - delta).norm() < 0.01 * delta.norm()

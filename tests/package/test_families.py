@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import ROOT, play, stage, tensors
+from helpers import ROOT, play, save, stage, tensors
 from safetensors.torch import save_file
 
 import ppo
@@ -73,7 +73,7 @@ def test_play_update_and_merge_equal_plain_transformers(family, lora_rank, tmp_p
         episode.turns[0].reward, episode.turns[0].cut = episode.index, False
     score.score_rollouts(agent, None, episodes, cfg)
     ppo.update(Learner(agent, cfg), episodes, [], cfg)
-    agent.save(tmp_path / "agent")
+    save(agent, tmp_path / "agent")
     after = ours()
     assert (after - before).abs().max() > 0.01
     saved = peft.PeftModel.from_pretrained(net, tmp_path / "agent") if lora_rank else opened(tmp_path / "agent")

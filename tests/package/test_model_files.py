@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import ROOT, SMOLLM, SMOLVLM, argv, play, python, stage, tensors, torchrun
+from helpers import ROOT, SMOLLM, SMOLVLM, argv, play, python, save, stage, tensors, torchrun
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -96,7 +96,7 @@ def adapter(tmp_path):
 
 def test_an_adapters_own_template_and_tokens_count_when_it_plays_is_trained_or_is_merged(adapter, tmp_path):
     stage("merge", base=tmp_path / "base", checkpoints=[adapter], out=tmp_path / "merged")
-    load.trainable(adapter, CFG).save(tmp_path / "trained")
+    save(load.trainable(adapter, CFG), tmp_path / "trained")
     stage("sft", task=TASK, model=adapter, sft_steps=0, lora_rank=0, out=tmp_path / "whole")
     for name in ("adapter", "merged", "trained", "whole"):
         chat = load.frozen(tmp_path / name, CFG).chat
