@@ -1,3 +1,4 @@
+import gc
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,6 +15,12 @@ torch.set_num_threads(1)
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.register_profile("fuzz", database=None, deadline=None, max_examples=20_000)
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup():
+    """As parallel.launch does for a command. Otherwise, each run's gc.collect() scans all that the imports made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
