@@ -12,9 +12,10 @@ import re
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
+from unittest import mock
 
 from PIL import Image
 
@@ -78,18 +79,17 @@ def started(start: Callable[[], Any]) -> Any:
 
     If Unity fails, AI2-THOR raises that in a thread of its own, and then waits for ever. Here it is raised at once.
     """
-    outcome, earlier_hook = Future[Any](), threading.excepthook
+    outcomes = SimpleQueue[Any]()  # the first counts: `start` may still return after a failure
     (folder := Path.home() / ".ai2thor").mkdir(exist_ok=True)
     with open(folder / "start.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        threading.excepthook = lambda failure: outcome.set_exception(failure.exc_value)
-        try:
-            threading.Thread(target=lambda: outcome.set_result(start()), daemon=True).start()
-            return outcome.result()
-        except Exception as error:
-            raise RuntimeError(f"Unity cannot start; it needs an X server with OpenGL on display 0: {error}") from None
-        finally:
-            threading.excepthook = earlier_hook
+        with mock.patch.object(threading, "excepthook", outcomes.put):
+            threading.Thread(target=lambda: outcomes.put(start()), daemon=True).start()
+            outcome = outcomes.get()
+    if isinstance(outcome, threading.ExceptHookArgs):
+        need = "it needs an X server with OpenGL on display 0"
+        raise RuntimeError(f"Unity cannot start; {need}: {outcome.exc_value}")
+    return outcome
 
 
 def kind_of(game: Path) -> str:
