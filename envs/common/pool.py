@@ -5,6 +5,7 @@ interface is a UserError, which validation.py raises.
 """
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import signal
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -74,11 +75,12 @@ class Pool:
         if not self.workers:
             with WATCHDOG.on_duty():
                 return [self.guarded(*call) for call in calls]
-        count = len(self.workers)
-        for i, worker in enumerate(self.workers):
-            worker.send([call for call in calls if call[0] % count == i])
-        results = [iter(worker.receive()) for worker in self.workers]
-        return [next(results[slot % count]) for slot, _, _ in calls]
+        owners = [self.workers[slot % len(self.workers)] for slot, _, _ in calls]
+        busy = [worker for worker in self.workers if worker in owners]
+        for worker in busy:
+            worker.send([call for call, its in zip(calls, owners, strict=True) if its is worker])
+        results = {worker: worker.receive() for worker in busy}
+        return [next(results[worker]) for worker in owners]
 
     def guarded(self, slot: int, function: Callable[..., Any], arguments: tuple) -> Any:
         try:
@@ -107,12 +109,10 @@ class Worker:
 
     def __init__(self, pool: Pool) -> None:
         self.settings = (pool.task, pool.options, pool.timeout)
-        self.pipe: Connection | None = None
-        self.waiting = 0
+        self.pipe: Any = None  # until its process runs
 
     def send(self, calls: list[Call]) -> None:
-        self.waiting = len(calls)
-        if calls and self.pipe is None:
+        if self.pipe is None:
             self.pipe, theirs = multiprocessing.Pipe()
             code = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import serve; serve(int(sys.argv[2]))"
             command = [sys.executable, "-c", code, str(Path(__file__).parents[2]), str(theirs.fileno())]
@@ -120,23 +120,20 @@ class Worker:
             self.stop = weakref.finalize(self, end, self.process)
             theirs.close()
             self.pipe.send(self.settings)
-        if calls and self.pipe:
-            with contextlib.suppress(OSError):  # a dead worker shows in receive
-                self.pipe.send(calls)
+        with contextlib.suppress(OSError):  # a dead worker shows in receive
+            self.pipe.send(calls)
 
-    def receive(self) -> list[Any]:
-        if not (self.waiting and self.pipe):
-            return []
+    def receive(self) -> Iterator[Any]:
         with contextlib.suppress(EOFError, OSError):
             while not self.pipe.poll(1) and self.process.poll() is None:  # a hung one ends itself
                 pass
             if self.pipe.poll():
                 if isinstance(results := self.pipe.recv(), UserError):
                     raise results
-                return results
+                return iter(results)
         self.stop()
         self.pipe = None
-        return [Fault("its worker process died or hung")] * self.waiting
+        return itertools.repeat(Fault("its worker process died or hung"))
 
 
 def end(process: subprocess.Popen) -> None:
