@@ -48,7 +48,8 @@ def layers(stage: str, flags: Values, gpu: bool) -> dict[str, Values]:
     if stage == "rollout" and "model" in flags and "task" not in told:
         raise UserError(f"{flags['model']} is no model of a run, so give its --task")
     task = envs.find(told["task"]) if "task" in told else envs.Task
-    check_recipes(task)
+    check_recipe(task.recipe, f"{task.__name__}.recipe")
+    check_recipe(task.nano_recipe, f"{task.__name__}.nano_recipe")
 
     # play.py shows nano's form of a task only if asked to.
     default_model = task.recipe.get("model", config.PAPER_MODEL) if gpu or stage == "play" else "nano"
@@ -224,22 +225,17 @@ def complaint(name: str, value: Any) -> str:
     return ""
 
 
-def check_recipes(task: type[envs.Task]) -> None:
-    """Hold a task's recipes to the rules for flags."""
-
-    def check_recipe(recipe: Any, where: str) -> None:
-        if not isinstance(recipe, dict):
-            raise UserError(f"{where} must be a dict of settings")
-        for name, value in recipe.items():
-            if name in ALGORITHMS or name in PLACEMENTS:
-                check_recipe(value, where)
-            elif name not in FIELDS:
-                raise UserError(f"{where} has an unknown setting {name!r}")
-            elif wrong := complaint(name, value):
-                raise UserError(f"{where} has {name} {value!r}, which {wrong}")
-
-    check_recipe(task.recipe, f"{task.__name__}.recipe")
-    check_recipe(task.nano_recipe, f"{task.__name__}.nano_recipe")
+def check_recipe(recipe: Any, where: str) -> None:
+    """Hold a task's recipe to the rules for flags."""
+    if not isinstance(recipe, dict):
+        raise UserError(f"{where} must be a dict of settings")
+    for name, value in recipe.items():
+        if name in ALGORITHMS or name in PLACEMENTS:
+            check_recipe(value, where)
+        elif name not in FIELDS:
+            raise UserError(f"{where} has an unknown setting {name!r}")
+        elif wrong := complaint(name, value):
+            raise UserError(f"{where} has {name} {value!r}, which {wrong}")
 
 
 def check(cfg: Config, stage: str, flags: Values) -> None:
