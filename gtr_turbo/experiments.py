@@ -133,7 +133,7 @@ def defining(settings: Line, code: list[Line], part: str) -> dict[str, Any]:
 def read_run(folder: Path) -> Run:
     about = migrate.description(folder)
     lines, minutes = [], 0.0
-    for line in validation.jsonable(list(load_lines(folder / "metrics.jsonl").values())):
+    for line in validation.jsonable(load_lines(folder / "metrics.jsonl")):
         for ends in {"ends", "eval_ends"} & line.keys():  # a count that is absent is 0
             line[ends] = dict.fromkeys(metrics.ENDS, 0) | line[ends]
         seconds = line["seconds"] | {"sft": 0, "evaluate": 0}  # so that all runs' times compare

@@ -67,7 +67,7 @@ def description(run: Path) -> dict[str, Any]:
 def keep_rewards_meaning(run: Path, about: dict[str, Any]) -> None:
     """Format 1 guessed what a reward function's scores meant. Its guesses become options."""
     path, options = run / "metrics.jsonl", about["settings"]["task_option"]
-    last = [{}, *load_lines(path).values()][-1] if path.is_file() else {}
+    last = [{}, *load_lines(path)][-1] if path.is_file() else {}
     if "reward" not in options:
         if last.get("checks", {}).get("answer_marked", 1) < 1:  # resuming needs --changed-data
             about["code"][-1]["inputs"]["the default reward, which no longer reads prose,"] = "1"

@@ -96,7 +96,7 @@ class Row:
     ids: list[int]
     pictures: list[Picture] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
-    # What its last prompt was made from, so that the conversation can go on.
+    # What its last prompt was made from, so that the conversation can continue.
     messages: tuple[Message, ...] = field(default=(), repr=False, compare=False)
     prefill: str = field(default="", repr=False, compare=False)
 
@@ -231,7 +231,8 @@ def load(folder: str | Path, tokenizer: str) -> tuple[list[Episode], list[Row]]:
         return Episode(**saved)
 
     try:
-        episodes, targets = (load_lines(Path(folder, f"{name}.jsonl")).values() for name in ("episodes", "targets"))
+        episodes = load_lines(Path(folder, "episodes.jsonl"))
+        targets = load_lines(Path(folder, "targets.jsonl"))
         return list(map(episode, episodes)), list(map(row, targets))
     except (KeyError, TypeError) as error:
         raise UserError(f"the rollouts in {folder} are damaged: {error!r}") from None

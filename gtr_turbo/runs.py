@@ -197,7 +197,7 @@ class Run:
     def __init__(self, cfg: Config) -> None:
         self.cfg, self.folder, self.base = cfg, Path(cfg.out), Path(cfg.out, "base")
         path = self.folder / "metrics.jsonl"
-        self.metrics = list(load_lines(path).values()) if path.exists() else []
+        self.metrics = load_lines(path) if path.exists() else []
         self.saved = max((i for i in self.on_disk("state") if i <= self.iteration), default=0)
         self.saved_at = time.monotonic()
         self.seconds: dict[str, float] = {}  # of the iteration in hand, by stage

@@ -21,18 +21,18 @@ def load_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON: {error}") from None
 
 
-def load_lines(path: Path) -> dict[str, dict[str, Any]]:
-    """The objects of a JSON Lines file, each under its place, such as "demos.jsonl, line 3"."""
-    records = {}
+def load_lines(path: Path) -> list[dict[str, Any]]:
+    """The objects of a JSON Lines file."""
+    records = []
     for number, line in enumerate(path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines(), start=1):
         if line.strip():
-            place = f"{path}, line {number}"
+            broken = f"{path}, line {number}: it is not one JSON object"
             try:
-                records[place] = json.loads(line)
+                records.append(json.loads(line))
             except (ValueError, RecursionError) as error:
-                raise UserError(f"{place}: it is not one JSON object ({getattr(error, 'msg', error)})") from None
-            if not isinstance(records[place], dict):
-                raise UserError(f"{place}: it is not one JSON object")
+                raise UserError(f"{broken} ({getattr(error, 'msg', error)})") from None
+            if not isinstance(records[-1], dict):
+                raise UserError(broken)
     return records
 
 

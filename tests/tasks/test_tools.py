@@ -310,7 +310,7 @@ def test_the_example_warm_starts_on_traces_and_trains_on_replies_alone(tmp_path)
     summary = stage("rollout", **task, **greedy, model=tmp_path / "base", out=tmp_path / "played")
     assert (summary["tool_calls"], summary["tool_failures"], summary["success"]) == (1, 0, 1)
 
-    (row,) = next(iter(load_lines(tmp_path / "played/episodes.jsonl").values()))["rows"]
+    (row,) = load_lines(tmp_path / "played/episodes.jsonl")[0]["rows"]
     called, answered = row["turns"]
     assert answered["prompt"] == f"<tool_response>\n{result}\n</tool_response>"
     assert answered["start"] - called["end"] == len(answered["prompt"]) + 2  # a byte a token, and the two roles
