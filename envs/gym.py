@@ -2,7 +2,6 @@
 
 import json
 import math
-from typing import Any
 
 from PIL import Image
 
@@ -56,14 +55,15 @@ class Gym(Task):
 
     def step(self, action: str | None) -> Step:
         self.turn += 1
-        unplayed: tuple[Any, ...] = (None, -1.0, False, False, {})
-        played = self.env.step(self.actions[action]) if action in self.actions else unplayed
-        _, reward, terminated, truncated, info = played
-        self.earned += reward * (played is not unplayed)
+        out_of_turns = self.turn >= self.max_turns
+        if action not in self.actions:
+            return self.observe(), -1.0, False, out_of_turns, {"success": False}
+        _, reward, terminated, truncated, info = self.env.step(self.actions[action])
+        self.earned += reward
         finished = terminated or truncated  # by the env: idling until our limit solves nothing
-        truncated |= self.turn >= self.max_turns
-        self.charged |= played is not unplayed and reward < 0 and not finished
+        self.charged |= reward < 0 and not finished
         success = finished and bool(info["is_success"] if "is_success" in info else self.succeeded(terminated))
+        truncated |= out_of_turns
         return self.observe(), float(reward), terminated, truncated, {"success": success}
 
     def succeeded(self, terminated: bool) -> bool:
