@@ -1,7 +1,7 @@
 """Play a task, and show it as a model will meet it: each prompt, the reply, and how it was scored.
 
     python play.py --task points24                                   the task's expert plays
-    python play.py --task my_task.py:Mine --player keyboard          you play; a line that ends in \\ goes on
+    python play.py --task my_task.py:Mine --player keyboard          you play; \\ continues a line
     python play.py --task points24 --player gpt-4o --episodes 200    a model at OPENAI_BASE_URL plays
 
 Pictures are saved in --out, or else in a temporary folder. --model nano shows nano's form of a task.

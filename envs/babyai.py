@@ -103,7 +103,7 @@ class BabyAI(Task):
         return Observation(RULES + self.level.mission, [Image.fromarray(view)])
 
     def step(self, action: str | None) -> Step:
-        """The level pays for a success: 1, less 0.9 times the share of its steps taken."""
+        """The level pays for a success: 1, less 0.9 times the fraction of its steps taken."""
         self.turn += 1
         if action != self.advised.get(self.turn - 1):
             self.bot = None  # its plan no longer holds

@@ -89,7 +89,7 @@ class Tricks(Task):
         "sft_steps": 400, "max_new_tokens": 32, "iterations": 30, "episodes": 32,
         "eval_episodes": 200, "eval_every": 6, "processor_option": art.CENTRED,
         "ppo": {
-            "lr": 4e-4, "final_lr": 1.0, "warm_up": 0.1,  # a constant rate, at which PPO alone collapses
+            "lr": 4e-4, "final_lr": 1.0, "warm_up": 0.1,  # constant, and PPO alone collapses at it
             "temperature": 0.2, "epochs": 4, "minibatches": 4, "clip": 0.1,  # the paper's, as are these:
             "thought_weight": 0.5, "gamma": 0.9, "gae_lambda": 0.95,
             "loss": {"beta": 10.0}, "reward": {"beta": 100.0},

@@ -124,9 +124,9 @@ def nouns(title: str) -> set[str]:
 
 def type_reward(bought: Product, wanted: Product) -> float:
     goal = nouns(wanted.title)
-    share = len(goal & nouns(bought.title)) / len(goal) if goal else 0.2
+    recall = len(goal & nouns(bought.title)) / len(goal) if goal else 0.2
     related = bought.query == wanted.query or len(bought.categories & wanted.categories) >= 2
-    return 0.0 if share == 0 else 0.1 if share < 0.1 else 1.0 if share > 0.2 or related else 0.5
+    return 0.0 if recall == 0 else 0.1 if recall < 0.1 else 1.0 if recall > 0.2 or related else 0.5
 
 
 def alike(wanted: str, offered: list[str]) -> bool:

@@ -18,7 +18,7 @@ PATHS = ["task", "data", "eval_data", "demos", "model", "teacher"]  # the settin
 def with_absolute_paths(values: dict[str, Any], start: Path, keywords: list[str] = KEYWORDS) -> dict[str, Any]:
     """Settings whose paths, which began at `start`, lead to the same place from anywhere."""
 
-    def absolute(text: str) -> str:  # it may go on after a colon, as in task.py:Class
+    def absolute(text: str) -> str:  # a name may follow a colon, as in task.py:Class
         return os.path.abspath(start / text) if os.path.exists(start / text.partition(":")[0]) else text
 
     def in_option(part: str) -> str:  # such as a part of a.py:first,second,b.py:third

@@ -188,7 +188,7 @@ class Dashboards:
         if cfg.wandb and RANK == 0:
             import wandb
 
-            name = Path(cfg.out, ".wandb-id")  # kept, so that a resumed run goes on in the same chart
+            name = Path(cfg.out, ".wandb-id")  # kept, so that a resumed run keeps its chart
             known = (name.read_text() or None) if name.exists() else None
             try:
                 self.wandb = wandb.init(project=cfg.wandb, dir=cfg.out, id=known, resume="allow", config=vars(cfg))

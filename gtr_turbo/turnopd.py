@@ -85,7 +85,7 @@ def weigh_turns(episodes: list[Episode], a: float) -> None:
 
 
 def by_turn(episodes: list[Episode]) -> dict[str, list]:
-    """For each turn: the mean KL of a token, the episodes that get there, its share of the loss, and repeats.
+    """For each turn: mean token KL, the episodes that reach it, its fraction of the loss, repeats.
 
     A repeat is a reply that its episode has given before. It is easy to predict, so its KL is low for a bad reason.
     """
@@ -100,7 +100,7 @@ def by_turn(episodes: list[Episode]) -> dict[str, list]:
 
 
 def summarise(episodes: list[Episode], depth: Depth) -> dict[str, Any]:
-    """A distillation's metrics. `late_repeats` is the share of repeats in the later half of each episode."""
+    """Distillation's metrics. `late_repeats`: the fraction of repeats in episodes' later halves."""
     replies = [episode.replies for episode in episodes]
     late = [said[t] in said[:t] for said in replies for t in range((len(said) + 1) // 2, len(said))]
     kl = mean(term for episode in episodes for turn in episode.turns for term in turn.token_kl)

@@ -20,7 +20,7 @@ def seed_globally(seed: int | None) -> int:
 
 @contextlib.contextmanager
 def own_generators(owner: object) -> Iterator[None]:
-    """Inside, the global generators go on from where this owner left them."""
+    """Inside, the global generators resume from where this owner left them."""
     outside = random.getstate(), np.random.get_bit_generator()  # type: ignore[attr-defined]
     python, numpy = vars(owner).get("_generators") or (outside[0], np.random.MT19937(0))
     random.setstate(python)

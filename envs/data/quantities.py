@@ -114,7 +114,7 @@ def same_quantity(given: Quantity, wanted: Quantity, question: str) -> bool:
         return False
     if sorted([given.unit, wanted.unit]) == [[], ["%"]] and not re.search(ASKS_PERCENT, question):
         bare, percent = (wanted, given) if given.unit else (given, wanted)
-        if abs(bare.value) < 1:  # a share, as 0.25 is for 25%
+        if abs(bare.value) < 1:  # a fraction, as 0.25 is for 25%
             return bare.value * 100 == percent.value
         return bare is given and bare.value == percent.value  # 25 is 25%, but 25% is not 25
     recurs = any(10**400 % number.value.denominator for number in (given, wanted))  # it has no exact decimal
