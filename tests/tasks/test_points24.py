@@ -1,7 +1,7 @@
-import ast
 import itertools
 import json
 import math
+import re
 from collections import Counter
 from fractions import Fraction
 
@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import envs
 from envs.common import validation
-from envs.points24 import OPERATORS, Points24, evaluate, solve, written
+from envs.points24 import Points24, evaluate, solve, written
 
 
 def run(ranks, actions, **options):
@@ -68,17 +68,13 @@ def test_the_solver_finds_the_known_share_and_its_demonstrations_win():
 
 
 def by_python(symbols):
-    """The value by Python's own grammar."""
-
-    def value(node):
-        if isinstance(node, ast.Constant) and isinstance(node.value, int):
-            return Fraction(node.value)
-        sign = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}[type(node.op)]
-        return OPERATORS[sign](value(node.left), value(node.right))
-
+    """The value by Python's own arithmetic."""
+    text = " ".join(f"Fraction({symbol})" if symbol.isdigit() else symbol for symbol in symbols)
+    if re.search(r"(^|[-+*/(] )[-+]|\( \)", text):  # a unary sign, or an empty tuple
+        return None
     try:
-        return value(ast.parse(" ".join(symbols), mode="eval").body)
-    except (SyntaxError, AttributeError, KeyError, ZeroDivisionError):
+        return eval(text, {"Fraction": Fraction})
+    except (SyntaxError, TypeError, ZeroDivisionError):
         return None
 
 
