@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 import transformers
-from helpers import KEY, LEVER, stage
+from helpers import KEY, LEVER, nudged_copy, stage
 from hypothesis import settings
 
 from gtr_turbo import corrector, nano
@@ -32,6 +32,20 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def teacher(base, tmp_path_factory):
+    """The base, with its weights moved at random."""
+    return nudged_copy(base, tmp_path_factory.mktemp("nudged") / "teacher")
+
+
+@pytest.fixture(scope="session")
+def rollouts(base, tmp_path_factory):
+    """What rollout.py --train writes for the base. Copy it before you change it."""
+    out = tmp_path_factory.mktemp("rollouts") / "played"
+    stage("rollout", task=LEVER, model=base, train=True, out=out)
+    return out
+
+
+@pytest.fixture(scope="session")
 def text_model(tmp_path_factory):
     """A small random Llama with tied embeddings, and nano's tokenizer."""
     out, processor = tmp_path_factory.mktemp("llama"), nano.make_processor([])
@@ -41,6 +55,11 @@ def text_model(tmp_path_factory):
     shapes = transformers.LlamaConfig(**nano.TEXT, vocab_size=272, tie_word_embeddings=True)
     transformers.LlamaForCausalLM(shapes).save_pretrained(out)
     return out
+
+
+@pytest.fixture
+def own_datasets_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ QWEN3 = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32, "num
 WITH_PICTURES = {
     "Qwen2VL": lambda: qwen("Qwen2VL", MROPE, {"embed_dim": 16, "hidden_size": 32}),
     "Qwen2_5_VL": lambda: qwen("Qwen2_5_VL", MROPE, nano.VISION | {"out_hidden_size": 32}),
-    "Qwen3VL": lambda: qwen("Qwen3VL", MROPE | {"head_dim": 16}, QWEN3 | {"deepstack_visual_indexes": [0]}),
+    "Qwen3VL": lambda: qwen("Qwen3VL", MROPE | {"head_dim": 16}, QWEN3 | {"deepstack_visual_indexes": [0, 1]}),
     "Qwen3_5": lambda: qwen("Qwen3_5", LINEAR | MROPE, QWEN3),
     "Gemma3": gemma3,
     "Idefics3": idefics3,

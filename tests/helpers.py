@@ -22,6 +22,8 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
 LEVER = f"{ROOT}/tests/toy.py:Lever"
 QUIZ = f"{ROOT}/tests/toy.py:Quiz"
+TALK = f"{ROOT}/tests/toy.py:Talk"
+GLANCE = f"{ROOT}/tests/toy.py:Glance"
 KEY = "sk-only-for-this-test"  # of the `server` fixture
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -106,6 +108,20 @@ def metrics(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
+def assert_same_weights(a, b):
+    torch.testing.assert_close(tensors(a), tensors(b), atol=0, rtol=0)
+
+
+def assert_same_run(a, b):
+    for part in {"agent", "teacher"} & {path.name for path in a.iterdir()}:
+        assert_same_weights(a / part, b / part)
+    assert [line | {"seconds": 0} for line in metrics(b)] == [line | {"seconds": 0} for line in metrics(a)]
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def page_of(folder):
     import report  # matplotlib takes a while, and the scripts that import this file need none
 
@@ -132,15 +148,21 @@ def environment(**extra):
     return os.environ | {"PYTHONPATH": os.pathsep.join(str(p) for p in paths if p), "OMP_NUM_THREADS": "1"} | extra
 
 
+def process(*words, cwd=ROOT, typed=None, **env):
+    """Run Python in a new process, which may fail."""
+    command, env = [sys.executable, *map(str, words)], environment(**env)
+    return subprocess.run(command, cwd=cwd, env=env, input=typed, capture_output=True, text=True, timeout=1200)
+
+
 def python(*words, **env):
     """Run Python in a new process, which must succeed. Returns the JSON on its last line of stdout."""
-    done = subprocess.run(
-        [sys.executable, *map(str, words)],
-        cwd=ROOT,
-        env=environment(**env),
-        capture_output=True,
-        text=True,
-        timeout=1200,
-    )
+    done = process(*words, **env)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def without_torch(*words):
+    """The same for a command that must not import torch. Returns all that it said."""
+    done = process("-X", "importtime", *words)
+    assert done.returncode == 0 and " torch\n" not in done.stderr, done.stderr[-4000:]
+    return done

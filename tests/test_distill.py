@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from helpers import LEVER, ROOT, metrics, nudged_copy, play, settings, stage, tensors
+from helpers import LEVER, TALK, assert_same_run, metrics, play, settings, stage
 
 import ppo
 import train
@@ -16,17 +16,10 @@ from gtr_turbo.records import Episode, Row, rows_of
 from gtr_turbo.score import ForwardPass, Sampling, score_rollouts
 from gtr_turbo.settings import resolve
 
-TALK = f"{ROOT}/tests/toy.py:Talk"
-
 
 def test_top_k_by_hand():
     student, teacher = torch.tensor([[[0.1, 0.6, 0.3]], [[0.8, 0.05, 0.15]]]).log()
     assert score.top_kl(student, teacher, 2).item() == pytest.approx(2 / 3 * math.log(8 / 3) + math.log(4 / 9) / 3)
-
-
-@pytest.fixture(scope="module")
-def teacher(base, tmp_path_factory):
-    return nudged_copy(base, tmp_path_factory.mktemp("opd") / "teacher")
 
 
 def gradient(learner, teacher, rows, cfg, **changes):
@@ -112,8 +105,7 @@ def test_the_cap_cuts_training_but_not_evaluation_and_survives_a_resume(base, te
         stage("train", **flags, out=tmp_path / "resumed")
     monkeypatch.setattr(train.Trainer, "iterate", iterate)
     stage("train", **flags, out=tmp_path / "resumed")
-    assert [line | {"seconds": 0} for line in metrics(tmp_path / "resumed")[1:]] == [x | {"seconds": 0} for x in lines]
-    torch.testing.assert_close(tensors(tmp_path / "resumed/agent"), tensors(tmp_path / "whole/agent"), atol=0, rtol=0)
+    assert_same_run(tmp_path / "whole", tmp_path / "resumed")
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
@@ -154,12 +146,6 @@ def test_contradictions_are_refused(flags, words):
         resolve("train", {"task": LEVER, **flags})
 
 
-def test_a_teacher_with_another_tokenizer_is_refused_before_the_warm_start(text_model, tmp_path):
-    with pytest.raises(UserError, match="another tokenizer"):
-        stage("train", task=LEVER, algo="opd", teacher=text_model, out=tmp_path / "run")
-    assert not (tmp_path / "run").exists()
-
-
 def test_a_teacher_must_be_named_and_end_its_replies_alike_but_need_not_see(text_model, tmp_path):
     flags = {"task": "numberline", "algo": "opd", "sft_steps": 0, "iterations": 1, "episodes": 2, "eval_episodes": 0}
     flags |= {"context": 512, "sampler": "transformers", "model": tmp_path / "nano", "out": tmp_path / "run"}
@@ -180,8 +166,6 @@ def test_a_teacher_must_be_named_and_end_its_replies_alike_but_need_not_see(text
         stage("train", **flags, teacher=template.parent)
 
 
-def test_a_recipe_may_give_distillation_its_own_length():
-    assert [resolve("train", {"task": "alfworld-text", "algo": a}, gpu=True).iterations for a in ("ppo", "opd")] == [
-        20,
-        100,
-    ]
+@pytest.mark.parametrize(("algo", "iterations"), [("ppo", 20), ("opd", 100)])
+def test_a_recipe_may_give_distillation_its_own_length(algo, iterations):
+    assert resolve("train", {"task": "alfworld-text", "algo": algo}, gpu=True).iterations == iterations

@@ -142,18 +142,8 @@ def share_of_x(folder):
     [{"guidance": "kl", "beta": 10}, {"guidance": "kl", "beta": 10, "placement": "advantage"}, {"guidance": "sft"}],
 )
 def test_guidance_pulls_thoughts_toward_a_different_teacher(base, thinks_x, tmp_path, how):
-    stage(
-        "train",
-        task=LEVER,
-        model=base,
-        sft_steps=0,
-        teacher=thinks_x,
-        iterations=6,
-        final_lr=1e-3,
-        episodes=48,
-        out=tmp_path,
-        **how,
-    )
+    sizes = {"sft_steps": 0, "iterations": 6, "episodes": 48}
+    stage("train", task=LEVER, model=base, teacher=thinks_x, **how, **sizes, final_lr=1e-3, out=tmp_path)
     assert share_of_x(base) < 0.62 and share_of_x(tmp_path / "agent") > 0.75
 
 

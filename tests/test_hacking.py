@@ -2,10 +2,8 @@
 
 import re
 import shutil
-import subprocess
-import sys
 
-from helpers import LEVER, ROOT, environment
+from helpers import LEVER, ROOT, process
 
 CHECK = """
 import sys, pytest
@@ -71,6 +69,5 @@ def test_the_worked_changes(base, tmp_path):
     insert("gtr_turbo/config.py", '"corrector", "none")', '"wins", ')
     insert("gtr_turbo/config.py", '"token-clip"', '"k2", ')
 
-    command = [sys.executable, "-c", CHECK, LEVER, base]
-    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    done = process("-c", CHECK, LEVER, base, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -1,11 +1,12 @@
 """--placement loss: the exact KL to the teacher, as a term of the loss."""
 
 import dataclasses
+import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import LEVER, ROOT, metrics, nudge, nudged_copy, play, settings, stage, tensors
+from helpers import LEVER, TALK, assert_same_weights, metrics, nudge, play, settings, stage
 
 import guidance
 import ppo
@@ -33,15 +34,11 @@ def naive_kl(agent, teacher, row, turn, scope):
     return sum(terms) / max(1, len(terms))
 
 
-@pytest.mark.parametrize(
-    ("changes", "task"), [({}, "Lever"), ({"scope": "reply"}, "Lever"), ({"algo": "grpo", "group_size": 2}, "Talk")]
-)
-def test_loss_and_gradient_equal_a_naive_loop(base, monkeypatch, changes, task):
+@pytest.mark.parametrize("changes", [{}, {"scope": "reply"}, {"algo": "grpo", "group_size": 2, "task": TALK}])
+def test_loss_and_gradient_equal_a_naive_loop(base, monkeypatch, changes):
     monkeypatch.setattr(score, "CHUNK_LOGITS", 1000)
     sampling = {"temperature": 0.7, "repetition_penalty": 1.3, "episodes": 2, "token_budget": 100}  # none of it counts
-    cfg = settings(
-        base, task=f"{ROOT}/tests/toy.py:{task}", guidance="kl", placement="loss", beta=3.0, **sampling | changes
-    )
+    cfg = settings(base, guidance="kl", placement="loss", beta=3.0, **sampling | changes)
     learner, teacher = Learner(load.trainable(base, cfg), cfg), nudge(load.trainable(base, cfg))
     episodes = play(learner.agent, cfg)
     rows = rows_of(episodes)
@@ -72,8 +69,8 @@ def test_k_stays_out_of_the_advantages(base, algo):
     assert found[0] == found[1]
 
 
-def test_a_run_passes_the_teacher_once_an_iteration_and_is_drawn_to_it(base, tmp_path, monkeypatch):
-    teacher, passes, hidden = nudged_copy(base, tmp_path / "teacher"), [], Policy.hidden
+def test_a_run_passes_the_teacher_once_an_iteration_and_is_drawn_to_it(base, teacher, tmp_path, monkeypatch):
+    passes, hidden = [], Policy.hidden
 
     def counted(policy, *given, **more):
         passes.append(policy.base == teacher)
@@ -86,24 +83,16 @@ def test_a_run_passes_the_teacher_once_an_iteration_and_is_drawn_to_it(base, tmp
     assert sum(passes) == 4 and lines[4]["thought_kl"] < lines[1]["thought_kl"] / 2
 
 
-def test_by_hand_the_teacher_is_the_one_given_or_the_one_that_guided(base, tmp_path):
-    teacher, played = nudged_copy(base, tmp_path / "teacher"), tmp_path / "played"
-    stage("rollout", task=LEVER, model=base, train=True, out=played)
-    stage("guidance", rollouts=played, model=base, teacher=teacher, out=tmp_path / "guided")
-    flags = {"model": base, "placement": "loss", "beta": 1}
-    assert stage("ppo", **flags, rollouts=played, teacher=teacher, out=tmp_path / "a")["thought_kl"] > 0
-    stage("ppo", **flags, rollouts=tmp_path / "guided", out=tmp_path / "b")
-    torch.testing.assert_close(tensors(tmp_path / "a"), tensors(tmp_path / "b"), atol=0, rtol=0)
-    with pytest.raises(UserError, match="needs --teacher"):
-        stage("ppo", **flags, rollouts=played, out=tmp_path / "c")
-
-
-def test_by_hand_a_teachers_folder_may_be_named_merged(base, tmp_path, monkeypatch):
+def test_by_hand_the_teacher_is_the_one_given_or_the_one_that_guided(base, teacher, rollouts, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    nudged_copy(base, "merged")
-    stage("rollout", task=LEVER, model=base, train=True, out="played")
-    stage("guidance", rollouts="played", model=base, teacher="merged", out="guided")
-    assert stage("ppo", rollouts="guided", model=base, placement="loss", beta=1, out="agent")["thought_kl"] > 1e-3
+    shutil.copytree(teacher, "merged")  # a folder, although that is also the name of a run's own teacher
+    stage("guidance", rollouts=rollouts, model=base, teacher="merged", out="guided")
+    flags = {"model": base, "placement": "loss", "beta": 1}
+    assert stage("ppo", **flags, rollouts=rollouts, teacher=teacher, out="a")["thought_kl"] > 0
+    assert stage("ppo", **flags, rollouts="guided", out="b")["thought_kl"] > 1e-3
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(UserError, match="needs --teacher"):
+        stage("ppo", **flags, rollouts=rollouts, out="c")
 
 
 @pytest.mark.parametrize(
@@ -121,9 +110,8 @@ def test_nanos_default_on_points24_is_for_ppo_alone_and_a_flag_changes_only_its_
     assert (cfg.placement, cfg.beta, cfg.minibatches) == wanted
 
 
-def test_by_hand_an_estimator_is_chosen_before_the_placement(base, tmp_path):
-    stage("rollout", task=LEVER, model=base, train=True, out=tmp_path / "played")
-    header = tmp_path / "played" / "rollouts.json"
+def test_by_hand_an_estimator_is_chosen_before_the_placement(rollouts, tmp_path):
+    header = shutil.copytree(rollouts, tmp_path / "played") / "rollouts.json"
     header.write_text(header.read_text().replace('"placement": "reward"', '"placement": "loss"'))
     cfg = resolve("guidance", {"rollouts": str(tmp_path / "played"), "estimator": "k3"})
     assert (cfg.placement, cfg.estimator) == ("loss", "k3")
@@ -138,10 +126,10 @@ def test_the_teachers_share_of_the_advantages_by_hand():
     assert found["teacher_share"] == pytest.approx(0.5 / 1.5, abs=1e-5)
 
 
-def test_the_teachers_share_of_the_gradient_starts_at_nothing_and_its_odds_grow_as_beta(base, tmp_path):
-    stage("rollout", task=LEVER, model=base, train=True, out=tmp_path / "played")
-    flags = {"rollouts": tmp_path / "played", "model": base, "placement": "loss"}
+def test_the_teachers_share_of_the_gradient_starts_at_nothing_and_its_odds_grow_as_beta(
+    base, teacher, rollouts, tmp_path
+):
+    flags = {"rollouts": rollouts, "model": base, "placement": "loss"}
     assert stage("ppo", **flags, teacher=base, beta=1, out=tmp_path / "same")["teacher_share"] < 1e-4
-    teacher = nudged_copy(base, tmp_path / "teacher")
     low, high = (stage("ppo", **flags, teacher=teacher, beta=b, out=tmp_path / str(b))["teacher_share"] for b in (1, 5))
     assert low > 0.01 and high / (1 - high) == pytest.approx(5 * low / (1 - low), rel=1e-3)

@@ -106,10 +106,9 @@ def test_kept_sums_equal_a_merge_afresh_and_read_each_checkpoint_once(base, tmp_
     assert [reads.count(name) for name in names] == [3, 1 + 2 + 3]
 
 
-def test_copies_of_one_checkpoint_at_density_1_return_it(base, tmp_path):
-    one = nudged_copy(base, tmp_path / "one")
-    stage("merge", base=base, checkpoints=[one] * 3, density=1, out=tmp_path / "out")
-    assert_close(tensors(tmp_path / "out"), tensors(one))
+def test_copies_of_one_checkpoint_at_density_1_return_it(base, teacher, tmp_path):
+    stage("merge", base=base, checkpoints=[teacher] * 3, density=1, out=tmp_path / "out")
+    assert_close(tensors(tmp_path / "out"), tensors(teacher))
 
 
 def test_an_adapter_merges_as_peft_merges_it(base, tmp_path):

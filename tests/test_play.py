@@ -1,9 +1,7 @@
 import json
-import subprocess
-import sys
 
 import pytest
-from helpers import LEVER, QUIZ, ROOT, environment, stage
+from helpers import LEVER, QUIZ, ROOT, TALK, process, stage, without_torch
 from PIL import Image
 
 import play
@@ -11,27 +9,19 @@ from envs import UserError
 from gtr_turbo import records
 
 
-def command(*words, typed=""):
-    line = [sys.executable, "-X", "importtime", ROOT / "play.py", *map(str, words)]
-    return subprocess.run(line, input=typed, capture_output=True, text=True, env=environment())
-
-
 @pytest.mark.quick
 def test_the_expert_plays_without_torch_and_the_pictures_are_saved(tmp_path):
-    done = command("--task", "numberline", "--out", tmp_path)
+    done = without_torch("play.py", "--task", "numberline", "--out", tmp_path)
     assert json.loads(done.stdout.splitlines()[-1])["success"] == 1
-    assert " torch\n" not in done.stderr and "warning:" not in done.stderr
+    assert "warning:" not in done.stderr
     assert str(tmp_path / "1-1-1.png") in done.stdout and Image.open(tmp_path / "1-1-1.png").size == (300, 300)
 
 
 def test_a_person_plays_and_a_reply_cannot_steer_the_terminal(tmp_path):
     typed = "\x1b[2J\n" + '{"action": \\\n"a"}\n'
-    out = command(
-        "--task", LEVER.replace("Lever", "Talk"), "--player", "keyboard", "--out", tmp_path, typed=typed
-    ).stdout
-    assert "\x1b" not in out and out.index("does not parse") < out.index("action   a\nreward   1") < out.index(
-        "stopped"
-    )
+    out = process("play.py", "--task", TALK, "--player", "keyboard", "--out", tmp_path, typed=typed).stdout
+    assert "\x1b" not in out
+    assert out.index("does not parse") < out.index("action   a\nreward   1") < out.index("stopped")
 
 
 def test_a_tasks_traceback_comes_through_and_an_unseeded_task_is_warned_of(tmp_path):
@@ -40,8 +30,8 @@ def test_a_tasks_traceback_comes_through_and_an_unseeded_task_is_warned_of(tmp_p
     (tmp_path / "loose.py").write_text(
         source.replace('"!" * self.rng.randrange(3)', "str(random.SystemRandom().random())")
     )
-    assert "self.left /= 0" in command("--task", f"{tmp_path}/bug.py:Lever", "--out", tmp_path / "a").stderr
-    assert "warning: the same seed" in command("--task", f"{tmp_path}/loose.py:Lever", "--out", tmp_path / "b").stderr
+    for name, said in {"bug": "self.left /= 0", "loose": "warning: the same seed"}.items():
+        assert said in process("play.py", "--task", f"{tmp_path}/{name}.py:Lever", "--out", tmp_path / name).stderr
 
 
 def test_the_experts_score_is_never_given_as_a_models(base, tmp_path):
@@ -63,7 +53,7 @@ def test_it_says_how_the_file_and_the_reward_were_understood(tmp_path, capsys):
 
 def test_a_model_at_an_endpoint_sees_the_conversation(server, tmp_path):
     server.answer = lambda body: {"content": '{"action": "a"}'}
-    summary = stage("play", task=LEVER.replace("Lever", "Talk"), player="a-model", episodes=1, out=tmp_path)
+    summary = stage("play", task=TALK, player="a-model", episodes=1, out=tmp_path)
     assert (summary["return"], summary["success"]) == (4, 1)
     assert [message["role"] for message in server.requests[-1]["messages"]] == ["user", "assistant"] * 3 + ["user"]
     parts = [part for message in server.requests[-1]["messages"][::2] for part in message["content"]]

@@ -116,20 +116,9 @@ def test_reward_rises_and_falls_with_the_advantages_sign(base, tmp_path, monkeyp
     monkeypatch.setattr(
         ppo, "surrogate", lambda log_ratio, advantage, *rest: surrogate(log_ratio, sign * advantage, *rest)
     )
-    stage(
-        "train",
-        task=LEVER,
-        model=base,
-        sft_steps=0,
-        iterations=8,
-        gamma=0,
-        minibatches=4,
-        final_lr=1e-3,
-        episodes=64,
-        valid_reward=0,
-        invalid_reward=0,
-        out=tmp_path,
-    )
+    sizes = {"sft_steps": 0, "iterations": 8, "episodes": 64, "minibatches": 4}
+    rewards = {"gamma": 0, "valid_reward": 0, "invalid_reward": 0}
+    stage("train", task=LEVER, model=base, **sizes, **rewards, final_lr=1e-3, out=tmp_path)
     success = [line["success"] for line in metrics(tmp_path)[1:]]
     assert 0.3 < success[0] < 0.65
     assert success[-1] > 0.85 if sign > 0 else success[-1] < 0.2

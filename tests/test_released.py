@@ -3,15 +3,13 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
-from helpers import ROOT, metrics, page_of, stage
+from helpers import ROOT, metrics, page_of, stage, without_torch
 
 from envs import UserError
 from gtr_turbo import migrate
@@ -20,18 +18,11 @@ RELEASED = ROOT / "tests" / "released"
 FLAGS = {name: flags for name, *flags in map(str.split, (RELEASED / "flags.txt").read_text().splitlines())}
 
 
-def help_of(name, flag):
-    command = [sys.executable, "-X", "importtime", ROOT / f"{name}.py", flag]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert " torch\n" not in done.stderr
-    return done.stdout
-
-
 @pytest.mark.parametrize("name", FLAGS)
 def test_help_explains_every_released_flag_without_importing_torch(name):
-    short = help_of(name, "--help")
+    short = without_torch(f"{name}.py", "--help").stdout
     assert len(short.splitlines()) <= 40  # about one screen
-    whole = short if name == "report" else help_of(name, "--help-all")  # report.py has one flag
+    whole = short if name == "report" else without_torch(f"{name}.py", "--help-all").stdout  # report.py has one flag
     entries = re.split(r"\n  (?=-)", whole)[1:]  # the flags, and then their help after a gap
     explained = [entry for entry in entries if re.search(r"\s{2,}[^\s(]", entry.split("\n\n")[0])]
     assert set(FLAGS[name]) <= set(re.findall(r"(?:^|, )(--[a-z-]+)", "\n".join(explained), re.MULTILINE))

@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 from statistics import mean
 
 import pytest
-from helpers import LEVER, ROOT, metrics, python, stage
+from helpers import LEVER, ROOT, metrics, process, python, stage
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
@@ -306,8 +306,7 @@ def test_the_old_report_stays_if_the_disk_fills(folders, tmp_path):
 
 def test_a_file_that_is_not_a_report_is_not_overwritten(folders):
     before = (folders[0] / "metrics.jsonl").read_text()
-    command = [sys.executable, ROOT / "report.py", folders[0], "--out", folders[0] / "metrics.jsonl"]
-    assert "not overwritten" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert "not overwritten" in process("report.py", folders[0], "--out", folders[0] / "metrics.jsonl").stderr
     assert (folders[0] / "metrics.jsonl").read_text() == before
 
 

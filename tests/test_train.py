@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from helpers import LEVER, argv, metrics, nudge, play, python, save, settings, stage, tensors
+from helpers import LEVER, argv, assert_same_weights, metrics, nudge, play, python, save, settings, stage, tensors
 
 import merge
 import train
@@ -70,7 +70,7 @@ def test_the_dagger_store_keeps_the_targets_of_all_iterations(base, tmp_path, mo
 
 def test_a_static_teacher_stays_the_base(base, tmp_path):
     stage("train", task=LEVER, model=base, sft_steps=0, teacher="static", out=tmp_path)
-    torch.testing.assert_close(tensors(tmp_path / "teacher"), tensors(base), atol=0, rtol=0)
+    assert_same_weights(tmp_path / "teacher", base)
 
 
 def test_the_bf16_base_stays_bit_identical_as_agent_and_teacher_take_turns_and_a_tiny_delta_survives(base, tmp_path):
@@ -98,10 +98,3 @@ def test_the_bf16_base_stays_bit_identical_as_agent_and_teacher_take_turns_and_a
     stored = name.replace(".language_model", "")
     written, delta = tensors(tmp_path / "teacher")[stored] - tensors(base)[stored], merged[name] - before[name]
     assert (written - delta).norm() < 0.01 * delta.norm()
-
-
-def test_a_moved_lora_run_keeps_its_base_and_its_recipe(base, tmp_path):
-    stage("train", task=LEVER, model=base, sft_steps=0, iterations=1, lora_rank=4, out=tmp_path / "run")
-    moved = (tmp_path / "run").rename(tmp_path / "moved")
-    for name in ("agent", "checkpoints/0001"):
-        assert stage("rollout", task=LEVER, model=moved / name, out=tmp_path / "out" / name)["episodes"] == 12

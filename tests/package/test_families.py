@@ -1,13 +1,11 @@
 """Other people's models and adapters, with plain transformers and PEFT as the judge."""
 
-import json
-
 import families
 import peft
 import pytest
 import torch
 import transformers
-from helpers import ROOT, play, save, stage, tensors
+from helpers import GLANCE, edit_json, play, save, stage, tensors
 from safetensors.torch import save_file
 
 import ppo
@@ -17,12 +15,11 @@ from gtr_turbo.learner import Learner
 from gtr_turbo.records import rows_of, turns_of
 from gtr_turbo.settings import resolve
 
-TASK = f"{ROOT}/tests/toy.py:Glance"
 ALLOWED = [40, 41, 42, 256]  # with the stop token as one of four, replies end at different steps
 
 
 def settings(folder, pictures=False, **changes):
-    given = {"task": TASK, "task_option": {"pictures": pictures}, "model": str(folder), "context": 512}
+    given = {"task": GLANCE, "task_option": {"pictures": pictures}, "model": str(folder), "context": 512}
     given |= {"algo": "grpo", "group_size": 3, "episodes": 6, "minibatches": 2, "reference_weight": 0}
     return resolve("train", given | changes)
 
@@ -96,7 +93,7 @@ def test_play_update_and_merge_equal_plain_transformers(family, lora_rank, tmp_p
 def test_a_model_that_our_short_cuts_get_wrong_is_refused_before_the_warm_start(family, changes, message, tmp_path):
     base = families.build(family, tmp_path / "base", **changes)
     with pytest.raises(UserError, match=message):
-        stage("train", task=TASK, model=base, context=512, out=tmp_path / "run")
+        stage("train", task=GLANCE, model=base, context=512, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -167,8 +164,7 @@ def test_an_adapter_with_modules_to_save_is_merged(tmp_path, family, whole):
 def test_an_adapter_that_changes_its_base_is_refused_by_name(tmp_path, option):
     base = families.build("Qwen2", tmp_path / "base")
     adapted(base, tmp_path / "adapter")
-    path = tmp_path / "adapter" / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | option))
+    edit_json(tmp_path / "adapter" / "adapter_config.json", **option)
     with pytest.raises(UserError, match=f"has {next(iter(option))} .* only plain LoRA"):
         stage("merge", base=base, checkpoints=[tmp_path / "adapter"], out=tmp_path / "out")
     with pytest.raises(UserError, match="only plain LoRA"):

@@ -4,8 +4,7 @@ import os
 import shutil
 
 import pytest
-import torch
-from helpers import LEVER, page_of, stage, tensors
+from helpers import LEVER, assert_same_weights, page_of, stage
 
 import rollout
 from envs import UserError
@@ -54,21 +53,12 @@ def test_a_users_files_in_a_run_and_beside_its_models_are_left_alone(base, tmp_p
     assert [path.parent.name for path in tmp_path.glob("state/*/*.safetensors")] == ["0003"]
 
 
-def test_a_teacher_in_a_folder_named_merged_is_not_the_merged_teacher(base, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(base, "merged")
-    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 0, "out": "run"}
-    stage("train", **flags)
-    with pytest.raises(UserError, match=r"has --teacher merged, not /.*/merged"):
-        stage("train", **flags, teacher="./merged")
-
-
 def test_a_run_without_a_warm_start_links_its_base(base, tmp_path):
     source = shutil.copytree(base, tmp_path / "model") / "model.safetensors"
     flags = {"task": LEVER, "model": source.parent, "sft_steps": 0, "episodes": 4, "out": tmp_path / "run"}
     stage("train", **flags, iterations=1)
     assert (tmp_path / "run/base/model.safetensors").samefile(source)
-    torch.testing.assert_close(tensors(source.parent), tensors(base), atol=0, rtol=0)
+    assert_same_weights(source.parent, base)
     source.unlink()
     assert stage("train", **flags, iterations=2)["iteration"] == 2
     shutil.copy(tmp_path / "run/agent/model.safetensors", tmp_path / "run/base")  # in place, as cp would

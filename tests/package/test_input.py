@@ -3,15 +3,12 @@
 import contextlib
 import io
 import itertools
-import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
-from helpers import LEVER, ROOT, settings, stage
+from helpers import LEVER, ROOT, edit_json, process, settings, stage
 from PIL import Image
 
 import sft
@@ -53,9 +50,20 @@ def test_bad_flags(tmp_path, flags, message):
     )
 
 
-@pytest.mark.parametrize(("role", "message"), [("model", "--task-option text=true"), ("teacher", "another tokenizer")])
-def test_a_model_that_does_not_suit_the_run(tmp_path, text_model, role, message):
-    test_bad_flags(tmp_path, {role: text_model}, message)
+@pytest.mark.parametrize(
+    ("role", "algo", "message"),
+    [
+        ("model", "ppo", "--task-option text=true"),
+        ("teacher", "ppo", "another tokenizer"),
+        ("teacher", "opd", "another tokenizer"),
+    ],
+)
+def test_a_model_that_does_not_suit_the_run(tmp_path, text_model, role, algo, message):
+    test_bad_flags(tmp_path, {role: text_model, "algo": algo}, message)
+
+
+OTHER_SHAPES = {"num_hidden_layers": 3, "hidden_size": 96, "intermediate_size": 8, "vocab_size": 300}
+OTHER_SHAPES |= {"num_attention_heads": 3, "num_key_value_heads": 3}
 
 
 @pytest.mark.parametrize(
@@ -63,21 +71,8 @@ def test_a_model_that_does_not_suit_the_run(tmp_path, text_model, role, message)
     [
         (lambda m: os.truncate(m / "model.safetensors", 50_000), "model.safetensors is cut off"),
         (lambda m: (m / "model.safetensors").rename(m / "pytorch_model.bin"), "weights must be safetensors"),
-        (lambda m: edit(m / "config.json", auto_map={"AutoConfig": "code.Config"}), "--trust-remote-code"),
-        (
-            lambda m: edit(
-                m / "config.json",
-                text_config={
-                    "num_hidden_layers": 3,
-                    "hidden_size": 96,
-                    "num_attention_heads": 3,
-                    "num_key_value_heads": 3,
-                    "intermediate_size": 8,
-                    "vocab_size": 300,
-                },
-            ),
-            "the tensor .* has another shape",
-        ),
+        (lambda m: edit_json(m / "config.json", auto_map={"AutoConfig": "code.Config"}), "--trust-remote-code"),
+        (lambda m: edit_json(m / "config.json", text_config=OTHER_SHAPES), "the tensor .* has another shape"),
         (lambda m: (m / "config.json").write_text("{"), "config.json is not valid JSON"),
     ],
 )
@@ -86,13 +81,8 @@ def test_bad_models(base, tmp_path, damage, message):
     refused("rollout", message, tmp_path, task=LEVER, model=broken)
 
 
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def test_no_output_overwrites_an_input(base, tmp_path):
-    copy, played = shutil.copytree(base, tmp_path / "model"), tmp_path / "played"
-    stage("rollout", task=LEVER, model=copy, train=True, out=played)
+def test_no_output_overwrites_an_input(base, rollouts, tmp_path):
+    copy, played = shutil.copytree(base, tmp_path / "model"), shutil.copytree(rollouts, tmp_path / "played")
     for name, flags in {"train": {"task": LEVER}, "sft": {"task": LEVER}, "ppo": {"rollouts": played}}.items():
         refused(name, "never overwritten", tmp_path, model=copy, out=copy, **flags)
     refused("merge", "never overwritten", tmp_path, base=base, checkpoints=[copy], out=copy)
@@ -109,7 +99,7 @@ def test_no_output_overwrites_an_input(base, tmp_path):
 )
 def test_bad_rollouts(base, tmp_path, temperature, change, message):
     stage("rollout", task=LEVER, model=base, temperature=temperature, out=tmp_path / "played")
-    edit(tmp_path / "played" / "rollouts.json", **change)
+    edit_json(tmp_path / "played" / "rollouts.json", **change)
     refused("ppo", message, tmp_path, rollouts=tmp_path / "played", model=base)
     refused("guidance", message, tmp_path, rollouts=tmp_path / "played", model=base, teacher=base)
 
@@ -161,11 +151,10 @@ def test_grey_palette_transparent_and_rotated_pictures_read_as_they_look(tmp_pat
 
 
 def test_a_mistake_ends_the_command_with_one_line_and_no_traceback(tmp_path):
-    command = [sys.executable, ROOT / "merge.py", "--base", "absent", "--checkpoints", "x", "--out", "out"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = process(ROOT / "merge.py", "--base", "absent", "--checkpoints", "x", "--out", "out", cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr) == (1, "", "error: the model folder absent does not exist\n")
 
 
 def test_the_last_message_outruns_a_sigterm():
     code = "import signal, gtr_turbo.cli as c\ntry: c.fail('said')\nfinally: signal.raise_signal(signal.SIGTERM)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stderr == "said\n"
+    assert process("-c", code).stderr == "said\n"

@@ -4,12 +4,11 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import transformers
-from helpers import LEVER, ROOT, environment, metrics, stage
+from helpers import LEVER, ROOT, metrics, process, stage
 from toy import Lever
 
 import envs
@@ -89,22 +88,18 @@ def test_rollouts_hold_no_secret_and_a_later_stage_says_how_to_give_it(base, tmp
     assert stage("guidance", **flags)["turns"] and not holding(tmp_path, SECRET)
 
 
-def play(*words):
-    command = [sys.executable, ROOT / "play.py", *words]
-    return subprocess.run(command, capture_output=True, text=True, env=environment()).stderr
-
-
 def test_a_traceback_shows_no_escape_code(tmp_path):
     code = "import toy\nclass Mine(toy.Lever):\n  def __init__(self, token=''): raise ValueError(chr(27) + token)"
     (tmp_path / "mine.py").write_text(code)
-    said = play("--task", f"{tmp_path}/mine.py:Mine", "--task-option", "token=red")
+    said = process("play.py", "--task", f"{tmp_path}/mine.py:Mine", "--task-option", "token=red").stderr
     assert said.endswith("ValueError: \\x1bred\n")
 
 
 def test_play_names_a_folder_that_it_cannot_write(tmp_path):
     (tmp_path / "file").touch()
     out = tmp_path / "file/out"
-    assert play("--task", LEVER, "--out", out) == f"error: cannot write to --out {out}: Not a directory\n"
+    said = process("play.py", "--task", LEVER, "--out", out).stderr
+    assert said == f"error: cannot write to --out {out}: Not a directory\n"
 
 
 @pytest.mark.parametrize("rank", [0, 2])

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import ROOT, SMOLLM, SMOLVLM, argv, play, python, save, stage, tensors, torchrun
+from helpers import GLANCE, ROOT, SMOLLM, SMOLVLM, argv, edit_json, play, python, save, stage, tensors, torchrun
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -17,12 +17,7 @@ from gtr_turbo.chat import Chat
 from gtr_turbo.config import Config
 from gtr_turbo.records import Row
 
-TASK = f"{ROOT}/tests/toy.py:Glance"
 CFG = Config(lora_rank=0, context=256)
-
-
-def change(path, **values):
-    path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
 
 def add_tokens(folder, tokens, out=None):
@@ -51,7 +46,7 @@ def test_a_reply_ends_at_the_second_of_two_end_tokens(tmp_path):
     weights, third = tensors(folder), generated(folder, prompt, 3)[-1]
     weights["lm_head.weight"][second] = 1.01 * weights["lm_head.weight"][third]
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    change(folder / "generation_config.json", eos_token_id=[256, second])
+    edit_json(folder / "generation_config.json", eos_token_id=[256, second])
     (reply,) = greedy(load.frozen(folder, CFG), [prompt], 9)
     assert reply == generated(folder, prompt, 9) and reply[-1] == second and len(reply) <= 3
 
@@ -97,7 +92,7 @@ def adapter(tmp_path):
 def test_an_adapters_own_template_and_tokens_count_when_it_plays_is_trained_or_is_merged(adapter, tmp_path):
     stage("merge", base=tmp_path / "base", checkpoints=[adapter], out=tmp_path / "merged")
     save(load.trainable(adapter, CFG), tmp_path / "trained")
-    stage("sft", task=TASK, model=adapter, sft_steps=0, lora_rank=0, out=tmp_path / "whole")
+    stage("sft", task=GLANCE, model=adapter, sft_steps=0, lora_rank=0, out=tmp_path / "whole")
     for name in ("adapter", "merged", "trained", "whole"):
         chat = load.frozen(tmp_path / name, CFG).chat
         assert chat.spelt(chat.encode_prompt("", Observation("Hi")).ids) == "Mine:<|user|>Hi<|assistant|>"
@@ -124,7 +119,7 @@ def test_a_quantised_base_is_refused_before_any_work(adapter, tmp_path, dtype):
     with pytest.raises(UserError, match=f"quantised: the tensor {name}"):
         stage("merge", base=base, checkpoints=[adapter], out=tmp_path / "out")
     with pytest.raises(UserError, match="quantised"):
-        stage("train", task=TASK, model=base, out=tmp_path / "out")
+        stage("train", task=GLANCE, model=base, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -133,8 +128,8 @@ def test_gpt2_is_tuned_in_full_and_refused_with_lora(tmp_path):
     transformers.GPT2LMHeadModel(shapes).save_pretrained(base := tmp_path / "base")
     families.tokenizer().save_pretrained(base)
     with pytest.raises(UserError, match="give --lora-rank 0"):
-        stage("train", task=TASK, model=base, out=tmp_path / "run")
-    assert stage("train", task=TASK, model=base, lora_rank=0, out=tmp_path / "run")["logprob_gap"] < 1e-3
+        stage("train", task=GLANCE, model=base, out=tmp_path / "run")
+    assert stage("train", task=GLANCE, model=base, lora_rank=0, out=tmp_path / "run")["logprob_gap"] < 1e-3
 
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
@@ -189,14 +184,14 @@ def test_a_photo_is_held_at_the_size_that_is_seen_and_gives_the_same_pixels(fami
 
 def test_the_loop_and_merge_py_trim_a_mixtures_experts_alike(tmp_path):
     base, run = families.build("Qwen3Moe", tmp_path / "base"), tmp_path / "run"
-    stage("train", task=TASK, model=base, sft_steps=0, lora_rank=0, density=0.3, keep_every=1, out=run)
+    stage("train", task=GLANCE, model=base, sft_steps=0, lora_rank=0, density=0.3, keep_every=1, out=run)
     stage("merge", base=base, checkpoints=sorted(run.glob("checkpoints/*")), density=0.3, out=tmp_path / "merged")
     torch.testing.assert_close(tensors(run / "teacher"), tensors(tmp_path / "merged"), atol=1e-6, rtol=0)
 
 
 def test_a_mixture_of_experts_is_tuned_in_full_on_two_ranks_as_on_one(tmp_path):
     base = families.build("Qwen3Moe", tmp_path / "base")
-    flags = {"task": TASK, "model": base, "sft_steps": 0, "lora_rank": 0, "iterations": 2}
+    flags = {"task": GLANCE, "model": base, "sft_steps": 0, "lora_rank": 0, "iterations": 2}
     flags |= {"shard": True, "sampler": "transformers", "lr": 1e-4, "density": 1.0}
     stage("train", **flags, out=tmp_path / "one")
     last = python(*torchrun(2), "train.py", *argv(**flags, out=tmp_path / "two"))
@@ -210,40 +205,11 @@ def test_a_mixture_of_experts_is_tuned_in_full_on_two_ranks_as_on_one(tmp_path):
         assert error.norm() < 0.05 * change.norm() and change.norm() > 0
 
 
-def run_the_manuals_block(marked_by):
-    blocks = (ROOT / "docs/runs.md").read_text().split("```")
-    (code,) = [block.removeprefix("python") for block in blocks if marked_by in block]
-    exec(code, found := {})
-    return found
-
-
-def test_the_manuals_five_lines_ask_a_trained_agent_about_a_picture(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    task = f"{ROOT}/examples/taller.py:Taller"
-    stage("train", task=task, model="nano", sampler="transformers", iterations=1, eval_episodes=0)
-    stage("play", task=task, episodes=1, out="runs/bars")
-    (expert,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("reply")]
-    run_the_manuals_block("pipeline(")
-    assert json.loads(capsys.readouterr().out) == json.loads(expert.removeprefix("reply"))
-
-
-def test_the_manuals_line_opens_a_lora_run_that_was_renamed(tmp_path, monkeypatch):
-    base = families.build("Qwen2_5_VL", tmp_path / "base")
-    stage("train", task=TASK, model=base, sft_steps=0, lora_rank=2, lr=0.01, out=tmp_path / "runs/old")
-    (tmp_path / "runs/old").rename(tmp_path / "runs/mine")
-    monkeypatch.chdir(tmp_path)
-    found = run_the_manuals_block("PeftModel.from_pretrained")
-    stage("merge", base="runs/mine/base", checkpoints=["runs/mine/agent"], method="linear", out="whole")
-    wanted = transformers.AutoModelForImageTextToText.from_pretrained("whole").state_dict()
-    torch.testing.assert_close(found["model"].merge_and_unload().state_dict(), wanted)
-    assert any(not torch.equal(x, tensors(base)[name]) for name, x in tensors("whole").items())
-
-
 def test_an_adapter_on_the_vision_tower_is_not_left_to_vllm(tmp_path, monkeypatch):
     monkeypatch.setattr(samplers, "why_no_vllm", lambda fp32_adapter: "")
     net = transformers.AutoModelForImageTextToText.from_pretrained(families.build("Qwen2_5_VL", tmp_path / "base"))
     peft.get_peft_model(net, peft.LoraConfig(r=2, target_modules=["qkv"])).save_pretrained(tmp_path / "adapter")
-    flags = {"task": TASK, "model": tmp_path / "adapter", "episodes": 1}
+    flags = {"task": GLANCE, "model": tmp_path / "adapter", "episodes": 1}
     assert stage("rollout", **flags, sampler="auto", out=tmp_path / "played")["sampler"] == "transformers"
     with pytest.raises(UserError, match="layers on the vision tower"):
         stage("rollout", **flags, sampler="vllm", out=tmp_path / "refused")

@@ -5,8 +5,7 @@ import json
 import shutil
 
 import pytest
-from helpers import LEVER, ROOT, stage
-from package.test_resume import assert_same_run
+from helpers import LEVER, ROOT, assert_same_run, stage
 
 import train
 from envs import UserError
@@ -17,13 +16,14 @@ WARM = {"model": "nano", "sft_steps": 3, "seed": 5, "task_option": {"words": "q"
 SMALL = {"task": LEVER, "episodes": 4, "iterations": 1}
 
 
-@pytest.fixture
-def first(tmp_path):
-    stage("train", **SMALL | WARM | {"iterations": 0}, out=tmp_path / "first")
-    return tmp_path / "first"
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    stage("train", **SMALL | WARM | {"iterations": 0}, out=(out := tmp_path_factory.mktemp("first")))
+    return out
 
 
 def test_a_run_from_another_equals_one_with_its_own_warm_start_and_outlives_it(first, tmp_path):
+    first = shutil.copytree(first, tmp_path / "first")
     flags = SMALL | {"lr": 0.01, "final_lr": 1.0}
     stage("train", **flags, from_=first, out=tmp_path / "second")
     assert (tmp_path / "second/base/model.safetensors").samefile(first / "base/model.safetensors")

@@ -16,7 +16,21 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from helpers import LEVER, ROOT, argv, environment, metrics, play, python, settings, stage, tensors, torchrun
+from helpers import (
+    LEVER,
+    ROOT,
+    argv,
+    assert_same_run,
+    assert_same_weights,
+    edit_json,
+    environment,
+    metrics,
+    play,
+    python,
+    settings,
+    stage,
+    torchrun,
+)
 
 import ppo
 import rollout
@@ -30,14 +44,9 @@ from gtr_turbo.score import score_rollouts
 from gtr_turbo.settings import resolve
 
 
-def assert_same_run(a, b):
-    for part in {"agent", "teacher"} & {path.name for path in a.iterdir()}:
-        torch.testing.assert_close(tensors(b / part), tensors(a / part), atol=0, rtol=0)
-    assert [line | {"seconds": 0} for line in metrics(b)] == [line | {"seconds": 0} for line in metrics(a)]
-
-
-@pytest.mark.parametrize("lora_rank", [0, 4])
-@pytest.mark.parametrize("how", ["kl", "sft", "corrector", "none"])
+@pytest.mark.parametrize(  # a teacher's history is kept one way for adapters, and another for whole models
+    ("how", "lora_rank"), [("kl", 0), ("kl", 4), ("sft", 0), ("sft", 4), ("corrector", 0), ("none", 4)]
+)
 def test_resuming_is_bit_identical(base, tmp_path, monkeypatch, lora_rank, how):
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 4, "lora_rank": lora_rank, "guidance": how}
     flags["episodes"] = 6
@@ -117,7 +126,7 @@ def test_a_warm_start_that_is_stopped_resumes_bit_for_bit(tmp_path, monkeypatch,
     shutil.copytree(tmp_path / "run", tmp_path / "other")
     stage("train", **flags, out=tmp_path / "run")
     assert len(steps) == 6 and not list(tmp_path.glob("run/.base*"))
-    torch.testing.assert_close(tensors(tmp_path / "run/base"), tensors(tmp_path / "calm/base"), atol=0, rtol=0)
+    assert_same_weights(tmp_path / "run/base", tmp_path / "calm/base")
     stage("train", **flags, sft_lr=1e-3, out=tmp_path / "other")  # another warm start begins afresh
     assert len(steps) == 12 and not list(tmp_path.glob("other/.base*"))
 
@@ -163,20 +172,29 @@ def test_a_run_keeps_the_defaults_that_it_began_with(base, tmp_path, monkeypatch
     assert "keeping the run's own --cosine-share 1.0, --gamma 1.0\n" in capsys.readouterr().err
 
 
-def test_a_run_does_not_keep_the_settings_that_concern_its_machine(base, tmp_path, monkeypatch):
-    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 0, "out": tmp_path}
+@pytest.fixture(scope="module")
+def shared_start(base, tmp_path_factory):
+    flags = {"task": LEVER, "model": str(base), "sft_steps": 0, "iterations": 0, "out": tmp_path_factory.mktemp("run")}
     stage("train", **flags)
+    return flags
+
+
+@pytest.fixture
+def started(shared_start, tmp_path):
+    """The flags of a run in tmp_path, which stopped before its first iteration."""
+    return shared_start | {"out": shutil.copytree(shared_start["out"], tmp_path, dirs_exist_ok=True)}
+
+
+def test_a_run_does_not_keep_the_settings_that_concern_its_machine(started, monkeypatch):
     monkeypatch.setitem(config.NANO, "token_budget", 999)
-    assert resolve("train", flags | {"model": str(base)}).token_budget == 999
+    assert resolve("train", started).token_budget == 999
 
 
-def test_a_run_that_has_only_its_warm_start_is_bound_only_to_what_made_that(base, tmp_path):
-    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 0, "out": tmp_path}
-    stage("train", **flags)
+def test_a_run_that_has_only_its_warm_start_is_bound_only_to_what_made_that(started, tmp_path):
     (tmp_path / "metrics.jsonl").unlink()
     with pytest.raises(UserError, match="has --context 2048, not 1024"):
-        stage("train", **flags, context=1024)
-    assert stage("train", **flags, beta=2)["iteration"] == 0
+        stage("train", **started, context=1024)
+    assert stage("train", **started, beta=2)["iteration"] == 0
 
 
 def start(launcher, flags, until):
@@ -228,28 +246,37 @@ def test_ctrl_c_says_how_to_go_on_and_a_folder_in_use_is_refused(base, tmp_path)
 @pytest.mark.parametrize(
     "change", [{"task_option": {"words": "z"}}, {"model": "nano"}, {"guidance": "none"}, {"beta": 2}]
 )
-def test_a_changed_setting_is_refused_by_name(base, tmp_path, change):
-    flags = {"task": LEVER, "model": base, "sft_steps": 0, "iterations": 0, "out": tmp_path}
-    stage("train", **flags)
+def test_a_changed_setting_is_refused_by_name(started, tmp_path, change):
     before = (tmp_path / "config.json").read_text()
     with pytest.raises(UserError, match=f"has --{next(iter(change)).replace('_', '-')} "):
-        stage("train", **flags | change)
+        stage("train", **started | change)
     assert (tmp_path / "config.json").read_text() == before
-    (tmp_path / "config.json").write_text(json.dumps(json.loads(before) | {"format": runs.FORMAT + 1}))
+
+
+def test_a_run_of_a_later_release_is_refused(started, tmp_path):
+    edit_json(tmp_path / "config.json", format=runs.FORMAT + 1)
     with pytest.raises(UserError, match="newer than this code"):
-        stage("train", **flags)
+        stage("train", **started)
 
 
-@pytest.mark.parametrize("part", ["metrics.jsonl", "base", "state/0002", "checkpoints/0001", "dagger/0001"])
-def test_a_run_that_has_lost_a_part_is_refused_and_left_alone(base, tmp_path, part):
+def test_a_teacher_in_a_folder_named_merged_is_not_the_merged_teacher(started, base, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("project"))
+    shutil.copytree(base, "merged")
+    with pytest.raises(UserError, match=r"has --teacher merged, not /.*/merged"):
+        stage("train", **started, teacher="./merged")
+
+
+def test_a_run_that_has_lost_any_part_is_refused_and_left_alone(base, tmp_path):
     run = tmp_path / "run"
     flags = {"task": LEVER, "model": base, "sft_steps": 0, "episodes": 4, "lora_rank": 4, "guidance": "sft", "out": run}
     stage("train", **flags)
-    (run / part).rename(tmp_path / "lost")
-    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    with pytest.raises(UserError, match=part):
-        stage("train", **flags | {"model": f"{base}/"}, iterations=3)
-    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
+    for part in ("metrics.jsonl", "base", "state/0002", "checkpoints/0001", "dagger/0001"):
+        lost = (run / part).rename(tmp_path / "lost")
+        before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+        with pytest.raises(UserError, match=part):
+            stage("train", **flags | {"model": f"{base}/"}, iterations=3)
+        assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before, part
+        lost.rename(run / part)
 
 
 def test_a_failed_write_leaves_the_last_checkpoint_whole(base, tmp_path):

@@ -1,3 +1,4 @@
+import families
 import pytest
 import torch
 import transformers
@@ -5,41 +6,16 @@ from helpers import nudge, play, settings
 from PIL import Image
 
 from envs import Observation
-from gtr_turbo import load, nano, parallel, score
+from gtr_turbo import load, parallel, score
 from gtr_turbo.records import rows_of, turns_of
 from gtr_turbo.score import ForwardPass, Sampling
 
 pytestmark = pytest.mark.quick
 
 
-def qwen3_vl(folder):
-    """A random model of another family, with nano's tokenizer."""
-    processor = nano.make_processor([])
-    ids = {
-        key: getattr(nano.make_config(processor, nano.TEXT, nano.VISION), key)
-        for key in ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
-    }
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
-    text = {**nano.TEXT, "head_dim": 32, "vocab_size": 300, "rope_parameters": rope}
-    vision = {
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "depth": 2,
-        "num_heads": 1,
-        "patch_size": 14,
-        "out_hidden_size": 96,
-    }
-    shape = transformers.Qwen3VLConfig(
-        text_config=text, vision_config=vision | {"deepstack_visual_indexes": [0, 1]}, **ids
-    )
-    transformers.AutoModelForImageTextToText.from_config(shape).save_pretrained(folder)
-    processor.save_pretrained(folder)
-    return folder
-
-
-@pytest.mark.parametrize("family", ["nano", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["nano", "Qwen3VL"])
 def test_cross_entropy_equals_the_models_own_labelled_loss(base, tmp_path, family):
-    folder = base if family == "nano" else qwen3_vl(tmp_path)
+    folder = base if family == "nano" else families.build(family, tmp_path)
     policy, net = (
         load.from_files(folder, settings(base)),
         transformers.AutoModelForImageTextToText.from_pretrained(folder),

@@ -3,11 +3,9 @@
 import contextlib
 import json
 import re
-import subprocess
-import sys
 
 import pytest
-from helpers import LEVER, QUIZ, ROOT, argv, stage
+from helpers import LEVER, QUIZ, argv, stage, without_torch
 
 import envs
 from envs import UserError
@@ -30,7 +28,7 @@ def test_each_layer_is_named(capsys):
     assert printed("sft", capsys, task="points24", model="a/b", out="x")["sft-steps"] == ("782", "recipe")
 
 
-def test_the_printed_settings_are_those_that_a_run_uses(base, tmp_path, capsys):
+def test_the_printed_settings_are_those_that_a_run_uses(base, rollouts, tmp_path, capsys):
     stage("train", task=LEVER, model=base, sft_steps=0, iterations=0, seed=4, out=tmp_path / "first")
     flags = {"task": LEVER, "from_": tmp_path / "first", "iterations": 0, "out": tmp_path / "second"}
     before = printed("train", capsys, **flags)
@@ -44,11 +42,10 @@ def test_the_printed_settings_are_those_that_a_run_uses(base, tmp_path, capsys):
     path.write_text(json.dumps(saved))
     assert printed("train", capsys, **flags)["gamma"] == ("0.5", "inherited")
 
-    stage("rollout", task=LEVER, model=base, train=True, out=tmp_path / "played")
-    found = printed("ppo", capsys, rollouts=tmp_path / "played", model=base, out="x")
+    found = printed("ppo", capsys, rollouts=rollouts, model=base, out="x")
     assert found["minibatches"] == ("2", "inherited")
     with pytest.raises(UserError, match="beta is for --placement reward; give a --beta"):
-        stage("ppo", rollouts=tmp_path / "played", model=base, placement="advantage", out="x")
+        stage("ppo", rollouts=rollouts, model=base, placement="advantage", out="x")
 
 
 @pytest.mark.parametrize("name", cli.REQUIRED)
@@ -169,9 +166,7 @@ def test_the_warm_start_takes_the_flags_that_its_messages_name(capsys):
 
 
 def test_printing_needs_no_torch():
-    command = [sys.executable, "-X", "importtime", ROOT / "train.py", "--task", "points24", "--print-config"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert done.stdout.startswith("what to run:\n  --task") and " torch\n" not in done.stderr
+    assert without_torch("train.py", "--task", "points24", "--print-config").stdout.startswith("what to run:\n  --task")
 
 
 @pytest.mark.parametrize("more", [{}, {"eval_seed": 7, "eval_temperature": 1.5}, {"task": QUIZ}])

@@ -17,12 +17,8 @@ from envs.common import validation
 from envs.data.answers import final_answer, matches
 from gtr_turbo import config, problems
 
+pytestmark = pytest.mark.usefixtures("own_datasets_cache")
 RED, BLUE = (Image.new("RGB", (28, 28), colour) for colour in ("red", "blue"))
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
 
 def png(image):
@@ -154,20 +150,6 @@ def test_a_bad_row_is_named(tmp_path, row, message):
 )
 def test_the_default_reward(reply, gold, right):
     assert matches(reply, final_answer(gold)[0]) == right
-
-
-@pytest.mark.parametrize(
-    ("body", "reward", "success"),
-    [
-        ("len(reply) / row['size']", 0.5, None),
-        ("{'overall': 0.1, 'format': 1, 'accuracy': 0}", 0.1, False),
-    ],
-)
-def test_a_reward_function_gets_the_reply_and_the_row(tmp_path, body, reward, success):
-    (tmp_path / "mine.py").write_text(f"def score(reply, row): return {body}")
-    data = saved([{"prompt": "?", "size": 4}], tmp_path / "a.jsonl")
-    step = played("ab", data=data, reward=f"{tmp_path}/mine.py:score")[1]
-    assert (step.reward, step.info["success"]) == (reward, success)
 
 
 def test_training_goes_through_the_problems_in_shuffled_epochs(tmp_path):

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import toy
-from helpers import LEVER, ROOT, metrics, nudge, play, settings, stage
+from helpers import LEVER, ROOT, TALK, nudge, play, settings, stage
 
 import envs
 from envs import UserError
@@ -20,11 +20,6 @@ from gtr_turbo.records import Episode, Row, Turn
 from gtr_turbo.score import ForwardPass, Sampling, score_rollouts
 
 EXAMPLE = ROOT / "examples" / "taller.py"
-
-
-def test_the_example_trains(tmp_path):
-    stage("train", task=f"{EXAMPLE}:Taller", model="nano", sampler="transformers", out=tmp_path)
-    assert metrics(tmp_path)[-1]["eval_success"] > 0.9
 
 
 @pytest.mark.parametrize(
@@ -51,7 +46,7 @@ def test_a_task_that_breaks_the_interface_is_told_how(tmp_path, old, new, messag
 
 
 def test_a_conversation_scored_as_one_row_equals_scoring_turn_by_turn(base):
-    cfg = settings(base, task=LEVER.replace("Lever", "Talk"), repetition_penalty=1.2)
+    cfg = settings(base, task=TALK, repetition_penalty=1.2)
     policy = nudge(load.trainable(base, cfg))
     episodes, sampling = play(policy, cfg), Sampling.of(cfg)
     assert (
@@ -64,34 +59,24 @@ def test_a_conversation_scored_as_one_row_equals_scoring_turn_by_turn(base):
         torch.testing.assert_close(ForwardPass(policy, [row], sampling).logprobs(), wanted, atol=2e-5, rtol=0)
 
 
+@pytest.fixture(scope="module")
+def talker(base, tmp_path_factory):
+    out = tmp_path_factory.mktemp("talk") / "base"
+    stage("sft", task=TALK, model=base, sft_steps=20, out=out)
+    return out
+
+
 @pytest.mark.parametrize("how", ["kl", "sft", "corrector"])
-def test_conversations_train(base, tmp_path, how):
-    summary = stage("train", task=LEVER.replace("Lever", "Talk"), model=base, sft_steps=20, guidance=how, out=tmp_path)
+def test_conversations_train(talker, tmp_path, how):
+    summary = stage("train", task=TALK, model=talker, sft_steps=0, guidance=how, out=tmp_path)
     assert summary["turns"] == 4 and summary["logprob_gap"] < 1e-3 and (summary["teacher_kl"] or summary["targets"]) > 0
 
 
 @pytest.mark.parametrize("task", ["points24", "ezpoints", "numberline", "blackjack"])
 def test_a_text_only_model_trains_on_the_text_form(text_model, tmp_path, task):
-    flags = {
-        "sft_steps": 2,
-        "sft_batch": 2,
-        "lora_rank": 4,
-        "iterations": 1,
-        "episodes": 2,
-        "eval_episodes": 0,
-        "max_new_tokens": 4,
-    }
-    summary = stage(
-        "train",
-        task=task,
-        task_option={"text": True},
-        model=text_model,
-        epochs=1,
-        context=1024,
-        sampler="transformers",
-        out=tmp_path,
-        **flags,
-    )
+    flags = {"task": task, "task_option": {"text": True}, "model": text_model, "lora_rank": 4, "context": 1024}
+    sizes = {"sft_steps": 2, "sft_batch": 2, "iterations": 1, "epochs": 1, "episodes": 2, "eval_episodes": 0}
+    summary = stage("train", **flags, **sizes, max_new_tokens=4, sampler="transformers", out=tmp_path)
     assert summary["logprob_gap"] < 1e-3
 
 

@@ -20,6 +20,7 @@ from envs.data import demos
 from envs.data.tables import read_table
 from gtr_turbo import config, problems
 
+pytestmark = pytest.mark.usefixtures("own_datasets_cache")
 ROWS = [("Un café, s\u2019il vous plaît?", "007"), ("None", "2020-01-02")]
 RECORDS = [{"question": question, "answer": answer} for question, answer in ROWS]
 FRAME = pandas.DataFrame(RECORDS)
@@ -27,11 +28,6 @@ CSV = FRAME.to_csv(index=False)
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 Image.new("RGB", (28, 28), "red").save(PNG := io.BytesIO(), "PNG")
 BASE64 = base64.b64encode(PNG.getvalue()).decode()
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
 
 def written(path, content):

@@ -36,10 +36,12 @@ def played(tmp_path):
     [
         ("{'score': -1.0, 'acc': False, 'pred': '5', 'steps': [1, 2], 'judge': None}", -1, 0),
         ("{'overall': 0.9, 'accuracy': 1, 'format': 0}", 0.9, 1),
+        ("{'overall': 0.1, 'accuracy': 0, 'format': 1}", 0.1, 0),
         ("{'reward': 5, 'score': 1, 'success': 0.5}", 1, 0.5),
         ("{'score': 1.0, 'pred': '4'}", 1, None),
         ("{'accuracy': True}", 1, 1),
         ("2 * False + 1.5", 1.5, None),
+        ("len(reply) / row['level']", 1 / 3, None),
         ("np.float32(2)", 2, None),
     ],
 )
@@ -134,9 +136,8 @@ def test_a_function_cannot_change_a_later_episodes_row(played):
     assert validation.play(played.env, "4").reward == 1
 
 
-def test_trls_function_gets_what_datasets_and_trl_give_it(tmp_path, monkeypatch):
+def test_trls_function_gets_what_datasets_and_trl_give_it(tmp_path, own_datasets_cache):
     prepare = pytest.importorskip("trl.data_utils").prepare_multimodal_messages
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     Image.new("RGB", (28, 28), "red").save(png := io.BytesIO(), "PNG")
     rows = datasets.Dataset.from_list([{"prompt": CHAT, "images": [{"bytes": png.getvalue()}], "answer": 1}])
     rows = rows.cast_column("images", datasets.List(datasets.Image()))
