@@ -91,7 +91,7 @@ def kl_guidance(agent: Policy, teacher: Policy, episodes: list[Episode], cfg: Co
         # A KL in the loss needs the teacher's distributions. Its hidden states are far smaller.
         if cfg.guides_by_loss:
             counts = teacher_pass.by_turn(guided.long()).tolist()
-            states = teacher_pass.hidden[guided].cpu().split(counts)
+            states = teacher_pass.hidden[guided].to("cpu", teacher.dtype).split(counts)
             for turn, its_states in zip(turns, states, strict=True):
                 turn.teacher_states = its_states.clone()  # a view would be pickled with its batch
 
@@ -119,8 +119,7 @@ def thought_kl(out: ForwardPass, teacher: Policy, cfg: Config) -> Tensor:
         return reverse_kl(agent_logprobs, teacher_logprobs)  # [part, vocab] -> [part]
 
     by_token = score.in_chunks(kl_of, len(agent_states), agent.chat.vocab)  # [guided tokens]
-    by_turn = by_token.new_zeros(len(out.turns)).index_add(0, out.turn[guided], by_token)
-    return by_turn / out.by_turn(guided.float()).clamp(min=1)  # 0 for an empty thought
+    return out.mean_by_turn(by_token.new_zeros(len(guided)).masked_scatter(guided, by_token), guided)
 
 
 # Guidance by target thoughts, on which the update takes a cross-entropy.

@@ -247,8 +247,8 @@ def start_history(agent: "Policy", teacher: "Policy", saved: list[Path], cfg: Co
     return FullHistory(teacher, agent.trainable(), cfg)
 
 
-def merge(cfg: Config) -> int:
-    """Write the merge of cfg.checkpoints to cfg.out. Returns the number of tensors."""
+def main(flags: dict[str, Any]) -> dict[str, Any]:
+    cfg = settings.resolve("merge", flags)
     folders.check_new(cfg.out)
     base = Checkpoint(cfg.base)
     if base.lora is not None:
@@ -264,13 +264,7 @@ def merge(cfg: Config) -> int:
     side = weights.own_files(base.folder, newest.folder)
     with runs.output(cfg, cfg.out) as folder:
         count = weights.write_sum(base, checkpoints.merged_delta, adapted, side, folder) if folder else 0
-    return count
-
-
-def main(flags: dict[str, Any]) -> dict[str, Any]:
-    cfg = settings.resolve("merge", flags)
-    tensors = merge(cfg)
-    return {"out": cfg.out, "method": cfg.method, "checkpoints": len(cfg.checkpoints), "tensors": tensors}
+    return {"out": cfg.out, "method": cfg.method, "checkpoints": len(cfg.checkpoints), "tensors": count}
 
 
 if __name__ == "__main__":

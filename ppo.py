@@ -213,6 +213,8 @@ def losses(learner: Learner, rows: list[Row], cfg: Config) -> LossTerms:
     with torch.no_grad():  # first, so that its activations are gone before the agent's are kept
         frozen_pass = ForwardPass(frozen, rows, Sampling.of(cfg)) if frozen else None
     out = ForwardPass(learner.agent, rows, Sampling.of(cfg))
+    if not out.turns[0].logprobs:  # only before the first step, so this is the agent that played
+        out.store_as_old()
     terms = loss_terms(learner, out, cfg, frozen_pass)
     if cfg.distils:
         for turn, token_kl in zip(out.turns, out.split(terms.pop("kl")), strict=True):
@@ -228,6 +230,8 @@ def backward(learner: Learner, rows: list[Row], targets: list[Row], cfg: Config)
     """
     total_weight = sum(t.weight * (1 if cfg.has_critic else t.tokens) for t in turns_of(rows)) or 1.0
     stats: dict[str, Any] = defaultdict(float)
+    written = ["kl", "token_kl"] if cfg.distils else []  # what `losses` will write on the turns
+    written += [] if rows[0].turns[0].logprobs else ["logprobs", "entropy"]
     batches = micro_batches(rows, cfg.token_budget, learner.agent)
     for batch, factor in batches:
         sums = losses(learner, batch, cfg)
@@ -235,8 +239,7 @@ def backward(learner: Learner, rows: list[Row], targets: list[Row], cfg: Config)
         (learner.loss_scale * terms["loss"]).backward()
         for name, term in terms.items():
             stats[name] += term.detach()
-    if cfg.distils:
-        score.all_gather_fields(rows, batches, ["kl", "token_kl"])
+    score.all_gather_fields(rows, batches, written)
 
     # SFT guidance and the corrector add a cross-entropy on their target thoughts.
     for loss in score.cross_entropy(learner.agent, targets, cfg.token_budget):
@@ -276,7 +279,7 @@ def advantages(learner: Learner, episodes: list[Episode], cfg: Config) -> dict[s
         if cfg.guides_by_loss and learner.teacher:
             teachers, rewards = diagnostics.gradient_norms(learner.agent, rows, terms_of, cfg)
         metrics["teacher_share"] = teachers / (teachers + rewards) if teachers > 0 else 0.0
-    if learner.agent.dtype != torch.float32:
+    if learner.agent.dtype != torch.float32 and not cfg.scores_in_update:
         outside = diagnostics.rounding_clip_fraction(learner.agent, rows, terms_of, cfg)
         metrics["rounding_clip_fraction"] = outside
     return metrics
@@ -287,8 +290,7 @@ def update(
 ) -> dict[str, float]:
     """Train the agent on episodes that `score_rollouts` has seen. Returns the update's metrics."""
     episodes = [episode for episode in episodes if episode.rows]  # some may have failed
-    entropy = mean(turn.entropy for turn in turns_of(rows_of(episodes)))
-    metrics = {"entropy": entropy, "lr": cfg.lr * lr_scale}
+    metrics = {"lr": cfg.lr * lr_scale}
     if not cfg.distils:
         episodes = [episode for episode in episodes if not episode.info.get("unscored")]
         if not episodes:
@@ -297,10 +299,14 @@ def update(
 
     learner.prepare(lr_scale)
     rng = random.Random(seed_of(cfg.seed, "minibatches", learner.agent.version))
-    steps = []
-    for rows in progress("update", list(minibatches(episodes, cfg, rng))):
+    batches, steps = list(minibatches(episodes, cfg, rng)), []
+    if learner.agent.dtype != torch.float32:  # rounding depends on the batch, so score these in their own
+        for turn in turns_of(batches[0]):
+            turn.logprobs = []
+    for rows in progress("update", batches):
         drawn = rng.choices(targets, k=len(rows)) if targets else []  # a target thought for each row
         steps.append(learner.step(functools.partial(backward, learner, rows, drawn, cfg)))
+    metrics["entropy"] = mean(turn.entropy for turn in turns_of(rows_of(episodes)))
     return metrics | learner.finish(steps)
 
 

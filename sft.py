@@ -31,7 +31,7 @@ from typing import Any
 import torch
 
 import envs
-from envs import Observation, Task, UserError
+from envs import Task, UserError
 from envs.common import validation
 from envs.common.pool import Fault, Pool, tolerate
 from envs.data.demos import exchanges
@@ -48,7 +48,7 @@ PATIENCE = 2048  # an endless task that gives no demonstration in this many epis
 
 
 def expert_episodes(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Any]:
-    """Let the expert play, on seeds of its own. Yields (turns, whether it lost)."""
+    """Let the expert play, on seeds of its own. Each rank plays and encodes a shard of the episodes."""
     task, width = pool.rules, min(32, cfg.live_episodes) * parallel.WORLD
     options: Iterator[dict] = itertools.repeat({})
     if task.problems:
@@ -61,7 +61,8 @@ def expert_episodes(pool: Pool, chat: Chat, cfg: Config) -> Iterator[Any]:
     faults, total = list[str](), 0
     while task.has_expert() and (wave := list(itertools.islice(starts, width))):
         mine = enumerate(parallel.contiguous_shard(wave))
-        played = parallel.all_gather(pool.run([(i, validation.expert_episode, start) for i, start in mine]))
+        played = pool.run([(i, validation.expert_episode, start) for i, start in mine])
+        played = parallel.all_gather([x if isinstance(x, Fault) else encoded(task, chat, cfg, *x) for x in played])
         total += len(played)
         if new := [fault.message for fault in played if isinstance(fault, Fault)]:
             faults += new
@@ -75,16 +76,13 @@ def demonstrations(pool: Pool, chat: Chat, cfg: Config, counts: Counter[str]) ->
     `counts` is filled with how many episodes were used, lost by the expert, or unfit for the model.
     """
     task, kept = pool.rules, list[Row]()
-    for number, (turns, lost) in enumerate(expert_episodes(pool, chat, cfg)):
+    for number, (verdict, rows) in enumerate(expert_episodes(pool, chat, cfg)):
         if number == PATIENCE and not (counts["used"] or task.problems):
             break
-        if turns and lost and not task.luck:
-            counts["lost"] += 1
-        elif turns:
-            rows = encoded(task, chat, turns, cfg)
-            counts["used" if rows else "unfit"] += 1
-            kept += rows if task.problems else []
-            yield from rows
+        if verdict:
+            counts[verdict] += 1
+        kept += rows if task.problems else []
+        yield from rows
     if counts["unfit"] and not counts["used"]:
         raise UserError(f"no demonstration fits in {chat.room}")
     yield from itertools.cycle(kept)
@@ -100,8 +98,10 @@ def account_for(counts: Counter[str]) -> None:
         say(f"warning: {lost}. {advice}" if counts["lost"] > counts.total() / 2 else lost)
 
 
-def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: Config) -> list[Row]:
-    """An episode's rows, up to the first turn that does not fit."""
+def encoded(task: Task, chat: Chat, cfg: Config, turns: list[Any], lost: bool) -> tuple[str, list[Row]]:
+    """Whether an episode is used, lost or unfit, and its rows, up to the first turn that does not fit."""
+    if not turns or (lost and not task.luck):
+        return "lost" if turns else "", []
     rows: list[Row] = []
     for observation, reply in turns:
         reply = chat.calls.written(reply) if turns[0][0].tools else reply
@@ -113,7 +113,7 @@ def encoded(task: Task, chat: Chat, turns: list[tuple[Observation, str]], cfg: C
         if len(row.ids) > chat.context:
             break
         rows = joined(rows, row)
-    return rows
+    return "used" if rows else "unfit", rows
 
 
 def user_demos(env: Task, chat: Chat, cfg: Config) -> Iterator[Row]:
@@ -183,7 +183,7 @@ def fit(policy: Policy, rows: Iterator[Row], cfg: Config, saved: Path) -> dict[s
             for part in cross_entropy(policy, batch, cfg.token_budget):
                 part.backward()
                 loss += part.detach()
-            if not math.isfinite(parallel.step(optimiser, cfg.sft_clip)):
+            if not math.isfinite(parallel.step(optimiser, cfg.sft_clip, policy.dtype)):
                 raise UserError(f"the warm start's gradient is not finite at step {step + 1}; lower --sft-lr")
             policy.features.clear()
             losses[step % 20] = parallel.all_reduce(loss).item() / parallel.WORLD
@@ -259,6 +259,7 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
         dtype = str(wide(compute_dtype(cfg))).removeprefix("torch.")  # there is no clip to fill
         tuning = dataclasses.replace(cfg, dtype=dtype, freeze_vision=False)  # nano has yet to learn to see
         policy = load.trainable(scratch if cfg.model == "nano" else cfg.model, tuning)
+        policy.batches_pictures = True
         set_processor_options(policy.chat, cfg.processor_option)
         check_task(pool, policy.chat, cfg)
 

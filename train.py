@@ -19,6 +19,7 @@ if __name__ == "__main__":
     say("loading torch and transformers")
 
 import dataclasses
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ from gtr_turbo.config import Config
 from gtr_turbo.learner import Learner, lr_scale
 from gtr_turbo.policy import Policy
 from gtr_turbo.records import Episode
-from gtr_turbo.score import GAP_LIMIT, score_rollouts
+from gtr_turbo.score import GAP_LIMIT, logprob_gap, score_rollouts
 
 Metrics = dict[str, Any]
 EVALUATED = ["success", "return", "checks", "scores", "by_kind", "scores_by_kind", "ends"]
@@ -92,7 +93,8 @@ class Trainer:
     def iterate(self, iteration: int) -> Metrics:
         """Run one iteration of the method, and return its metrics."""
         cfg, run, agent, history = self.cfg, self.run, self.agent, self.history
-        self.learner.clear_picture_caches()
+        for policy in filter(None, [agent, self.learner.teacher, self.learner.reference]):
+            policy.features.clear()  # of the last iteration's pictures
 
         # 1. The agent plays episodes.
         with run.timed("rollout"):
@@ -102,8 +104,8 @@ class Trainer:
 
         # 2. It reads its own replies, for PPO's old log-probs and values.
         with run.timed("score"):
-            gap = score_rollouts(agent, self.learner.value_head, episodes, cfg)
-        line = metrics.summarise(episodes) | {"logprob_gap": gap}
+            if not cfg.scores_in_update:
+                score_rollouts(agent, self.learner.value_head, episodes, cfg)
 
         # 3. The teacher is the merge of all checkpoints so far.
         with run.timed("merge"):
@@ -134,7 +136,7 @@ class Trainer:
 
         with run.timed("save"):
             run.save_episodes(agent, episodes, targets)
-        return line | guided | updated
+        return metrics.summarise(episodes) | {"logprob_gap": logprob_gap(episodes)} | guided | updated
 
     def play(self, cfg: Config, iteration: int, cap: int) -> list[Episode]:
         """An iteration's episodes, of at most `cap` turns."""
@@ -158,8 +160,7 @@ class Trainer:
             episodes = rollout.rollout(sampler, policy.chat, self.eval_pool, episodes, cfg)
         if policy is self.agent:
             self.run.save_evaluation(policy, episodes)
-        served = {"teacher_serving_error": sampler.error} if sampler.error else {}
-        return metrics.summarise(episodes) | served
+        return metrics.summarise(episodes)
 
     def evaluate_teacher(self, history: merge.History) -> Metrics:
         """The teacher's success. It plays only if it has changed."""
@@ -167,10 +168,9 @@ class Trainer:
         if version not in self.teacher_success:
             with self.run.timed("merge"):
                 teacher = history.merged()
-            played = self.evaluate(teacher)
+            self.teacher_success[version] = self.evaluate(teacher)["success"]
             history.free()
-            self.teacher_success[version] = played["success"]
-            line = {name: played[name] for name in played.keys() & {"teacher_serving_error"}}
+            line = {"teacher_serving_error": self.sampler.error} if self.sampler.error else {}
         return line | {"teacher_success": self.teacher_success[version]}
 
     def step(self, iteration: int) -> None:
@@ -208,7 +208,7 @@ def make_base(run: runs.Run) -> Metrics:
     with run.timed("sft"):
         if not run.cfg.from_:
             summary = sft.warm_start(run.cfg, run.base)
-            parallel.release_memory()
+            gc.collect()  # its model refers to itself, and would stay on the GPU
             return summary
         with runs.output(run.cfg, run.base) as folder:
             if folder:

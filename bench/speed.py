@@ -1,9 +1,9 @@
-"""Each speed comparison, side by side on the same model, work and threads, as ratios with their spread.
+"""Every ratio of docs/performance.md, each side by side on the same model, work and thread.
 
-    python bench/speed.py                  all of them, in about an hour on two cores
-    python bench/speed.py rollout merge    some of them
+    python bench/speed.py                     all of them, in about 20 minutes on two idle cores
+    python bench/speed.py iteration merge     some of them
 
-The two sides take turns, and every process has one thread. The first use warm-starts nano into runs/bench/base, and
+The two sides take turns, and each figure is the median of the repeats, with their range.
 `merge` installs mergekit into bench/.peers.
 """
 
@@ -24,47 +24,64 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 os.environ["OMP_NUM_THREADS"] = "1"
 
-import numpy as np
-import peer
-import psutil
-import sharing
 import torch
 import transformers
 import yaml
-from PIL import Image, ImageChops
 
-import merge
 import ppo
 import rollout
 import sft
 import train
-from envs import Observation, Task
-from envs.common.pool import Pool
-from gtr_turbo import config, experiments, load, problems, samplers, settings
+from envs.common.task import Observation, Span, Step
+from envs.points24 import Points24
+from gtr_turbo import load, problems, samplers, settings
+from gtr_turbo.config import Config, seed_of
 from gtr_turbo.learner import Learner
-from gtr_turbo.policy import Policy
+from gtr_turbo.policy import Policy, decoder_linears
 from gtr_turbo.records import Episode, rows_of
 from gtr_turbo.score import score_rollouts
 from gtr_turbo.weights import Checkpoint
 
 Figures = Iterator[dict[str, float]]  # one dict for each repeat
+SCRATCH = tempfile.TemporaryDirectory()
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def configured(base: str, **changes: Any) -> config.Config:
-    given = {"task": "points24", "model": base, "sft_steps": 0, "eval_episodes": 0, "sampler": "transformers"}
+def new_folder() -> str:
+    return tempfile.mkdtemp(dir=SCRATCH.name)
+
+
+def configured(model: str, **changes: Any) -> Config:
+    given = {"task": "points24", "model": model, "sft_steps": 0, "eval_episodes": 0, "sampler": "transformers"}
     return settings.resolve("sft", given | changes)  # as train.py's, but that no stored run counts
-
-
-def play(policy: Policy, cfg: config.Config) -> list[Episode]:
-    pool = cfg.make_pool(train=True)
-    with samplers.Transformers(policy, cfg).serving(policy) as sampler:
-        return rollout.rollout(sampler, policy.chat, pool, problems.for_training(pool.rules, cfg, 0), cfg)
 
 
 def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     start = time.perf_counter()
     result = work(*arguments)
     return time.perf_counter() - start, result
+
+
+def play(policy: Policy, cfg: Config) -> list[Episode]:
+    pool = cfg.make_pool(train=True)
+    with samplers.Transformers(policy, cfg).serving(policy) as sampler:
+        return rollout.rollout(sampler, policy.chat, pool, problems.for_training(pool.rules, cfg, 0), cfg)
+
+
+def iterations(out: str) -> list[dict[str, Any]]:
+    """The metrics of a run's iterations, each with its `time`. Saving is left out, as it is for TRL."""
+    lines = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()[1:]]
+    return [line | {"time": sum(line["seconds"].values()) - line["seconds"]["save"]} for line in lines]
+
+
+def seconds_a_turn(out: str) -> float:
+    last = iterations(out)[-1]
+    return last["time"] / (last["episodes"] * last["turns"])
+
+
+def trained(cfg: Config) -> str:
+    train.train(dataclasses.replace(cfg, out=(out := new_folder())), {})
+    return out
 
 
 def start(*words: object) -> subprocess.Popen:
@@ -82,282 +99,200 @@ def peak_mb(process: subprocess.Popen) -> float:
     return float(out.splitlines()[-1])
 
 
-def start_training(base: str, out: str, episodes: int, iterations: int, ranks: int = 1) -> subprocess.Popen:
-    launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}"] if ranks > 1 else []
-    flags = f"--task points24 --sft-steps 0 --eval-episodes 0 --sampler transformers --episodes {episodes}".split()
-    return start(
-        sys.executable, *launcher, "train.py", *flags, "--iterations", iterations, "--model", base, "--out", out
-    )
+# The loop
 
 
-def last_iteration(out: str) -> tuple[float, float]:
-    """Its seconds and its turns."""
-    line = json.loads(Path(out, "metrics.jsonl").read_text().splitlines()[-1])
-    return sum(line["seconds"].values()), line["episodes"] * line["turns"]
-
-
-def seconds_a_turn(base: str, **changes: Any) -> float:
-    with tempfile.TemporaryDirectory() as out:
-        train.train(configured(base, out=out, iterations=1, **changes))
-        seconds, turns = last_iteration(out)
-    return seconds / turns
-
-
-class Talk(Task):
-    """A conversation of a fixed number of turns, whose replies the benchmark cuts off."""
-
-    conversation = True
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
-        return Observation(f"Hello, {seed}."), {}
-
-    def step(self, action: str | None) -> tuple[Observation, float, bool, bool, dict]:
-        return Observation("Say some more."), 0.0, False, False, {"success": False}
-
-
-def bench_turns(base: str) -> Figures:
-    """Eight conversations of 40 turns, against eight of 4. A turn is 16 tokens of prompt and 8 of reply."""
-    cfg = configured(base, episodes=8, max_new_tokens=8)
-    policy, pool = load.frozen(base, cfg), Pool(f"{__file__}:Talk", {}, cfg.env_timeout)
-
-    def talk(turns: int) -> None:
-        with samplers.Transformers(policy, cfg).serving(policy) as sampler:
-            rollout.rollout(sampler, policy.chat, pool, problems.for_training(pool.rules, cfg, 0), cfg, turns)
-
-    talk(4)
+def bench_iteration(nano: str) -> Figures:
+    """An iteration of 256 episodes, against one env and micro-batch 1 on 24. Both are timed a turn."""
+    batched = configured(nano, iterations=1, episodes=256)
+    serial = configured(nano, iterations=1, episodes=24, live_episodes=1, token_budget=1)
     while True:
-        short, long = (timed(talk, turns)[0] for turns in (4, 40))
-        yield {"times as long": long / short, "seconds for 40 turns": long}
+        ours, theirs = seconds_a_turn(trained(batched)), seconds_a_turn(trained(serial))
+        yield {"speed-up": theirs / ours, "our ms a turn": 1e3 * ours, "serial ms a turn": 1e3 * theirs}
 
 
-def bench_rollout(base: str) -> Figures:
-    """256 episodes, against `generate` on one turn at a time. That side plays the first 16; both are timed a turn."""
-    cfg = configured(base, episodes=256)
-    policy, net = load.frozen(base, cfg), transformers.AutoModelForImageTextToText.from_pretrained(base)
-    processor = policy.chat.processor
-
-    def one_at_a_time(seeds: list[int]) -> int:
-        env, turns = cfg.make_env(train=True), 0
-        for seed in seeds:
-            observation, done = env.reset(seed=seed)[0], False
-            while not done:
-                content = [
-                    {"type": "image", "image": observation.pictures[0]},
-                    {"type": "text", "text": observation.text},
-                ]
-                inputs = processor.apply_chat_template(
-                    [{"role": "user", "content": content}],
-                    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
-                )  # fmt: skip
-                ids = net.generate(
-                    **inputs, do_sample=True, temperature=cfg.temperature, max_new_tokens=cfg.max_new_tokens
-                )
-                reply = processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-                observation, _, terminated, truncated, _ = env.step(env.parse(reply)[0])
-                done, turns = terminated or truncated, turns + 1
-        return turns
-
-    while True:
-        policy.features.clear()
-        ours, episodes = timed(play, policy, cfg)
-        theirs, turns = timed(one_at_a_time, [episode.seed for episode in episodes[:16]])
-        ours, theirs = ours / len(rows_of(episodes)), theirs / turns
-        yield {"speed-up": theirs / ours, "our ms a turn": 1e3 * ours, "generate's ms a turn": 1e3 * theirs}
-
-
-def bench_iteration(base: str) -> Figures:
-    """A KL iteration of 256 episodes, against one env and micro-batch 1. That side plays 24; both are timed a turn."""
-    while True:
-        ours = seconds_a_turn(base, episodes=256)
-        serial = seconds_a_turn(base, episodes=24, live_episodes=1, token_budget=1)
-        yield {"speed-up": serial / ours, "our ms a turn": 1e3 * ours, "serial ms a turn": 1e3 * serial}
-
-
-def bench_guidance(base: str) -> Figures:
-    """A guided iteration of 128 episodes and 4 epochs, merge included, against the same without guidance."""
-    forms = [{"placement": "advantage", "beta": 10.0}, {"placement": "loss"}, {"guidance": "none"}]
-    while True:
-        paper, loss, plain = (seconds_a_turn(base, episodes=128, epochs=4, **form) for form in forms)
-        yield {"the paper's form": paper / plain, "the loss form": loss / plain}
-
-
-def bench_update(base: str) -> Figures:
-    """The update's rate, at 6 FLOP a weight a token, against a 2048 x 2048 fp32 matmul."""
-    cfg, square = configured(base, episodes=128), torch.randn(2048, 2048)
-    learner = Learner(agent := load.trainable(base, cfg), cfg)
+def bench_update(nano: str) -> Figures:
+    """The update's speed, at 6 FLOP a decoder's weight a token, against a 2048 x 2048 fp32 matmul."""
+    cfg, square = configured(nano, episodes=128), torch.randn(2048, 2048)
+    learner = Learner(agent := load.trainable(nano, cfg), cfg)
     episodes = play(agent, cfg)
     score_rollouts(agent, learner.value_head, episodes, cfg)
-    layers = sum(p.numel() for p in agent.net.get_decoder().layers.parameters())
-    flop = 6 * layers * sum(len(row.ids) for row in rows_of(episodes)) * cfg.epochs
+    weights = sum(p.numel() for p in agent.net.get_decoder().layers.parameters())
+    flop = 6 * weights * sum(len(row.ids) for row in rows_of(episodes)) * cfg.epochs
     while True:
         ours = flop / timed(ppo.update, learner, episodes, [], cfg)[0]
         peak = 2 * 2048**3 / min(timed(torch.mm, square, square)[0] for _ in range(5))
-        yield {"share of matmul": ours / peak, "update GFLOP/s": ours / 1e9, "matmul GFLOP/s": peak / 1e9}
+        yield {"fraction of matmul": ours / peak, "update GFLOP/s": ours / 1e9, "matmul GFLOP/s": peak / 1e9}
 
 
-def llama() -> Any:
-    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "num_attention_heads": 8}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape, vocab_size=16384)).requires_grad_(False)
+def bench_guidance(nano: str) -> Figures:
+    """A guided iteration of 128 episodes and 4 epochs, merge included, against the same without guidance."""
+    forms = [{"placement": "advantage"}, {"placement": "loss"}, {"guidance": "none"}]
+    runs = [configured(nano, iterations=1, episodes=128, epochs=4, **form) for form in forms]
+    while True:
+        paper, loss, plain = (seconds_a_turn(trained(cfg)) for cfg in runs)
+        yield {"KL in the advantage": paper / plain, "KL in the loss": loss / plain}
 
 
-def bench_merge(base: str) -> Figures:
+def bench_ranks(nano: str) -> Figures:
+    """Two ranks on 512 episodes, against two independent runs of 256 at once, in their second iteration."""
+    flags = ["train.py", "--task", "points24", "--model", nano, "--sampler", "transformers"]
+    flags += ["--sft-steps", "0", "--eval-episodes", "0", "--iterations", "2"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"]
+    while True:
+        together, *apart = (new_folder() for _ in range(3))
+        peak_mb(start(*torchrun, *flags, "--episodes", 512, "--out", together))
+        for process in [start(sys.executable, *flags, "--episodes", 256, "--out", out) for out in apart]:
+            peak_mb(process)
+        joint = sum(1 / seconds_a_turn(out) for out in apart)
+        yield {"fraction of their speed": 1 / seconds_a_turn(together) / joint}
+
+
+# Against TRL. tests/test_grpo.py finds the loss and the gradient of the two equal.
+
+
+def reward(reply: str) -> float:
+    """It differs between any two replies, and is large, so that the two epsilons under the std do not matter."""
+    return float(seed_of(reply) % 1000)
+
+
+class FirstMove(Points24):
+    """One turn of Points24, since TRL's plain trainer plays one turn. All of a reply is thought."""
+
+    max_turns = 1
+
+    def parse(self, reply: str) -> tuple[str, Span]:
+        return reply, (0, len(reply))
+
+    def judge(self, reply: str) -> dict[str, bool]:
+        return {}
+
+    def step(self, action: str | None) -> Step:
+        return Observation(""), reward(action or ""), True, False, {"success": False}
+
+
+def trl_trainer(cfg: Config, banned: list[int], out: str) -> Any:
+    """Its `delta` is our dual clip. Where it has a choice, it gets the faster one: no checkpointing, no logging."""
+    import datasets
+    import peft
+    import trl
+
+    env = cfg.make_env(train=True)
+    seen = [env.reset(seed=seed)[0] for seed in range(cfg.iterations * cfg.episodes // cfg.group_size)]
+    prompts = [{"prompt": [{"role": "user", "content": one.text}], "image": one.pictures[0]} for one in seen]
+    net = transformers.AutoModelForImageTextToText.from_pretrained(cfg.model)
+    language = {*net.get_decoder().parameters(), *net.get_output_embeddings().parameters()}
+    for param in net.parameters():
+        param.requires_grad_(param in language)
+    lora = None
+    if cfg.lora_rank:
+        lora = peft.LoraConfig(r=cfg.lora_rank, lora_alpha=2 * cfg.lora_rank, target_modules=list(decoder_linears(net)))
+    options = trl.GRPOConfig(
+        out, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to="none", save_strategy="no",
+        logging_strategy="no", disable_tqdm=True, max_steps=cfg.iterations * cfg.minibatches,
+        per_device_train_batch_size=cfg.episodes // cfg.minibatches, steps_per_generation=cfg.minibatches,
+        num_generations=cfg.group_size, max_completion_length=cfg.max_new_tokens, temperature=cfg.temperature,
+        generation_kwargs={"suppress_tokens": banned}, mask_truncated_completions=True, loss_type="bnpo",
+        epsilon=cfg.clip, epsilon_high=cfg.clip_high, delta=cfg.dual_clip, beta=cfg.reference_weight,
+        use_bias_correction_kl=False, learning_rate=cfg.lr, max_grad_norm=cfg.grad_clip,
+    )  # fmt: skip
+
+    def rewards(completions: list, **_: Any) -> list[float]:
+        return [reward(messages[0]["content"]) for messages in completions]
+
+    return trl.GRPOTrainer(net, rewards, options, datasets.Dataset.from_list(prompts), peft_config=lora)
+
+
+def against_trl(model: str, **sizes: Any) -> Figures:
+    cfg = configured(model, task=f"{__file__}:FirstMove", algo="grpo", lr=1e-6, **sizes)
+    banned = load.frozen(model, cfg).chat.banned
+    while True:
+        lines = iterations(trained(cfg))
+        ours = statistics.mean(line["time"] for line in lines)
+        trainer = trl_trainer(cfg, banned, new_folder())
+        trainer.log = lambda *_: None
+        theirs = timed(trainer.train)[0] / cfg.iterations
+        yield {
+            "speed-up": theirs / ours,
+            "our seconds": ours,
+            "TRL's seconds": theirs,
+            "our tokens a reply": statistics.mean(line["reply_tokens"] for line in lines),
+            "TRL's tokens a reply": statistics.mean(trainer._metrics["train"]["completions/mean_length"]),
+        }
+
+
+def smolvlm() -> str:
+    """SmolVLM, set to read a picture as one tile."""
+    given = {"task": "points24", "model": SMOLVLM, "sft_steps": 0, "processor_option": {"do_image_splitting": "false"}}
+    return sft.main(given | {"out": new_folder()})["out"]
+
+
+def bench_grpo(nano: str) -> Figures:
+    """A GRPO step of nano on 32 pictures x 8 replies in two minibatches, against TRL's. Each side takes four."""
+    return against_trl(nano, episodes=256, iterations=4)
+
+
+def bench_smolvlm(nano: str) -> Figures:
+    """A GRPO step of SmolVLM-256M with LoRA, on one picture x 8 replies of 16 tokens, against TRL's."""
+    return against_trl(smolvlm(), episodes=8, iterations=1, minibatches=1, max_new_tokens=16)
+
+
+# The merge
+
+
+def bench_merge(nano: str) -> Figures:
     """merge.py on ten fp32 checkpoints of 50M weights, against mergekit's ties. Both are timed as whole commands."""
     peers = ROOT / "bench" / ".peers"
     if not (peers / "bin" / "mergekit-yaml").exists():
         subprocess.run([sys.executable, "-m", "uv", "venv", "--quiet", peers], check=True)
         install = ["pip", "install", "--quiet", "--python", str(peers), "mergekit==0.1.5", "torch==2.13.0"]
         subprocess.run([sys.executable, "-m", "uv", *install], check=True)
-    with tempfile.TemporaryDirectory() as folder:
-        net, paths = llama(), [f"{folder}/{i}" for i in range(11)]
-        for path in paths:
-            net.save_pretrained(path)
-            for param in net.parameters():
-                param += 1e-3 * torch.randn_like(param)
-        models = [{"model": path, "parameters": {"weight": 1, "density": 0.8}} for path in paths[1:]]
-        recipe = {"merge_method": "ties", "base_model": paths[0], "models": models, "dtype": "float32"}
-        Path(folder, "ties.yaml").write_text(yaml.dump(recipe))
-        while True:
-            with tempfile.TemporaryDirectory() as out:
-                ours = [sys.executable, "merge.py", "--base", paths[0], "--checkpoints"]
-                theirs = [peers / "bin" / "mergekit-yaml", f"{folder}/ties.yaml", f"{out}/peer", "--no-copy-tokenizer"]
-                one = peak_mb(start(*ours, paths[1], "--out", f"{out}/one"))
-                seconds, ten = timed(peak_mb, start(*ours, *paths[1:], "--out", f"{out}/ten"))
-                peer_seconds, peer_mb = timed(peak_mb, start(*theirs))
-                a, b = (Checkpoint(f"{out}/{name}") for name in ("ten", "peer"))
-                differing = sum(int(((a[name] - b[name]).abs() > 1e-6).sum()) for name in a.files)
-            times = {"speed-up": peer_seconds / seconds, "our seconds": seconds, "mergekit's seconds": peer_seconds}
-            memory = {"memory, ten over one": ten / one, "our MB": ten, "mergekit's MB": peer_mb}
-            yield times | memory | {"entries that differ": differing}
 
-
-def bench_history(base: str) -> Figures:
-    """The loop's merge under full tuning, on 4M weights: iterations 96 to 100 against 2 to 6."""
-    layer, cfg = llama().model.layers[0], config.Config()
-    while True:
-        base_weights, seconds, memory = dict(layer.named_parameters()), [], []
-        sums = {name: merge.Sums(weight, cfg) for name, weight in base_weights.items()}
-        for _ in range(100):
-            deltas = {name: 1e-3 * torch.randn_like(weight) for name, weight in base_weights.items()}
-            begin = time.perf_counter()
-            for name, delta in deltas.items():
-                sums[name].add(delta, merge.trim_threshold(delta, cfg))
-                sums[name].merged().add_(base_weights[name])
-            seconds.append(time.perf_counter() - begin)
-            memory.append(psutil.Process().memory_info().rss)
-        late, early = statistics.median(seconds[-5:]), statistics.median(seconds[1:6])
-        yield {"time ratio": late / early, "memory ratio": max(memory[-5:]) / max(memory[1:6])}
-
-
-def bench_episodes(base: str) -> Figures:
-    """An iteration of 1,280 episodes against one of 128, the paper's count, each in a new process."""
-    while True:
-        seen = []
-        for episodes in (128, 1280):
-            with tempfile.TemporaryDirectory() as out:
-                seen.append((peak_mb(start_training(base, out, episodes, 1)), last_iteration(out)[0]))
-        yield {"time ratio": seen[1][1] / seen[0][1], "peak MB at 128": seen[0][0], "peak MB at 1,280": seen[1][0]}
-
-
-def bench_photos(base: str) -> Figures:
-    """The peak memory that each further photo of 4000 x 3000 adds to rollout.py, in which two episodes show it."""
-    counts, photo = (16, 80), Image.effect_noise((400, 300), 60).convert("RGB").resize((4000, 3000))
-    with tempfile.TemporaryDirectory() as folder:
-        problems = [{"prompt": "What is this?", "answer": "noise", "image": f"{i}.jpg"} for i in range(max(counts))]
-        Path(folder, "photos.jsonl").write_text("\n".join(map(json.dumps, problems)))
-        for i, problem in enumerate(problems):
-            ImageChops.offset(photo, 10 * i).save(Path(folder, problem["image"]))
-        seen = load.frozen(base, configured(base)).chat.encode_prompt("", Observation("", [photo])).pictures[0].image
-
-        command = [sys.executable, "rollout.py", "--task", "dataset", "--data", f"{folder}/photos.jsonl", "--train"]
-        command += ["--model", base, "--sampler", "transformers", "--max-new-tokens", "2", "--group-size", "2"]
-        while True:
-            with tempfile.TemporaryDirectory() as out:
-                few, many = (peak_mb(start(*command, "--episodes", 2 * n, "--out", f"{out}/{n}")) for n in counts)
-            a_photo = (many - few) / (counts[1] - counts[0])
-            yield {"MB a photo": a_photo, "MB of the picture seen": 4 * seen.width * seen.height / 2**20}
-
-
-def bench_ranks(base: str) -> Figures:
-    """Two ranks on 512 episodes, against two independent runs of 256 at once: turns a second in their 2nd iteration."""
-    while True:
-        with tempfile.TemporaryDirectory() as out:
-            peak_mb(start_training(base, f"{out}/ranks", 512, 2, ranks=2))
-            for process in [start_training(base, f"{out}/{name}", 256, 2) for name in "ab"]:
-                peak_mb(process)
-            ranks, a, b = (
-                turns / seconds for seconds, turns in (last_iteration(f"{out}/{n}") for n in ("ranks", "a", "b"))
-            )
-        yield {"share of the joint rate": ranks / (a + b), "turns a second": ranks}
-
-
-def bench_grpo(base: str) -> Figures:
-    """A GRPO step of 32 pictures x 8 replies in two minibatches, against TRL's. Each side plays four steps."""
-    task = f"{ROOT}/bench/peer.py:FirstMove"
-    cfg = configured(base, task=task, algo="grpo", episodes=256, iterations=4, lr=1e-6)
-    while True:
-        with tempfile.TemporaryDirectory() as out:
-            train.train(dataclasses.replace(cfg, out=f"{out}/ours"))
-            lines = experiments.read(Path(out, "ours")).lines[1:]
-            ours = 60 * lines[-1]["minutes"] / len(lines)  # saving included
-            trainer = peer.trl_trainer(cfg, load.frozen(base, cfg).chat.banned, f"{out}/trl")
-            trainer.log = lambda *_: None
-            theirs = timed(trainer.train)[0] / cfg.iterations
-        times = {"speed-up": theirs / ours, "our seconds": ours, "TRL's seconds": theirs}
-        yield times | {
-            "our tokens a reply": statistics.mean(line["reply_tokens"] for line in lines),
-            "TRL's tokens a reply": statistics.mean(trainer._metrics["train"]["completions/mean_length"]),
-        }
-
-
-def bench_corpus(base: str) -> Figures:
-    """Loading and indexing 100,000 generated passages, or products, against 10,000. Imports are left out."""
-    rng = np.random.default_rng(0)
-    code = "import envs, bm25s, resource as r, sys, time; peak = lambda: r.getrusage(0).ru_maxrss / 1024; "
-    code += "before, t = peak(), time.process_time(); envs.make(sys.argv[1], data=sys.argv[2]); "
-    code += "open(sys.argv[3], 'w').write(str([time.process_time() - t, peak() - before]))"
-
-    def cost(task: str, count: int) -> list[float]:
-        texts = [" ".join(map("w{}".format, words)) for words in (rng.zipf(1.2, (count, 60)) % 10**6).tolist()]
-        with tempfile.TemporaryDirectory() as folder:
-            data = Path(folder, "items_shuffle.json")
-            questions = [{"question": "?", "answer": "!", "context": [[text[:20], [text]]]} for text in texts]
-            products = [{"asin": f"B{i}", "name": t[:40], "full_description": t} for i, t in enumerate(texts)]
-            data.write_text(json.dumps(questions if task == "search" else products))
-            Path(folder, "items_ins.json").write_text(json.dumps({p["asin"]: {"instruction": "?"} for p in products}))
-            peak_mb(start(sys.executable, "-c", code, task, data if task == "search" else folder, f"{folder}/cost"))
-            return json.loads(Path(folder, "cost").read_text())
+    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "num_attention_heads": 8}
+    net = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape, vocab_size=16384)).requires_grad_(False)
+    base, *checkpoints = (new_folder() for _ in range(11))
+    for folder in (base, *checkpoints):
+        net.save_pretrained(folder)
+        for param in net.parameters():
+            param += 1e-3 * torch.randn_like(param)
+    models = [{"model": folder, "parameters": {"weight": 1, "density": 0.8}} for folder in checkpoints]
+    recipe = Path(new_folder(), "ties.yaml")
+    recipe.write_text(yaml.dump({"merge_method": "ties", "base_model": base, "models": models, "dtype": "float32"}))
 
     while True:
-        figures = {}
-        for task in ("search", "webshop"):
-            (few_seconds, few_mb), (seconds, mb) = cost(task, 10_000), cost(task, 100_000)
-            figures |= {f"{task}: time ratio": seconds / few_seconds, f"{task}: memory ratio": mb / few_mb}
-            figures |= {f"{task}: seconds": seconds, f"{task}: MB": mb}
-        yield figures
+        ours, theirs = new_folder(), new_folder()
+        command = [sys.executable, "merge.py", "--base", base, "--checkpoints", *checkpoints, "--out", ours]
+        seconds, mb = timed(peak_mb, start(*command))
+        peer_seconds, peer_mb = timed(
+            peak_mb, start(peers / "bin/mergekit-yaml", recipe, theirs, "--no-copy-tokenizer")
+        )
+        a, b = Checkpoint(ours), Checkpoint(theirs)
+        differing = sum(int(((a[name] - b[name]).abs() > 1e-6).sum()) for name in a.files)
+        times = {"speed-up": peer_seconds / seconds, "our seconds": seconds, "mergekit's seconds": peer_seconds}
+        yield times | {"our MB": mb, "mergekit's MB": peer_mb, "entries that differ": differing}
 
 
 def main() -> None:
-    names = globals() | vars(sharing)
-    benches = {name.removeprefix("bench_"): work for name, work in names.items() if name.startswith("bench_")}
+    benches = {name.removeprefix("bench_"): work for name, work in globals().items() if name.startswith("bench_")}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help=", ".join(benches))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--model", default=str(ROOT / "runs/bench/base"), help="nano, warm-started on Points24")
+    parser.add_argument("--nano", default=str(ROOT / "runs/bench/nano"), help="it is warm-started here if absent")
     args = parser.parse_args()
     if unknown := set(args.names) - set(benches):
         parser.error(f"unknown comparison {unknown.pop()}")
-    if not Path(args.model).exists():
-        sft.warm_start(settings.resolve("sft", {"task": "points24", "model": "nano"}), Path(args.model))
+    if not Path(args.nano).exists():
+        sft.main({"task": "points24", "model": "nano", "sft_steps": 800, "out": args.nano})
+
     for name in args.names or benches:
         torch.manual_seed(0)
-        figures = benches[name](args.model)
+        figures = benches[name](args.nano)
         repeats = [next(figures) for _ in range(args.repeats)]
         print(f"{name}: {benches[name].__doc__}")
         for key in repeats[0]:
             values = [repeat[key] for repeat in repeats]
-            print(
-                f"    {key:26}{statistics.median(values):9.2f}   ({min(values):.2f} to {max(values):.2f})", flush=True
-            )
+            spread = f"({min(values):.2f} to {max(values):.2f})"
+            print(f"    {key:26}{statistics.median(values):9.2f}   {spread}", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 Unlike the original, formulas are exact fractions, with only binary + - * / and brackets.
 """
 
+import ast
 import functools
 import hashlib
 import itertools
@@ -14,13 +15,12 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-from PIL import Image
-
 from .common import cards
 from .common.task import Observation, Options, Start, Step, Task, UserError, read_json
 
 NUMBERS = [str(n) for n in range(1, 11)]
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+SIGNS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2}
 Formula = tuple[str, ...]
 
@@ -28,28 +28,19 @@ Formula = tuple[str, ...]
 @functools.lru_cache(maxsize=2**14)  # every turn of an episode is judged on its plan
 def evaluate(formula: Formula) -> Fraction | None:
     """The exact value of a sequence of symbols, or None if it is malformed or divides by zero."""
-    rest = list(reversed(formula))
 
-    def expression(level: int) -> Fraction:
-        if level == 3:  # a number or a bracket
-            symbol = rest.pop()
-            if symbol in NUMBERS:
-                return Fraction(int(symbol))
-            if symbol == "(":
-                inner = expression(1)
-                if rest.pop() == ")":
-                    return inner
-            raise ValueError(symbol)
-        result = expression(level + 1)
-        while rest and PRECEDENCE.get(rest[-1]) == level:
-            result = OPERATORS[rest.pop()](result, expression(level + 1))
-        return result
+    def value(node: ast.expr) -> Fraction:
+        match node:
+            case ast.Constant(int(number)) if str(number) in NUMBERS:
+                return Fraction(number)
+            case ast.BinOp(left, sign, right):
+                return OPERATORS[SIGNS[type(sign)]](value(left), value(right))
+        raise ValueError(node)  # such as a sign with nothing before it
 
     try:
-        result = expression(1)
-    except (IndexError, ValueError, ZeroDivisionError, RecursionError):
+        return value(ast.parse(" ".join(formula), mode="eval").body)
+    except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
         return None
-    return None if rest else result
 
 
 @functools.cache
@@ -113,10 +104,11 @@ class Points24(Task):
         },
     }
     recipe = {  # the paper's numbers, where they are not config.py's defaults
-        "task_option": {"taught": "0.1", "held_out": "0.1"},  # ours, to leave RL some hands
+        "task_option": {"taught": "0.35", "held_out": "0.1"},  # ours, to leave RL some hands
         "sft_steps": 782,  # 50,000 rows
         "sft_batch": 64,
         "episodes": 152,  # about 1,024 turns
+        "eval_every": 15,
         # These are ours, from docs/results.md.
         "ppo": {"placement": "loss", "loss": {"beta": 30.0}, "advantage": {"beta": 100.0}},
         "opd": {"episodes": 64},
@@ -143,8 +135,8 @@ class Points24(Task):
         size: str = "300",  # of the picture
         ranks: int = 13,  # the highest rank in the deck
         text: bool = False,  # state the cards in words
-        taught: float = 1.0,  # the share of hands that the warm start may demonstrate
-        held_out: float = 0.0,  # the share that neither it nor training is ever dealt
+        taught: float = 1.0,  # the fraction of hands that the warm start may demonstrate
+        held_out: float = 0.0,  # the fraction that neither it nor training is ever dealt
     ) -> None:
         if not 1 <= ranks <= 13:
             raise UserError(f"the option ranks={ranks} must be from 1 to 13")
@@ -185,7 +177,7 @@ class Points24(Task):
         dealt = [(rank, rng.randrange(4)) for rank in self.ranks]
         width, height = self.picture_size
         rows = [dealt] if width >= 2 * height or self.hand == 2 else [dealt[:2], dealt[2:]]
-        self.pictures: list[Image.Image] = [] if self.text else [cards.table(rows, self.picture_size)]
+        self.pictures = [] if self.text else [cards.table(rows, self.picture_size)]
         return self.observe(), {"kind": self.kind_of(self.ranks)}
 
     def observe(self) -> Observation:
@@ -215,7 +207,7 @@ class Points24(Task):
         return uses_the_hand and evaluate(tuple(formula)) == self.target
 
     def plan(self) -> Formula | None:
-        """The solver's first solution that goes on from the formula so far."""
+        """The solver's first solution that continues the formula so far."""
         solutions = solve(tuple(self.values), self.target, self.signs)
         return next((plan for plan in solutions if list(plan[: len(self.formula)]) == self.formula), None)
 
@@ -235,10 +227,10 @@ class Points24(Task):
         seen = fields.get("cards")
         stated = max(re.findall(r"[\d(][\d+\-*/() ]*", str(fields.get("thoughts"))), key=len, default="")
         plan = re.findall(r"\d+|\S", stated)
-        goes_on = plan[: len(self.formula)] == self.formula
+        extends = plan[: len(self.formula)] == self.formula
         checks = {
             "cards_read": isinstance(seen, list) and sorted(map(str, seen)) == sorted(map(str, self.values)),
-            "plan_true": goes_on and self.wins(plan) if plan else bool(fields) and self.plan() is None,
+            "plan_true": extends and self.wins(plan) if plan else bool(fields) and self.plan() is None,
         }
         if self.turn == 0 and self.plan():  # once a hand, so long episodes weigh no more
             checks["plan_valid"] = checks["plan_true"]

@@ -142,7 +142,7 @@ class Config:
     repetition_penalty: float = flag(1.0, "rollout", "GTR uses 1.2", low=1, high=2)
     max_new_tokens: int = flag(256, "sft rollout", "the most tokens in a reply", low=1)
     sampler: str = flag("auto", SAMPLE, "auto is vLLM where it can start", *SAMPLERS, local=True)
-    vllm_memory: float = flag(0.6, SAMPLE, "vLLM's fraction of a GPU", high=1, positive=True, local=True)
+    vllm_memory: float = flag(0.0, SAMPLE, "vLLM's fraction of a GPU; 0 is what it needs", high=1, local=True)
     prefix_caching: bool = flag(True, SAMPLE, "let vLLM reuse common prefixes", local=True)
     live_episodes: int = flag(512, "rollout", "episodes a rank plays at once", low=1, local=True)
     env_timeout: float = flag(120.0, "sft rollout", "seconds an env's step may take", positive=True, local=True)
@@ -241,6 +241,11 @@ class Config:
     @property
     def guides_by_loss(self) -> bool:
         return self.guidance == "kl" and self.placement == "loss"
+
+    @property
+    def scores_in_update(self) -> bool:
+        """Whether the update is one step, before which nothing needs old log-probs or values."""
+        return self.epochs == self.minibatches == 1 and not self.has_critic and self.guidance != "kl"
 
     def evaluation(self) -> dict[str, Any]:
         """The settings that an evaluation has in place of training's."""

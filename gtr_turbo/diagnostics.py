@@ -159,15 +159,14 @@ def check_room(run: runs.Run, cfg: Config) -> None:
 
 
 def projected(cfg: Config, warm_step: float, seconds: dict[str, float]) -> dict[str, float]:
-    """The whole run's seconds by stage, from those of one iteration of one epoch."""
+    """The whole run's seconds by stage, from those of its start, one evaluation and one iteration of one epoch."""
     each = {stage: seconds[stage] for stage in ("rollout", "score", "guidance", "merge")}
     each["update"] = cfg.epochs * seconds["update"]
-    whole = {"sft": cfg.sft_steps * warm_step}
+    whole = {"start": seconds["start"], "sft": cfg.sft_steps * warm_step}
     whole |= {stage: cfg.iterations * x for stage, x in each.items()}
 
     players = 2 if cfg.uses("method") else 1  # a merged teacher is evaluated too
-    evaluations = 1 + players * math.ceil(cfg.iterations / cfg.eval_every)
-    whole["evaluate"] = evaluations * seconds["rollout"] * cfg.eval_episodes / cfg.episodes
+    whole["evaluate"] = (1 + players * math.ceil(cfg.iterations / cfg.eval_every)) * seconds["evaluate"]
     saves = min(cfg.iterations, 2 + sum(whole.values()) / max(1, 60 * cfg.save_minutes))
     return whole | {"save": saves * seconds["save"]}
 
@@ -177,29 +176,28 @@ def preflight(cfg: Config, make_trainer: Callable[[runs.Run], Any]) -> dict[str,
     disk = next(folder for folder in Path(cfg.out).resolve().parents if folder.is_dir())
     scratch = disk / parallel.all_gather([f".preflight-{os.urandom(4).hex()}"])[0]
     trial = dataclasses.replace(cfg, out=str(scratch), iterations=1, epochs=1, wandb="")
-    trial.sft_steps, trial.eval_episodes = min(cfg.sft_steps, 8), min(cfg.eval_episodes, WORLD)
+    trial.sft_steps = min(cfg.sft_steps, 8)
     trial.from_ = cfg.out if Path(cfg.out, "base").is_dir() else cfg.from_
 
     with contextlib.ExitStack() as stack:
         if parallel.RANK == 0:
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         run = stack.enter_context(runs.claim(trial, {}))
-        trainer = make_trainer(run)
-        try:
+        with run.timed("start"):
+            trainer = make_trainer(run)
+        with contextlib.closing(trainer.sampler):  # an engine that is destroyed while asleep crashes
             check_tools(trainer.pool)
             if warm_step := trainer.warm_start.get("seconds_a_step", 0.0):
                 let_expert_act(trainer)
             check_sync(trainer)
             trainer.step(0)
+            trial.eval_episodes = min(cfg.eval_episodes, WORLD)  # one whole evaluation has been timed
             trainer.step(1)
             check_iteration(run.metrics[1], trainer.agent.dtype)
             check_room(run, cfg)
-        except UserError:
-            trainer.sampler.close()  # an engine that is destroyed while asleep crashes
-            raise
-        trainer.sampler.close()
 
-    whole = projected(cfg, warm_step, run.metrics[1]["seconds"])
+    before, during = (line["seconds"] for line in run.metrics)
+    whole = projected(cfg, warm_step, {"evaluate": 0} | during | before)
     total = sum(whole.values())
     say(f"preflight | passed; the run will take about {datetime.timedelta(seconds=round(total))}")
     say("preflight | in minutes: " + ", ".join(f"{stage} {x / 60:.1f}" for stage, x in whole.items()))

@@ -11,7 +11,7 @@ from envs import UserError
 from gtr_turbo import parallel
 from gtr_turbo.config import Config, seed_of
 from gtr_turbo.parallel import DEVICE
-from gtr_turbo.policy import Policy
+from gtr_turbo.policy import Policy, wide
 from gtr_turbo.records import mean
 
 LOSS_SCALE = 2.0**16  # in fp16, small gradients would otherwise round to zero
@@ -64,7 +64,7 @@ class Learner:
         while True:
             stats = backward()
             loss = sum(stats.values())
-            norm = parallel.step(self.optimiser, self.grad_clip, loss, self.loss_scale)
+            norm = parallel.step(self.optimiser, self.grad_clip, wide(self.agent.dtype), loss, self.loss_scale)
             overflowed = math.isfinite(loss) and not math.isfinite(norm)
             if not overflowed or self.loss_scale == 1:
                 return stats | {"grad_norm": norm}
@@ -82,11 +82,6 @@ class Learner:
         if self.agent.dtype == torch.float16:
             metrics |= {"loss_scale": self.loss_scale, "overflows": self.overflows}
         return metrics | {"steps": len(taken), "skipped_steps": len(steps) - len(taken)}
-
-    def clear_picture_caches(self) -> None:
-        """Drop what the vision towers have encoded, since each iteration has its own pictures."""
-        for policy in filter(None, (self.agent, self.teacher, self.reference)):
-            policy.features.clear()
 
     def state(self) -> dict[str, Tensor]:
         """What a run saves besides the agent's weights: Adam's moments and the value head."""

@@ -108,12 +108,6 @@ def teacher(agent: Policy, cfg: Config) -> Policy:
 def trainable(model: str | Path, cfg: Config) -> Policy:
     """Load a policy to train. Its trainable weights are fp32: an adapter's, or else its own."""
     policy = from_files(model, cfg, None if cfg.lora_rank else torch.float32)
-    check_logits(make_trainable(policy, cfg))
-    return policy
-
-
-def make_trainable(policy: Policy, cfg: Config) -> Policy:
-    """Add an adapter if --lora-rank asks for one, and choose which weights train."""
     net = policy.net
     if cfg.lora_rank and not policy.lora:
         patterns = {re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(x)) for x in decoder_linears(net)}
@@ -136,7 +130,8 @@ def make_trainable(policy: Policy, cfg: Config) -> Policy:
         net.gradient_checkpointing_enable({"use_reentrant": False})
         net.disable_input_require_grads()
         policy.checkpointed = [x for x in net.modules() if isinstance(x, GradientCheckpointingLayer)]
-    return place(policy, cfg)
+    check_logits(place(policy, cfg))
+    return policy
 
 
 def place(policy: Policy, cfg: Config) -> Policy:

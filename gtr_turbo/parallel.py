@@ -133,8 +133,8 @@ def param_groups(params: Iterable[torch.Tensor]) -> list[dict[str, Any]]:
     return [{"params": kind} for kind in kinds if kind]
 
 
-def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0, scale: float = 1.0) -> float:
-    """Average the gradient over ranks, divide it by the loss's scale, clip it and apply it. Returns its norm.
+def step(optimiser: torch.optim.Optimizer, clip: float, dtype: torch.dtype, loss: float = 0, scale: float = 1) -> float:
+    """Average the gradient over ranks in `dtype`, undo the loss's scale, clip it and apply it. Returns its norm.
 
     If the norm or the loss is not finite, the step is skipped, and the number returned is not finite either.
     """
@@ -143,9 +143,9 @@ def step(optimiser: torch.optim.Optimizer, clip: float, loss: float = 0.0, scale
     shards = [local(g) for g in grads if is_sharded(g)]  # FSDP2 has averaged these already
     copies = [g for g in grads if not is_sharded(g)]  # every rank has its own of these
     if WORLD > 1:
-        flat = all_reduce(torch.cat([g.flatten() for g in copies])).div_(WORLD)
-        for grad, mean in zip(copies, flat.split([g.numel() for g in copies]), strict=True):
-            grad.copy_(mean.view_as(grad))
+        flat = all_reduce(torch.cat([g.flatten().to(dtype) for g in copies]))
+        for grad, total in zip(copies, flat.split([g.numel() for g in copies]), strict=True):
+            grad.copy_(total.view_as(grad)).div_(WORLD)
 
     square = torch.nn.utils.get_total_norm(copies).square()
     if shards:
@@ -166,12 +166,6 @@ def free_memory() -> int:
     if not GPU:
         return psutil.virtual_memory().available // WORLD
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-
-
-def release_memory() -> None:
-    """Free a model that nothing uses any more. It refers to itself, so it would wait for the collector."""
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 class StopRequest:
@@ -229,6 +223,7 @@ def launch(stage: str, main: Callable[[dict[str, Any]], dict[str, Any]]) -> None
         torch.cuda.set_device(DEVICE)
         torch.backends.cuda.enable_cudnn_sdp(False)  # importing vLLM does this, so the warm start would differ from RL
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # sum in fp32
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     if WORLD > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if GPU else "gloo", timeout=datetime.timedelta(minutes=60))
     saves = stage in ("train", "sft") and "--preflight" not in sys.argv

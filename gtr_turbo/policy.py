@@ -3,7 +3,7 @@
 In 16 bits, rounding could drown the method. PPO clips a whole reply's probability ratio at 10%,
 and a temperature of 0.2 magnifies every error in a logit five times, so in bf16 rounding alone
 fills the clip. The decoder's matmuls therefore take fp16, which is as fast and has three more
-bits. The residual stream and the largest logits stay in fp32. See docs/performance.md.
+bits. The residual stream and the largest logits stay in fp32. See docs/gpu.md.
 """
 
 import functools
@@ -33,9 +33,11 @@ from gtr_turbo.weights import Checkpoint, Tensors, canonical
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 BACKWARD_BYTES = 8 * 2**30  # of a GPU are left free for the logits and their gradients
+VLLM_BYTES = 10 * 2**30  # by default, vLLM gets this much beyond its weights, mostly for its KV cache
 VLLM_EXTRA = 0.05  # the fraction of a GPU's memory that vLLM uses beyond --vllm-memory
 TOO_LARGE_FOR_FP16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # vLLM refuses these in it
 EXACT_LOGITS = 16  # at a low temperature, this many ids hold all but a trace of the probability
+Factors = dict[str, tuple[Tensor, Tensor]]  # an adapter: by layer, A [rank, in] and B [out, rank]
 
 
 def compute_dtype(cfg: Config, model_type: str = "") -> torch.dtype:
@@ -102,6 +104,7 @@ class Policy:
         self.shares_prefixes = False  # see score.py
         self.checkpointed: list[nn.Module] = []  # the layers with gradient checkpointing
         self.features: dict[Picture, list[Any]] = {}  # a frozen vision tower's, for one iteration
+        self.batches_pictures = dtype == torch.float32  # in 16 bits, features would depend on the batch
         self.mrope = functools.lru_cache(maxsize=256)(self._mrope)
         # The residual stream starts in fp32, and so stays in it: layers only add to it.
         net.get_input_embeddings().register_forward_hook(lambda layer, ids, out: out.float())
@@ -168,10 +171,10 @@ class Policy:
         known = self.features if self.vision_is_frozen else {}
         encode = self.body.get_image_features
 
-        # New pictures go through the tower in batches of one size.
+        # New pictures go through the tower in batches of one size, or else one by one.
         new = sorted(dict.fromkeys(p for p in pictures if p not in known), key=lambda p: p.image.size)
-        for _, same_size in itertools.groupby(new, key=lambda p: p.image.size):
-            batch = list(same_size)
+        for _, together in itertools.groupby(new, key=lambda p: p.image.size if self.batches_pictures else p):
+            batch = list(together)
             made = self.chat.processor.image_processor([p.image for p in batch], return_tensors="pt")
             inputs = {k: made[k].to(DEVICE) for k in inspect.signature(encode).parameters if k in made}
             with self.autocast(wide(self.dtype)):  # Qwen2.5-VL's tower can overflow fp16
@@ -223,21 +226,22 @@ class Policy:
         for layer in self.checkpointed:  # only in training mode, which also drops the KV cache
             layer.training = torch.is_grad_enabled() and layer not in keeping
 
+    def vllm_memory(self, cfg: Config) -> float:
+        """The fraction of the GPU that vLLM takes while it is awake."""
+        needed = self.dtype.itemsize * sum(param.numel() for param in self.net.parameters()) + VLLM_BYTES
+        return cfg.vllm_memory or min(0.6, needed / torch.cuda.mem_get_info()[1])
+
     def spare_memory(self, cfg: Config) -> int:
-        """The bytes that a LoRA run may fill for good, beside the teacher's deltas and vLLM."""
-        deltas = sum(layer.base_layer.weight.nbytes for layer in self.lora_layers().values())
-        free = parallel.free_memory()
-        room = (1 - cfg.vllm_memory) * (free - deltas - BACKWARD_BYTES)
-        if parallel.GPU:  # vLLM must find room to wake, or every rollout would offload the agent
-            total = torch.cuda.mem_get_info()[1]
-            room = min(room, free - (cfg.vllm_memory + 2 * VLLM_EXTRA) * total)
-        return int(room)
+        """The bytes that a LoRA run may fill for good. The teacher's deltas and vLLM must still fit."""
+        free = parallel.free_memory() - sum(x.base_layer.weight.nbytes for x in self.lora_layers().values())
+        if not parallel.GPU:
+            return free // 4
+        return int(free - (self.vllm_memory(cfg) + VLLM_EXTRA) * torch.cuda.mem_get_info()[1]) - 3 * 2**30
 
     def offload(self) -> None:
         """Move the model to the host, to leave the GPU to vLLM. Shards are small, and stay."""
         self.net.to(DEVICE if self.sharded else "cpu")
-        if parallel.GPU:
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
 
     # Weights
 
@@ -247,6 +251,13 @@ class Policy:
     def delta_layers(self) -> dict[str, Any]:
         return {name: x for name, x in self.net.named_modules() if isinstance(x, DeltaLinear)}
 
+    def factors(self) -> Factors:
+        """Its adapter, whose scale is taken into B."""
+        return {
+            name: (x.lora_A.default.weight.detach(), x.scaling["default"] * x.lora_B.default.weight.detach())
+            for name, x in self.lora_layers().items()
+        }
+
     def deltas(self) -> dict[str, Tensor]:
         """What a teacher adds to its frozen weights, by layer."""
         return {name: x.delta for name, x in self.delta_layers().items() if x.delta is not None}
@@ -254,7 +265,8 @@ class Policy:
     def dense(self, repeat_tied: bool = False) -> Tensors:
         """Every weight but an adapter's, unsharded, under the plain model's names. A collective."""
         deltas = {f"{name}.base_layer.weight": delta for name, delta in self.deltas().items()}
-        for name, param in self.net.named_parameters(remove_duplicate=not repeat_tied):
+        buffers = [(name, x) for name, x in self.net.named_buffers() if canonical(name) in self.base_files.names]
+        for name, param in [*self.net.named_parameters(remove_duplicate=not repeat_tied), *buffers]:
             if ".lora_" not in name:
                 tensor = parallel.full_tensor(param.detach())
                 if name in deltas:
@@ -315,7 +327,3 @@ class Policy:
                 weights.mark_fp32(folder)
         elif folder:
             weights.write_sum(self.base_files, delta, by_weight, self.chat.files, folder)
-
-    def save(self, folder: str | Path) -> None:
-        with parallel.atomic(folder) as scratch:
-            self.write(scratch)

@@ -7,36 +7,35 @@
 """
 
 import contextlib
+import copy
 import gc
 import importlib.metadata
 import importlib.util
 import itertools
-import json
 import math
 import os
 import re
 import socket
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from envs import UserError
-from gtr_turbo import load, weights
+from gtr_turbo import load, parallel
 from gtr_turbo.cli import say
 from gtr_turbo.config import Config
 from gtr_turbo.decoding import Batch, Past, Reply, decode
 from gtr_turbo.parallel import DEVICE, GPU, free_memory
-from gtr_turbo.policy import VLLM_EXTRA, Policy, check_range
+from gtr_turbo.policy import VLLM_EXTRA, Factors, Policy, check_range
 from gtr_turbo.records import Row
 from gtr_turbo.score import Sampling, has_plain_attention
 
 CACHE_FACTOR = 8  # generating keeps no activations, so its batches hold this many token budgets
+ADAPTER_IDS = itertools.count(1)  # vLLM caches by an adapter's name and id, so none is used twice
 VLLM_DEFAULTS = {
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # or each rank builds kernels for quantised models
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_NO_USAGE_STATS": "1",
@@ -101,10 +100,9 @@ def read_in_last_turn(prompt: Row) -> tuple:
 
 
 class VLLM:
-    """Samples with a vLLM engine, which holds its own copy of the weights."""
+    """Samples with a vLLM engine. Each time that it wakes, it takes the trainer's weights."""
 
     name = "vllm"
-    adapter_ids = itertools.count(1)  # vLLM caches adapters by name and id, so none is used twice
 
     def __init__(self, agent: Policy, cfg: Config) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -116,14 +114,13 @@ class VLLM:
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         from vllm import LLM
 
+        ignore_path_in_compile_cache()
         self.agent, self.chat, self.cfg = agent, agent.chat, cfg
-        # Whether the engine has the agent's frozen weights. It would round fp32 files otherwise.
-        self.holds_base = agent.dtype == torch.float32 or "F32" not in agent.base_files.dtypes.values()
         options: dict[str, Any] = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31}
         options["enable_chunked_prefill"] = False  # on a CPU, it crashes a seeded request
         if GPU:
             say("starting vLLM; it may compile for some minutes")
-            options = {"enable_sleep_mode": True, "gpu_memory_utilization": cfg.vllm_memory}
+            options = {"enable_sleep_mode": True, "gpu_memory_utilization": agent.vllm_memory(cfg)}
         if agent.lora:
             self.rank = max(8, 1 << (agent.lora.r - 1).bit_length())  # vLLM takes powers of two
             options |= {"enable_lora": True, "max_lora_rank": self.rank}
@@ -139,7 +136,7 @@ class VLLM:
             )  # fmt: skip
             self.llm.apply_model(self.ban)
             if GPU:
-                self.llm.sleep(level=1)  # the weights wait on the host, and the KV cache is dropped
+                self.llm.sleep(level=2)  # this drops the weights and the KV cache
 
     def ban(self, net: Any) -> None:
         """Ban the ids that the scorer does. A request's own `logit_bias` takes only 1,024."""
@@ -172,46 +169,31 @@ class VLLM:
 
         In 16 bits, deltas would round away if added to the base, so they are served as an adapter.
         """
-        from vllm.lora.request import LoRARequest
-
-        dense = policy.dtype == torch.float32 and bool(policy.deltas())
-        on_base = bool(self.agent.lora) and policy.head.weight is self.agent.head.weight and not dense
         self.version, self.stops, self.error = policy.version, policy.chat.stops, 0.0
-        with tempfile.TemporaryDirectory() as folder:
-            if policy.lora:
-                policy.save_adapter(Path(folder))
-            elif on_base and policy.deltas():  # a merged teacher
-                self.error = save_low_rank(policy.deltas(), self.rank, Path(folder))
-            number = next(self.adapter_ids)
-            self.adapter = LoRARequest(f"adapter-{number}", number, folder) if os.listdir(folder) else None
+        dense, factors = policy, policy.factors()
+        if policy.deltas() and policy.dtype != torch.float32:  # a merged teacher, on the agent's base
+            dense = self.agent
+            factors, self.error = low_rank(policy.deltas(), self.rank)
 
-            in_the_way = [] if self.has_room() else [self.agent, policy]
-            with offloaded(*in_the_way):
-                if GPU:
-                    self.llm.wake_up()
-                if not (on_base and self.holds_base):
-                    self.reload(self.agent if on_base else policy)
-                self.holds_base = on_base
-                self.llm.reset_prefix_cache()
-                yield self
-                del self.adapter
-                if GPU:
-                    self.llm.sleep(level=1)
+        in_the_way = [self.agent, policy] if GPU and not self.has_room() else []
+        with offloaded(*in_the_way):
+            if GPU:
+                self.llm.wake_up()
+            tensors = dense.as_stored(dense.dense(repeat_tied=True))  # vLLM may copy a tied head
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+            self.adapter = self.llm.collective_rpc(add_adapter, args=(factors,))[0] if factors else None
+            self.llm.reset_mm_cache()
+            self.llm.llm_engine.reset_encoder_cache()
+            self.llm.reset_prefix_cache()
+            yield self
+            if GPU:
+                self.llm.sleep(level=2)
 
     def has_room(self) -> bool:
         """Whether the engine can wake with the trainer's models still on the GPU."""
-        if not GPU:
-            return True
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        return free > (self.cfg.vllm_memory + VLLM_EXTRA) * total
-
-    def reload(self, policy: Policy) -> None:
-        """Replace the engine's weights, and forget the pictures that it has encoded."""
-        tensors = policy.as_stored(policy.dense(repeat_tied=True))  # vLLM may copy a tied head
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
-        self.llm.reset_mm_cache()
-        self.llm.llm_engine.reset_encoder_cache()
+        return free > (self.agent.vllm_memory(self.cfg) + VLLM_EXTRA) * total
 
     def generate(self, prompts: list[Row], seeds: list[int], sampling: Sampling) -> list[Reply]:
         from vllm import SamplingParams
@@ -255,28 +237,49 @@ def offloaded(*policies: Policy) -> Iterator[None]:
         policy.net.to(DEVICE)
 
 
-def low_rank(delta: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """B [out, rank] and A [rank, in], whose product is about the closest to a delta [out, in]."""
-    torch.manual_seed(0)  # the method is randomised, and all ranks must serve the same teacher
-    u, singular, v = torch.svd_lowrank(delta.float(), q=min(rank, *delta.shape), niter=4)
-    padding = (0, rank - len(singular))  # a narrow layer has fewer directions than the rank
-    b, a = F.pad(u * singular.sqrt(), padding), F.pad(v * singular.sqrt(), padding).T
-    return b.contiguous(), a.contiguous()
+def ignore_path_in_compile_cache() -> None:
+    """vLLM keys what it has compiled by a model's config and its path, which each run's base/ changes."""
+    from vllm.config import ModelConfig
+
+    def without_path(config: Any, compute_hash: Any = ModelConfig.compute_hash) -> str:
+        config = copy.copy(config)
+        config.model = ""
+        return compute_hash(config)
+
+    ModelConfig.compute_hash = without_path
 
 
-def save_low_rank(deltas: dict[str, Tensor], rank: int, folder: Path) -> float:
-    """Write dense deltas as the closest LoRA adapter of a rank. Returns its relative error."""
-    factors, error, whole = {}, 0.0, 0.0
-    for name, delta in deltas.items():
-        b, a = low_rank(delta, rank)
-        factors[f"base_model.model.{name}.lora_A.weight"] = a.cpu()
-        factors[f"base_model.model.{name}.lora_B.weight"] = b.cpu()
-        error += (delta - b @ a).square().sum().item()
-        whole += delta.float().square().sum().item()
-    weights.write(factors, folder / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(deltas)}
-    (folder / "adapter_config.json").write_text(json.dumps(settings))
-    return math.sqrt(error / whole) if whole else 0.0
+def add_adapter(worker: Any, factors: Factors) -> Any:
+    """Give an engine an adapter from memory, and return its request. vLLM's own way is by a file."""
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.peft_helper import PEFTHelper
+    from vllm.lora.request import LoRARequest
+
+    manager = worker.model_runner.lora_manager._adapter_manager
+    number, limits = next(ADAPTER_IDS), manager.lora_config
+    mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
+    unscaled = PEFTHelper(r=limits.max_lora_rank, lora_alpha=limits.max_lora_rank, target_modules=[])
+    tensors = {f"{name}.lora_{x}.weight": pair[i] for name, pair in factors.items() for i, x in enumerate("AB")}
+    adapter = LoRAModel.from_lora_tensors(
+        number, tensors, unscaled, DEVICE, limits.lora_dtype, weights_mapper=mapper and mapper.get_rename_mapper()
+    )
+    manager.add_adapter(adapter)
+    if ignored := adapter.loras.keys() - manager.modules.keys():
+        raise UserError(f"vLLM cannot adapt the layer {min(ignored)}; use --sampler transformers")
+    return LoRARequest(f"adapter-{number}", number, "in memory")
+
+
+def low_rank(deltas: dict[str, Tensor], rank: int) -> tuple[Factors, float]:
+    """About the closest adapter of a rank to dense deltas, and its relative error. Ranks share the work."""
+    mine, squares = [], torch.zeros(2, device=DEVICE)  # of the error, and of the deltas
+    for name, delta in parallel.shard(list(deltas.items())):
+        torch.manual_seed(0)  # the method is randomised
+        u, singular, v = torch.svd_lowrank(delta.float(), q=min(rank, *delta.shape), niter=4)
+        a, b = (v * singular.sqrt()).T, u * singular.sqrt()
+        squares += torch.stack([(delta - b @ a).norm(), delta.float().norm()]).square()
+        mine.append((name, (a.to("cpu", delta.dtype), b.to("cpu", delta.dtype))))
+    error, whole = parallel.all_reduce(squares).sqrt().tolist()
+    return dict(parallel.all_gather(mine)), error / whole if whole else 0.0
 
 
 def adapts_vision(policy: Policy) -> bool:

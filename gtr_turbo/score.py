@@ -10,7 +10,7 @@ tree, whose nodes go through the model as one sequence:
            a b e f                                                        0 1 4 5
 
 Only attention looks beyond a single token. For that step the nodes are copied out into rows again,
-so it needs no mask. Autograd adds up what the copies of a node contribute.
+and autograd adds up what the copies contribute. Where nearly all is shared, a mask is cheaper.
 """
 
 import math
@@ -129,6 +129,11 @@ class Tree:
         self.row = np.array(self.order)[sorted_row]  # [nodes]
         self.saves = len(self.row) <= WORTHWHILE * np.count_nonzero(keys)
 
+    def ancestors(self) -> np.ndarray:
+        """[nodes, nodes]: whether a node attends to another, which is in its row and not later."""
+        in_its_row = self.node[self.row][:, self.at] == np.arange(len(self.row))
+        return in_its_row & (self.at <= self.at[:, None])
+
 
 def token_keys(rows: list[Row], chat: Chat) -> tuple[np.ndarray, dict[tuple[int, int], Picture]]:
     """Number the tokens, [rows, length], so that equal numbers mean equal input. Padding is 0.
@@ -204,10 +209,12 @@ def forward(policy: Policy, rows: list[Row], ids: Tensor) -> tuple[Tensor, Tenso
     first = torch.from_numpy(tree.row * ids.shape[1] + tree.at).to(DEVICE)  # [nodes]
     # A mask of four axes is passed on as it is. This one fits nothing, so any use of it fails.
     mask = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=DEVICE)
-    inputs = {"tree": (node, first), "attention_mask": mask, "use_cache": False}
+    inputs = {"tree": (node, first), "attention_mask": mask}
+    if len(first) ** 2 < node.numel() * ids.shape[1] / 2:  # fewer pairs than in the rows
+        inputs = {"attention_mask": torch.from_numpy(tree.ancestors()).to(DEVICE)[None, None]}
     ids = ids[None, tree.row, tree.at]  # [1, nodes]
     positions = positions[..., tree.row, tree.at].unsqueeze(-2)
-    return policy.hidden(ids, positions, pictures, **inputs)[0], node
+    return policy.hidden(ids, positions, pictures, use_cache=False, **inputs)[0], node
 
 
 class ForwardPass:
@@ -281,9 +288,16 @@ class ForwardPass:
         """[part, vocab] -> [part]: the log-probs of the tokens that were sampled."""
         return log_probs.gather(-1, self.ids[part, None])[:, 0]
 
-    def pick_with_entropy(self, log_probs: Tensor, part: slice) -> Tensor:
-        """[part, vocab] -> [part, 2]: those log-probs, and the entropies."""
-        return torch.stack([self.pick(log_probs, part), -(log_probs.exp() * log_probs).sum(-1)], 1)
+    @torch.no_grad()
+    def store_as_old(self) -> None:
+        """Write this pass's log-probs and entropy on its turns."""
+
+        def with_entropy(log_probs: Tensor, part: slice) -> Tensor:
+            return torch.stack([self.pick(log_probs, part), -(log_probs.exp() * log_probs).sum(-1)], 1)
+
+        logprobs, entropies = self.reduce(with_entropy).T  # each [tokens]
+        for turn, own, entropy in zip(self.turns, self.split(logprobs), self.split(entropies), strict=True):
+            turn.logprobs, turn.entropy = own, mean(entropy)
 
 
 def micro_batches(rows: list[Row], budget: int, policy: Policy | None = None) -> list[tuple[list[Row], float]]:
@@ -318,7 +332,7 @@ def rows_that_fit(rows: list[Row], budget: int) -> int:
 
 def all_gather_fields(rows: list[Row], batches: list[tuple[list[Row], float]], names: list[str]) -> None:
     """Copy the fields that each rank has written on its micro-batches' turns to all ranks."""
-    if parallel.WORLD == 1:
+    if parallel.WORLD == 1 or not names:
         return
     turns = turns_of(rows)
     number = {id(turn): i for i, turn in enumerate(turns)}
@@ -333,7 +347,7 @@ def score_rollouts(agent: Policy, value_head: nn.Module | None, episodes: list[E
     """Run the agent over its episodes, and write old log-probs, entropy and value on each turn.
 
     The sampler has log-probs too, but in 16 bits their noise over a reply can exceed PPO's clip.
-    They serve only as a check: this returns the largest gap between the two on any token.
+    They serve only as a check: this returns their `logprob_gap`.
     """
     rows = rows_of(episodes)
     if value_head:  # GAE also needs the value of the observation at which an episode was truncated
@@ -341,20 +355,20 @@ def score_rollouts(agent: Policy, value_head: nn.Module | None, episodes: list[E
     batches = micro_batches(rows, cfg.token_budget, agent)
     for batch, _ in progress("score", batches):
         scored = ForwardPass(agent, batch, Sampling.of(cfg))
-        logprobs, entropies = scored.reduce(scored.pick_with_entropy).T  # each [tokens]
-        by_turn = zip(scored.turns, scored.split(logprobs), scored.split(entropies), strict=True)
-        for turn, own, entropy in by_turn:
-            turn.logprobs, turn.entropy = own, mean(entropy)
+        scored.store_as_old()
         if value_head:
             values = value_head(scored.hidden[scored.first].float())  # [turns]
             for turn, value in zip(scored.turns, values.tolist(), strict=True):
                 turn.value = value
     all_gather_fields(rows, batches, ["logprobs", "entropy", "value"])
+    check_range((logprob for turn in turns_of(rows) for logprob in turn.logprobs), agent.dtype)
+    return logprob_gap(episodes)
 
-    turns = turns_of(rows_of(episodes))
-    check_range((logprob for turn in turns for logprob in turn.logprobs), agent.dtype)
-    gaps = (abs(a - b) for t in turns for a, b in zip(t.logprobs, t.sampled, strict=True))
-    return max(gaps, default=0.0)
+
+def logprob_gap(episodes: list[Episode]) -> float:
+    """The largest gap between the trainer's and the sampler's log-prob, on any token that has both."""
+    turns = [turn for turn in turns_of(rows_of(episodes)) if turn.logprobs]
+    return max((abs(a - b) for t in turns for a, b in zip(t.logprobs, t.sampled, strict=True)), default=0.0)
 
 
 def warn_if_off_policy(gap: float, agent: Policy) -> None:

@@ -40,7 +40,8 @@ def resident(worker):
 @torch.inference_mode()
 def sleep(worker, level=1):
     worker.asleep = True
-    worker.backup = [(tensor, tensor.clone()) for tensor in resident(worker)] if level == 1 else []
+    assert level == 2  # which keeps only the buffers
+    worker.backup = [(tensor, tensor.clone()) for tensor in worker.model_runner.get_model().buffers()]
     for tensor in resident(worker):
         tensor.fill_(torch.nan)
     for cache in worker.model_runner.kv_caches:

@@ -5,7 +5,7 @@ import json
 import sys
 import tempfile
 
-from helpers import nudge, settings
+from helpers import nudge, save, settings
 
 import merge
 import rollout
@@ -40,7 +40,7 @@ measure("update", nudge(agent, 0.05))
 measure("second update", nudge(agent, 0.02, seed=1))
 if lora_rank:
     with tempfile.TemporaryDirectory() as folder:
-        agent.save(f"{folder}/adapter")
+        save(agent, f"{folder}/adapter")
         teacher = load.frozen_copy(agent, cfg)
         saved = merge.Checkpoints([f"{folder}/adapter"], dataclasses.replace(cfg, density=0.3))
         merge.AdapterHistory(teacher, saved).merged()

@@ -1,5 +1,6 @@
 """The commands of docs/gpu.md and docs/results.md, at nano's size."""
 
+import itertools
 import json
 import os
 import re
@@ -12,6 +13,7 @@ import pytest
 from helpers import LEVER, ROOT, environment, metrics, python
 
 import train
+from envs import points24
 from gtr_turbo import cli, settings
 
 sys.path.append(str(ROOT / "bench"))
@@ -24,6 +26,27 @@ TINY = ["--sft-steps", "2", "--sft-batch", "2", "--iterations", "1", "--episodes
 def test_the_gpu_check_runs_at_nano_size():
     sizes = ["--episodes", 2, "--sft-steps", 2, "--sft-batch", 2, "--lora-rank", 4, "--eval-episodes", 0]
     assert python("bench/gpu.py", "--shape", "nano", *sizes, "--task-option", "size=56")["projected_seconds"] > 0
+
+
+def test_on_eight_80_gb_gpus_the_7b_run_keeps_all_sums_and_moves_no_model_to_the_host():
+    found = python("bench/gpu.py", "--ranks", 8, "--dry", 80, "--iterations", 1, "--epochs", 1, "--minibatches", 1)
+    moved, adapter = found["GB an iteration"], 1.292  # 28 layers x 128 x 90,112 weights of 4 bytes
+    assert found["layers whose sums are kept"] == 25  # rank 0's eighth of 196
+    assert max(found["GiB held, without activations"].values()) < 76
+
+    # It writes a checkpoint, the agent, and a state with Adam's two moments. The model has 16.6 GB.
+    assert moved["to disk"] == pytest.approx(5 * adapter, rel=0.02) and moved["host to or from GPU"] < 8
+    deltas = 13.05  # they are sent twice: to guide, and to be evaluated
+    sent = 7 / 8 * (2 * adapter / 2 + 2 * deltas)  # a ring sends the gradient twice, in 16 bits
+    assert moved["to other GPUs"] == pytest.approx(sent, rel=0.01)
+    assert moved["to other ranks, pickled"] < 1.2  # of which the served teacher is 0.6
+
+
+def test_the_7b_warm_start_is_taught_about_as_many_solvable_hands_as_the_papers_solves():
+    task = settings.resolve("train", {"task": "points24"}, gpu=True).make_env(train=False)
+    hands = [tuple(sorted(min(rank, 10) for rank in ranks)) for ranks in itertools.product(range(1, 14), repeat=4)]
+    known = [task.kind_of(hand) == "taught" and bool(points24.solve(hand)) for hand in hands]
+    assert sum(known) / len(known) == pytest.approx(0.22, abs=0.01)
 
 
 # examples/compare.sh

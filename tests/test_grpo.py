@@ -7,7 +7,7 @@ import torch
 from helpers import LEVER, ROOT, metrics, nudge, nudged_copy, play, settings, stage, tensors
 
 import ppo
-from bench import peer
+from bench import speed
 from envs import Observation, UserError
 from gtr_turbo import config, load
 from gtr_turbo.learner import Learner, lr_scale
@@ -62,11 +62,11 @@ def test_the_rate_warms_up_and_then_stays():
 
 def test_loss_and_gradient_equal_trls(base, tmp_path):
     """TRL plays the batch, and takes its own advantages, old log-probs and reference log-probs."""
-    task = f"{ROOT}/bench/peer.py:FirstMove"
+    task = f"{ROOT}/bench/speed.py:FirstMove"
     cfg = settings(base, task=task, **GRPO | {"iterations": 1, "max_new_tokens": 9, "reference_weight": 0.5})
     cfg.temperature = 1.3
     agent, reference = load.trainable(base, cfg), load.frozen(base, cfg)
-    trainer = peer.trl_trainer(cfg, agent.chat.banned, str(tmp_path))
+    trainer = speed.trl_trainer(cfg, agent.chat.banned, str(tmp_path))
     agent.banned = reference.banned = agent.banned[:0]  # TRL's softmax bans nothing
 
     def move(scale, seed):
@@ -142,6 +142,17 @@ def test_reward_rises_with_the_warm_start_as_reference(base, tmp_path, extra):
     assert lines[-1]["reference_kl"] > 5 * lines[-1]["approx_kl"]  # the whole run's drift, and one iteration's
     assert (lines[-1]["teacher_kl"] or 0) > 0 if "guidance" in extra else lines[-1]["teacher_kl"] is None
     assert not any("value_head" in name for name in tensors(tmp_path / "state/0008"))
+
+
+def test_an_update_of_one_step_scores_in_its_own_pass_and_ends_as_if_it_had_scored_first(base, tmp_path, monkeypatch):
+    flags = {"task": LEVER, "model": base, "sft_steps": 0, "minibatches": 1, "iterations": 2, "lr": 1e-3, **GRPO}
+    with monkeypatch.context() as patch:
+        patch.setattr("train.score_rollouts", None)
+        skipped = stage("train", **flags, out=tmp_path / "skipped")
+    monkeypatch.setattr(config.Config, "scores_in_update", False)
+    scored = stage("train", **flags, out=tmp_path / "scored")
+    for key in ("entropy", "logprob_gap", "grad_norm", "reference_kl"):
+        assert 0 < skipped[key] == pytest.approx(scored[key], abs=1e-5), key
 
 
 def test_the_stages_by_hand_follow_the_rollouts_algorithm(base, tmp_path):

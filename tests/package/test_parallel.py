@@ -9,8 +9,14 @@ from helpers import LEVER, ROOT, argv, environment, free_port, metrics, python, 
 
 def test_two_ranks_sharded_or_not_equal_one(base, tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
-    on_ranks.work(base, one)
-    assert python(*torchrun(2), "tests/on_ranks.py", base, two) == {"ranks": 2, "held": 1}
+    alone, together = on_ranks.work(base, one), python(*torchrun(2), "tests/on_ranks.py", base, two)
+    assert together["held"] == 1 and together["encoded"] < 0.7 * alone["encoded"]
+    for first, second in together["outside"]:  # the second shows that this test could fail
+        assert first == 0 < second
+    exact, rounded = (torch.cat([x.flatten() for x in tensors(out / "bfloat16").values()]) for out in (one, two))
+    assert 0 < (rounded - exact).norm() < 0.01 * exact.norm()
+    for key in ("entropy", "logprob_gap", "grad_norm"):
+        assert metrics(one / "one-step")[1][key] == pytest.approx(metrics(two / "one-step")[1][key], abs=1e-4)
     for folder in one.glob("gradient-*"):
         torch.testing.assert_close(tensors(two / folder.name), tensors(folder), atol=1e-6, rtol=1e-3)
     for a, b in zip(metrics(one / "opd")[1:], metrics(two / "opd")[1:], strict=True):

@@ -5,10 +5,10 @@ import shutil
 
 import peft
 import pytest
-import safetensors.torch
 import torch
 import transformers
-from helpers import LEVER, nudge, play, settings, stage, tensors
+from helpers import LEVER, nudge, play, save, settings, stage, tensors
+from on_ranks import round_by_batch
 
 import ppo
 from envs import UserError
@@ -95,6 +95,21 @@ def test_rounding_fills_a_narrow_clip_in_bf16_but_not_in_fp16_and_the_run_warns(
     assert [warned for _, warned in found.values()] == [False, True]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_pictures_features_do_not_depend_on_its_batch(base, episodes, dtype):
+    policy = load.frozen(base, settings(base, dtype=dtype))
+    round_by_batch(policy.body.visual.merger)
+    pictures = list({picture: 0 for episode in episodes for row in episode.rows for picture in row.pictures})
+
+    def first_of(batch):
+        policy.features.clear()
+        return policy.encode_pictures(batch).pooler_output[0]
+
+    assert torch.equal(first_of(pictures), first_of(pictures[:1]))
+    policy.batches_pictures = True
+    assert not torch.equal(first_of(pictures), first_of(pictures[:1]))
+
+
 def test_a_perturbation_is_undone_exactly():
     weights = torch.randn(1000) * 1e-3
     before = weights.clone()
@@ -103,16 +118,15 @@ def test_a_perturbation_is_undone_exactly():
     assert torch.equal(weights, before)
 
 
-def test_a_served_delta_is_the_best_of_its_rank_and_its_error_is_reported(tmp_path):
+def test_a_served_delta_is_the_best_of_its_rank_and_its_error_is_reported():
     generator = torch.Generator().manual_seed(0)
     u, v = (torch.linalg.qr(torch.randn(size, 24, generator=generator)).Q for size in (64, 48))
     singular = 1e-5 * 0.7 ** torch.arange(24)  # far under what a 16-bit sum with a weight would keep
     delta = u * singular @ v.T
-    error = samplers.save_low_rank({"layer": delta}, 8, tmp_path)
+    factors, error = samplers.low_rank({"layer": delta}, 8)
     least = float(singular[8:].norm() / singular.norm())  # by Eckart and Young's theorem
-    factors = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
-    served = factors["base_model.model.layer.lora_B.weight"] @ factors["base_model.model.layer.lora_A.weight"]
-    assert error == pytest.approx(least, rel=0.01) == float((served - delta).norm() / delta.norm())
+    a, b = factors["layer"]
+    assert error == pytest.approx(least, rel=0.01) == float((b @ a - delta).norm() / delta.norm())
 
 
 # Small changes to a base that is stored in bf16
@@ -175,7 +189,7 @@ def test_a_lora_warm_start_is_kept(bf16_base, tmp_path, monkeypatch, lr, steps):
 
 def test_an_exported_merge_is_kept(bf16_base, tmp_path):
     agent = load.trainable(bf16_base, settings(bf16_base, lora_rank=4, dtype="bfloat16"))
-    nudge(agent, 1e-4, only="lora_B").save(adapter := tmp_path / "adapter")
+    save(nudge(agent, 1e-4, only="lora_B"), adapter := tmp_path / "adapter")
     stage("merge", base=bf16_base, checkpoints=[adapter], method="linear", out=tmp_path / "merged")
     assert json.loads((tmp_path / "merged/config.json").read_text())["dtype"] == "float32"
     assert assert_kept_everywhere(tmp_path / "merged", *by_peft(bf16_base, adapter)) < 0.9

@@ -1,6 +1,7 @@
 """Shared prefixes, against flat rows as the oracle."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gtr_turbo import load, nano, parallel, score
-from gtr_turbo.records import Row
+from gtr_turbo.records import Row, Turn
 from gtr_turbo.score import ForwardPass, Sampling
 
 pytestmark = pytest.mark.quick
@@ -46,6 +47,17 @@ def test_log_probs_and_gradients_equal_those_of_flat_rows(request, monkeypatch, 
     assert tokens[0] < sum(len(row.ids) for row in rows) / 2 < tokens[1]
 
 
+def test_rows_that_share_nearly_all_take_a_mask_and_equal_flat_rows(base, monkeypatch):
+    policy = nudge(load.trainable(base, settings(base, freeze_vision=False)))
+    rows = [row for row in rows_that_share(policy.chat) if row.pictures[0].image.getpixel((0, 0)) == (0, 0, 255)]
+    rows += [Row(row.ids[:-2], row.pictures, [Turn(len(row.ids) - 4, len(row.ids) - 2)]) for row in rows]
+    monkeypatch.setattr(score.Tree, "ancestors", spy := mock.create_autospec(f := score.Tree.ancestors, side_effect=f))
+    shared = logprobs_and_gradient(policy, rows)
+    policy.shares_prefixes = False
+    torch.testing.assert_close(shared, logprobs_and_gradient(policy, rows), atol=1e-5, rtol=1e-5)
+    assert spy.call_count == 1
+
+
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=1, max_size=8))
 def test_there_is_one_node_for_each_distinct_prefix(lists):
     tree = score.Tree([Row(ids) for ids in lists], SimpleNamespace(sees=False))
@@ -53,6 +65,7 @@ def test_there_is_one_node_for_each_distinct_prefix(lists):
     assert sorted(map(tuple, stands_for)) == sorted({tuple(ids[: i + 1]) for ids in lists for i in range(len(ids))})
     for row, ids in enumerate(lists):
         assert [stands_for[node] for node in tree.node[row, : len(ids)]] == [ids[: i + 1] for i in range(len(ids))]
+    assert tree.ancestors().tolist() == [[one[: len(other)] == other for other in stands_for] for one in stands_for]
 
 
 def test_micro_batches_keep_the_turns_of_an_episode_together_and_within_the_budget(base):

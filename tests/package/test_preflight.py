@@ -95,8 +95,10 @@ def test_the_tools_of_a_task_are_called(tmp_path, text_model):
 def test_the_projection_by_hand():
     cfg = Config(sft_steps=100, iterations=10, epochs=4, episodes=50, eval_episodes=100, eval_every=4, save_minutes=5)
     trial = {"rollout": 10, "score": 1, "guidance": 2, "update": 3, "merge": 3, "save": 6}
+    trial |= {"start": 40, "evaluate": 20}
     whole = diagnostics.projected(cfg, 0.5, trial)
     assert whole == {"sft": 50, "rollout": 100, "score": 10, "guidance": 20, "update": 120, "merge": 30} | {
+        "start": 40,
         "evaluate": 20 * (1 + 2 * 3),  # the warm start, and then agent and teacher at 4, 8 and 10
-        "save": 6 * (2 + 470 / 300),
+        "save": 6 * (2 + 510 / 300),
     }

@@ -32,9 +32,10 @@ def test_vllm_and_the_trainer_agree_after_every_kind_of_update(base, env, lora_r
     assert not {i for reply in results["hot"]["replies"] for i in reply} & set(found["banned"])
 
 
-def test_a_16_bit_engine_holds_the_trainers_rounding_of_an_fp32_base(base, env):
+def test_an_engine_holds_the_trainers_rounding_refuses_a_layer_that_it_ignores_and_compiles_once(base, env):
     found = python("tests/on_vllm_rounding.py", base, **env)
-    assert found == {"from_files": False, "served": True}
+    assert found["served"] and "cannot adapt the layer language_model.lm_head" in found["refusal"]
+    assert found["same key"] == {"a copy": True, "another model": False}
 
 
 def test_both_samplers_follow_a_real_template_and_the_models_end_tokens(env, tmp_path):

@@ -173,7 +173,7 @@ def test_the_warm_start_and_rl_build_the_same_ids(nano):
             break
     script = Script(chat, [reply for _, reply in turns])
     played = rollout.rollout(script, chat, cfg.make_pool(True), problems.for_training(env, cfg, 0), cfg)
-    (ours,), (theirs,) = rows_of(played), sft.encoded(env, chat, turns, cfg)
+    (ours,), (theirs,) = rows_of(played), sft.encoded(env, chat, cfg, turns, False)[1]
     assert played[0].success and len(turns) == 5 and ours.ids == theirs.ids
     assert [(t.start, t.end) for t in ours.turns] == [(t.start, t.end) for t in theirs.turns]
 
