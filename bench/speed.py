@@ -9,6 +9,7 @@ The two sides take turns, and each figure is the median of the repeats, with the
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
 import statistics
@@ -36,6 +37,7 @@ from envs.common.task import Observation, Span, Step
 from envs.points24 import Points24
 from gtr_turbo import load, problems, samplers, settings
 from gtr_turbo.config import Config, seed_of
+from gtr_turbo.diagnostics import perturbed
 from gtr_turbo.learner import Learner
 from gtr_turbo.policy import Policy, decoder_linears
 from gtr_turbo.records import Episode, rows_of
@@ -44,7 +46,7 @@ from gtr_turbo.weights import Checkpoint
 
 Figures = Iterator[dict[str, float]]  # one dict for each repeat
 SCRATCH = tempfile.TemporaryDirectory()
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def new_folder() -> str:
@@ -235,6 +237,24 @@ def bench_grpo(nano: str) -> Figures:
 def bench_smolvlm(nano: str) -> Figures:
     """A GRPO step of SmolVLM-256M with LoRA, on one picture x 8 replies of 16 tokens, against TRL's."""
     return against_trl(smolvlm(), episodes=8, iterations=1, minibatches=1, max_new_tokens=16)
+
+
+# Precision
+
+
+def bench_rounding(nano: str) -> Figures:
+    """The fraction of SmolLM2-135M's 32 replies that rounding alone puts outside the 7B recipe's clip."""
+    given = {"task": f"{__file__}:FirstMove", "task_option": {"text": "true"}, "episodes": 32, "max_new_tokens": 48}
+    for seed in itertools.count():
+        cfg, outside = configured(SMOLLM, seed=seed, guidance="none", **given), {}
+        episodes = play(load.frozen(SMOLLM, cfg), cfg)
+        for dtype in ("float16", "bfloat16"):
+            cfg.dtype = dtype
+            learner = Learner(agent := load.trainable(SMOLLM, cfg), cfg)
+            with perturbed(agent.trainable().values(), std=1e-4):  # about ten steps
+                score_rollouts(agent, learner.value_head, episodes, cfg)
+                outside[dtype] = ppo.advantages(learner, episodes, cfg)["rounding_clip_fraction"]
+        yield outside
 
 
 # The merge
