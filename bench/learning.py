@@ -5,7 +5,7 @@
     python bench/learning.py collapse --commands   only print those tables' commands
     python bench/learning.py collapse --results mine --runs runs/mine    measure it all afresh
 
-If it is stopped, the same command goes on. Processes with other --seeds may share the folders.
+If it is stopped, the same command resumes. Processes with other --seeds may share the folders.
 """
 
 import argparse

@@ -6,7 +6,7 @@
 #     SEEDS="1 2" RANKS=4 ONLY="ppo kl static" examples/compare.sh runs/night --task points24
 #     ONLY=table examples/compare.sh runs/paper --task points24 --task-option taught=1 --task-option held_out=0
 #
-# If it is stopped, the same command goes on. Scripts with other SEEDS may share the folder.
+# If it is stopped, the same command resumes. Scripts with other SEEDS may share the folder.
 set -euo pipefail
 root=$(dirname "$0")/.. out=${1:?give the folder to write, and then the flags of train.py}
 shift
