@@ -171,7 +171,7 @@ def fit(policy: Policy, rows: Iterator[Row], cfg: Config, saved: Path) -> dict[s
         say(f"resuming the warm start after step {steps}")
 
     stop, times, saved_at = parallel.StopRequest(), [time.perf_counter()], time.perf_counter()
-    remaining = itertools.islice(enumerate(batches(rows, cfg)), int(steps), None)
+    remaining = itertools.islice(enumerate(batches(rows, cfg)), int(steps), 8 if cfg.preflight else None)
     with stop.listening(), progress("warm start", remaining, cfg.sft_steps - int(steps)) as bar:
         for step, batch in bar:
             warm_up = min(1, (step + 1) / (0.05 * cfg.sft_steps))
@@ -199,9 +199,10 @@ def fit(policy: Policy, rows: Iterator[Row], cfg: Config, saved: Path) -> dict[s
             if stopping:
                 raise KeyboardInterrupt
 
-    seconds = [end - start for start, end in itertools.pairwise(times)]
+    seconds = [end - start for start, end in itertools.pairwise(times)] or [0.0]
+    a_step = statistics.median(seconds) + seconds[0] / SHUFFLED_STEPS  # the first also makes its window's rows
     mean_loss = losses[: int(steps)].mean().item() if steps else None
-    return {"steps": int(steps), "loss": mean_loss, "seconds_a_step": statistics.median(seconds or [0.0])}
+    return {"steps": int(steps), "loss": mean_loss, "seconds_a_step": a_step}
 
 
 def place_to_save(policy: Policy, cfg: Config, out: Path) -> Path:

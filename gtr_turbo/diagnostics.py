@@ -176,7 +176,6 @@ def preflight(cfg: Config, make_trainer: Callable[[runs.Run], Any]) -> dict[str,
     disk = next(folder for folder in Path(cfg.out).resolve().parents if folder.is_dir())
     scratch = disk / parallel.all_gather([f".preflight-{os.urandom(4).hex()}"])[0]
     trial = dataclasses.replace(cfg, out=str(scratch), iterations=1, epochs=1, wandb="")
-    trial.sft_steps = min(cfg.sft_steps, 8)
     trial.from_ = cfg.out if Path(cfg.out, "base").is_dir() else cfg.from_
 
     with contextlib.ExitStack() as stack:
