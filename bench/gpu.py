@@ -6,6 +6,8 @@
 A dry run is rank 0 of the real loop, with torch's meta device as its GPU: tensors have sizes and no
 values. It counts the bytes that move and the tokens that are computed, and from SPEEDS, which are
 assumed, it estimates the time. The task's expert plays, and vLLM and the passes are stand-ins.
+The estimate is on the low side. It leaves out the host's work, reading from disk, the vision tower,
+recomputed activations, the diagnostics' passes and the teacher's head.
 """
 
 import argparse

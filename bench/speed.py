@@ -1,6 +1,6 @@
 """Every ratio of docs/performance.md, each side by side on the same model, work and thread.
 
-    python bench/speed.py                     all of them, in about 20 minutes on two idle cores
+    python bench/speed.py                     all of them, in about 30 minutes on two idle cores
     python bench/speed.py iteration merge     some of them
 
 The two sides take turns, and each figure is the median of the repeats, with their range.
@@ -105,9 +105,9 @@ def peak_mb(process: subprocess.Popen) -> float:
 
 
 def bench_iteration(nano: str) -> Figures:
-    """An iteration of 256 episodes, against one env and micro-batch 1 on 24. Both are timed a turn."""
+    """An iteration of 256 episodes, against the same with one env and micro-batch 1."""
     batched = configured(nano, iterations=1, episodes=256)
-    serial = configured(nano, iterations=1, episodes=24, live_episodes=1, token_budget=1)
+    serial = configured(nano, iterations=1, episodes=256, live_episodes=1, token_budget=1)
     while True:
         ours, theirs = seconds_a_turn(trained(batched)), seconds_a_turn(trained(serial))
         yield {"speed-up": theirs / ours, "our ms a turn": 1e3 * ours, "serial ms a turn": 1e3 * theirs}
@@ -120,11 +120,15 @@ def bench_update(nano: str) -> Figures:
     episodes = play(agent, cfg)
     score_rollouts(agent, learner.value_head, episodes, cfg)
     weights = sum(p.numel() for p in agent.net.get_decoder().layers.parameters())
-    flop = 6 * weights * sum(len(row.ids) for row in rows_of(episodes)) * cfg.epochs
+    unshared, computed = cfg.epochs * sum(len(row.ids) for row in rows_of(episodes)), []
+    agent.net.get_input_embeddings().register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel()))
     while True:
-        ours = flop / timed(ppo.update, learner, episodes, [], cfg)[0]
+        computed.clear()
+        seconds = timed(ppo.update, learner, episodes, [], cfg)[0]
         peak = 2 * 2048**3 / min(timed(torch.mm, square, square)[0] for _ in range(5))
-        yield {"fraction of matmul": ours / peak, "update GFLOP/s": ours / 1e9, "matmul GFLOP/s": peak / 1e9}
+        a_token = 6 * weights / seconds / peak
+        fractions = {"fraction of matmul": a_token * sum(computed), "counting shared tokens too": a_token * unshared}
+        yield fractions | {"seconds": seconds, "matmul GFLOP/s": peak / 1e9}
 
 
 def bench_guidance(nano: str) -> Figures:

@@ -225,7 +225,7 @@ def logit_error(policy: Policy, rows: list[Row], plain: Tensor) -> float:
 
 
 def probe(policy: Policy, with_picture: bool) -> None:
-    """Score rows with one prompt. If only prefix sharing gets them wrong, it is turned off."""
+    """Score rows with one prompt: four by a mask, and two by copies. If only sharing errs, it is turned off."""
     picture = Image.linear_gradient("L").rotate(90).resize((168, 56)).convert("RGB")
     asked = Observation("Tell me in a few words what you see.", [picture] * with_picture)
     rows = [policy.chat.encode_prompt("", asked) for _ in REPLIES]
@@ -236,7 +236,7 @@ def probe(policy: Policy, with_picture: bool) -> None:
 
     if policy.shares_prefixes:
         with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):
-            if logit_error(policy, rows, plain) <= limit:
+            if all(logit_error(policy, some, plain) <= limit for some in (rows, rows[-2:])):
                 return
         policy.shares_prefixes = False
         say("this model cannot share prefixes, so its rows are computed one by one")

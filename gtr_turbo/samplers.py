@@ -178,7 +178,8 @@ class VLLM:
         in_the_way = [self.agent, policy] if GPU and not self.has_room() else []
         with offloaded(*in_the_way):
             if GPU:
-                self.llm.wake_up()
+                self.llm.wake_up()  # its memory is now undefined, but Qwen3-VL expects a workspace of zeros
+                self.llm.apply_model(lambda net: [x.zero_() for x in getattr(net, "deepstack_input_embeds", [])])
             tensors = dense.as_stored(dense.dense(repeat_tied=True))  # vLLM may copy a tied head
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
             self.adapter = self.llm.collective_rpc(add_adapter, args=(factors,))[0] if factors else None

@@ -29,9 +29,10 @@ class Yes:
 
 
 def resident(worker):
-    """All that a GPU keeps in its pool of weights: parameters, buffers and the slots for adapters."""
+    """What a GPU keeps in its pool of weights: parameters, buffers, adapters' slots and Qwen3-VL's workspace."""
     for module in worker.model_runner.get_model().modules():
-        slots = [slot for name in ("lora_a_stacked", "lora_b_stacked") for slot in getattr(module, name, ())]
+        names = ("lora_a_stacked", "lora_b_stacked", "deepstack_input_embeds")
+        slots = [slot for name in names for slot in getattr(module, name, ())]
         for tensor in [*module.parameters(recurse=False), *module.buffers(recurse=False), *slots]:
             if tensor.is_floating_point():
                 yield tensor.data

@@ -97,9 +97,11 @@ def test_a_model_that_our_short_cuts_get_wrong_is_refused_before_the_warm_start(
     assert not (tmp_path / "run").exists()
 
 
-def test_a_model_that_only_shared_prefixes_get_wrong_keeps_flat_rows(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("family", "changes"), [("Mistral", {"sliding_window": 3}), ("Nemotron", {})])
+def test_a_model_that_only_shared_prefixes_get_wrong_keeps_flat_rows(tmp_path, monkeypatch, family, changes):
+    """Nemotron takes a mask, but does not hand the tree on to its attention."""
     monkeypatch.setattr(score, "has_plain_attention", lambda net: True)
-    base = families.build("Mistral", tmp_path, sliding_window=3)
+    base = families.build(family, tmp_path, **changes)
     assert not load.frozen(base, settings(base)).shares_prefixes
 
 

@@ -18,7 +18,7 @@ pytest.importorskip("alfworld", reason="needs the alfworld extra")
 @pytest.mark.slow
 def test_the_expert_wins_all_32_games_through_our_env_and_parser():
     env, argv, won = envs.make("alfworld-text", data=str(data("alfworld"))), list(sys.argv), []
-    for split in ("train", "valid_seen", "valid_unseen"):
+    for split in ("valid_train", "valid_seen", "valid_unseen"):
         env.games = envs.make("alfworld-text", data=str(data("alfworld")), split=split).games
         for problem in range(len(env.games)):
             env.reset(seed=0, options={"problem": problem})
