@@ -4,7 +4,7 @@
     python bench/speed.py iteration merge     some of them
 
 The two sides take turns, and each figure is the median of the repeats, with their range.
-`merge` installs mergekit into bench/.peers.
+It needs requirements-dev.txt, which has TRL. `merge` installs mergekit into bench/.peers.
 """
 
 import argparse
@@ -28,6 +28,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import torch
 import transformers
 import yaml
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ppo
 import rollout
@@ -246,6 +247,15 @@ def bench_smolvlm(nano: str) -> Figures:
 # Precision
 
 
+class SumInFp32(TorchDispatchMode):
+    """Multiply 16-bit matrices in fp32 and round the result, as a GPU does. A CPU's own fp16 is very slow."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if op.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+            return op(*(x.float() for x in args), **kwargs or {}).to(args[0].dtype)
+        return op(*args, **kwargs or {})
+
+
 def bench_rounding(nano: str) -> Figures:
     """The fraction of SmolLM2-135M's 32 replies that rounding alone puts outside the 7B recipe's clip."""
     given = {"task": f"{__file__}:FirstMove", "task_option": {"text": "true"}, "episodes": 32, "max_new_tokens": 48}
@@ -255,7 +265,7 @@ def bench_rounding(nano: str) -> Figures:
         for dtype in ("float16", "bfloat16"):
             cfg.dtype = dtype
             learner = Learner(agent := load.trainable(SMOLLM, cfg), cfg)
-            with perturbed(agent.trainable().values(), std=1e-4):  # about ten steps
+            with perturbed(agent.trainable().values(), std=1e-4), SumInFp32():  # about ten steps
                 score_rollouts(agent, learner.value_head, episodes, cfg)
                 outside[dtype] = ppo.advantages(learner, episodes, cfg)["rounding_clip_fraction"]
         yield outside

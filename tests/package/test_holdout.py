@@ -132,8 +132,9 @@ def test_your_own_task_and_its_expert(tmp_path, text_model):
     assert sides(task=task, task_option={"own_split": "true"}) == (set(range(35)), set(range(35, 45)))
 
     cfg = resolved("sft", task=task, model=text_model, out="unused")
-    played = sft.expert_episodes(cfg.make_pool(train=True), Chat(text_model, cfg), cfg)
-    assert {int(turns[0][0].text[1:]) for turns, _ in played} == training
+    played = sft.expert_episodes(cfg.make_pool(train=True), chat := Chat(text_model, cfg), cfg)
+    prompts = [chat.decode(rows[0].prompt(rows[0].turns[0]).ids) for _, rows in played]
+    assert {int("".join(filter(str.isdigit, prompt))) for prompt in prompts} == training
 
 
 def test_demonstrations_of_evaluations_problems_are_left_out(tmp_path, text_model):
