@@ -20,7 +20,7 @@ SMALL = {"context": 256, "max_new_tokens": 2, "sampler": "transformers"}
 OWN_TASK = """
 from envs import Observation, Task
 class Mine(Task):
-    max_turns = 1
+    max_turns, luck = 1, True
     def __init__(self, train=False, own_split=False):
         self.numbers = range(40) if train or not own_split else range(35, 45)
         self.problems = len(self.numbers)
