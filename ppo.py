@@ -288,7 +288,7 @@ def advantages(learner: Learner, episodes: list[Episode], cfg: Config) -> dict[s
 def update(
     learner: Learner, episodes: list[Episode], targets: list[Row], cfg: Config, lr_scale: float = 1
 ) -> dict[str, float]:
-    """Train the agent on episodes that `score_rollouts` has seen. Returns the update's metrics."""
+    """Train on episodes that `score_rollouts` has seen, unless `cfg.scores_in_update`. Returns metrics."""
     episodes = [episode for episode in episodes if episode.rows]  # some may have failed
     metrics = {"lr": cfg.lr * lr_scale}
     if not cfg.distils:

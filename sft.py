@@ -260,7 +260,7 @@ def warm_start(cfg: Config, out: Path) -> dict[str, Any]:
         dtype = str(wide(compute_dtype(cfg))).removeprefix("torch.")  # there is no clip to fill
         tuning = dataclasses.replace(cfg, dtype=dtype, freeze_vision=False)  # nano has yet to learn to see
         policy = load.trainable(scratch if cfg.model == "nano" else cfg.model, tuning)
-        policy.batches_pictures = True
+        policy.batches_pictures = True  # no old log-probs are compared, so rounding may vary
         set_processor_options(policy.chat, cfg.processor_option)
         check_task(pool, policy.chat, cfg)
 

@@ -232,7 +232,7 @@ class Policy:
         return cfg.vllm_memory or min(0.6, needed / torch.cuda.mem_get_info()[1])
 
     def spare_memory(self, cfg: Config) -> int:
-        """The bytes that a LoRA run may fill for good. The teacher's deltas and vLLM must still fit."""
+        """The bytes that a LoRA run may fill for good. The teacher's deltas, vLLM and 3 GiB stay free."""
         free = parallel.free_memory() - sum(x.base_layer.weight.nbytes for x in self.lora_layers().values())
         if not parallel.GPU:
             return free // 4
